@@ -1,0 +1,76 @@
+#include "checkpoint/catalog.h"
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/store/store.h"
+#include "common/proto.h"
+#include "common/status.h"
+
+namespace ballast {
+namespace {
+
+std::string NameOf(const SaveId& id) {
+  return absl::StrFormat("step-%09d-g%d%s", id.step, id.generation,
+                         id.lone_worker < 0 ? "" : absl::StrCat("-w", id.lone_worker));
+}
+
+std::optional<SaveId> Parse(const std::string& name) {
+  std::vector<std::string_view> parts = absl::StrSplit(name, '-');
+  SaveId id;
+  if (parts.size() < 3 || !absl::SimpleAtoi(parts[1], &id.step) ||
+      !absl::SimpleAtoi(absl::StripPrefix(parts[2], "g"), &id.generation) ||
+      (parts.size() > 3 && !absl::SimpleAtoi(absl::StripPrefix(parts[3], "w"), &id.lone_worker)) ||
+      NameOf(id) != name) {
+    return std::nullopt;
+  }
+  return id;
+}
+
+bool IsPartOrDraft(const std::string& name) {
+  return std::ranges::any_of(
+      std::array{"part-?????.safetensors", ".part-?????.safetensors.*", ".manifest.json.*"},
+      [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; });
+}
+
+absl::Status DeleteSave(const std::string& uri) {
+  const std::unique_ptr<Store> store = OpenStore(uri);
+  RETURN_IF_ERROR(store->Delete(kManifestName));
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, store->List());
+  for (const std::string& name : names) {
+    if (IsPartOrDraft(name)) RETURN_IF_ERROR(store->Delete(name));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string SaveId::Uri(const std::string& folder) const {
+  return absl::StrCat(folder, "/", NameOf(*this));
+}
+
+absl::StatusOr<std::vector<SaveId>> ListSaves(const std::string& folder) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, OpenStore(folder)->List());
+  std::vector<SaveId> saves;
+  for (const std::string& name : names) {
+    if (const std::optional<SaveId> id = Parse(name)) saves.push_back(*id);
+  }
+  std::ranges::sort(saves);
+  return saves;
+}
+
+absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std::string> keep) {
+  ASSIGN_OR_RETURN(const std::vector<SaveId> saves, ListSaves(folder));
+  for (const SaveId& id : saves) {
+    if (id < newest && !Contains(keep, id.Uri(folder))) RETURN_IF_ERROR(DeleteSave(id.Uri(folder)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ballast

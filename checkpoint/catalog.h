@@ -1,0 +1,33 @@
+// The folder that holds one job's checkpoints.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <compare>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace ballast {
+
+// Names a save. Generations are never reused and each saves a step at most once, so neither are
+// names. The order is that of time, also when a job has gone back to an earlier step.
+struct SaveId {
+  int64_t generation = 0;
+  int64_t step = 0;
+  // Set for a save that one worker wrote whole, having lost its peers and the coordinator.
+  int lone_worker = -1;
+
+  std::string Uri(const std::string& folder) const;
+  auto operator<=>(const SaveId&) const = default;
+};
+
+// Whole or not, oldest first. Anything else in the folder is left out.
+absl::StatusOr<std::vector<SaveId>> ListSaves(const std::string& folder);
+
+// Deletes the saves before `newest`, whole or abandoned, whose URIs are not in `keep`. The manifest
+// goes first, so that no half-deleted checkpoint looks whole. Files of other makers stay.
+absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std::string> keep);
+
+}  // namespace ballast

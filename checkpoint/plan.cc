@@ -1,0 +1,120 @@
+#include "checkpoint/plan.h"
+
+#include <absl/strings/str_format.h>
+
+#include <algorithm>
+#include <queue>
+
+#include "checkpoint/checksum.h"
+#include "checkpoint/manifest.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ballast {
+namespace {
+
+// Enough files to spread a save over workers, and few enough that syncing each costs little.
+constexpr int64_t kUsualFileCount = 32;
+constexpr int64_t kMinFileBytes = 1 << 20;
+constexpr int64_t kMaxFileBytes = 256 << 20;
+
+}  // namespace
+
+absl::StatusOr<Plan> Plan::Make(std::vector<TensorInfo> tensors) {
+  std::ranges::sort(tensors, {}, &TensorInfo::name);
+  const auto twin = std::ranges::adjacent_find(tensors, {}, &TensorInfo::name);
+  if (twin != tensors.end()) {
+    return absl::InvalidArgumentError("two tensors are named " + twin->name);
+  }
+  Plan plan;
+  plan.manifest_.set_format_version(kCheckpointFormat);
+  int64_t total_bytes = 0;
+  for (const TensorInfo& tensor : tensors) {
+    if (tensor.name != ValidUtf8(tensor.name)) {
+      return absl::InvalidArgumentError("a tensor's name is not UTF-8: " + Printable(tensor.name));
+    }
+    ASSIGN_OR_RETURN(const int64_t size, ByteSize(tensor));
+    total_bytes += size;
+    v1::TensorEntry& entry = *plan.manifest_.add_tensors();
+    entry.set_name(tensor.name);
+    entry.set_dtype(tensor.dtype);
+    entry.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
+    // An empty tensor gets one empty chunk, so that it too appears in a file.
+    for (int64_t start = 0; start == 0 || start < size; start += kChunkBytes) {
+      v1::Chunk& chunk = *entry.add_chunks();
+      chunk.set_start(start);
+      chunk.set_size(std::min(kChunkBytes, size - start));
+    }
+  }
+  plan.CutIntoFiles(total_bytes);
+  for (int file = 0; file < std::ssize(plan.pieces_); ++file) plan.PlaceChunks(file);
+  return plan;
+}
+
+void Plan::CutIntoFiles(int64_t total_bytes) {
+  const int64_t target = std::clamp(total_bytes / kUsualFileCount, kMinFileBytes, kMaxFileBytes);
+  int64_t filled = target;
+  for (int tensor = 0; tensor < manifest_.tensors_size(); ++tensor) {
+    for (int index = 0; index < manifest_.tensors(tensor).chunks_size(); ++index) {
+      if (filled >= target) {
+        pieces_.emplace_back();
+        filled = 0;
+      }
+      pieces_.back().push_back({tensor, index});
+      filled += chunk({tensor, index}).size();
+    }
+  }
+}
+
+void Plan::PlaceChunks(int file) {
+  std::ranges::stable_sort(pieces_[file], std::greater(), [this](Piece piece) {
+    return ElementSize(manifest_.tensors(piece.tensor).dtype());
+  });
+  v1::FileEntry& entry = *manifest_.add_files();
+  entry.set_name(absl::StrFormat("part-%05d.safetensors", file));
+  entry.set_header_size(
+      std::ssize(Header(file, std::string(pieces_[file].size() * kChecksumDigits, '0'))));
+  int64_t offset = entry.header_size();
+  for (const Piece piece : pieces_[file]) {
+    v1::Chunk& placed = *manifest_.mutable_tensors(piece.tensor)->mutable_chunks(piece.chunk);
+    placed.set_file(entry.name());
+    placed.set_file_offset(offset);
+    offset += placed.size();
+  }
+  entry.set_size(offset);
+}
+
+int64_t Plan::DataSize(int file) const {
+  return manifest_.files(file).size() - manifest_.files(file).header_size();
+}
+
+std::vector<int> Plan::Share(int rank, int workers) const {
+  // Each file goes to the worker with the fewest bytes so far.
+  using Load = std::pair<int64_t, int>;
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> loads;
+  for (int worker = 0; worker < workers; ++worker) loads.emplace(0, worker);
+  std::vector<int> share;
+  for (int file = 0; file < manifest_.files_size(); ++file) {
+    const auto [bytes, worker] = loads.top();
+    loads.pop();
+    loads.emplace(bytes + manifest_.files(file).size(), worker);
+    if (worker == rank) share.push_back(file);
+  }
+  return share;
+}
+
+std::string Plan::Header(int file, const std::string& checksums) const {
+  std::vector<TensorInfo> entries;
+  for (const Piece piece : pieces_[file]) {
+    const v1::TensorEntry& tensor = manifest_.tensors(piece.tensor);
+    TensorInfo entry = InfoOf(tensor);
+    if (tensor.chunks_size() > 1) {
+      absl::StrAppend(&entry.name, "#", piece.chunk);
+      entry.shape = {chunk(piece).size() / ElementSize(entry.dtype)};
+    }
+    entries.push_back(std::move(entry));
+  }
+  return EncodeHeader(entries, {{"format", "pt"}, {kChecksumsKey, checksums}});
+}
+
+}  // namespace ballast

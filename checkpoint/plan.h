@@ -1,0 +1,54 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <vector>
+
+#include "ballast/v1/checkpoint.pb.h"
+#include "checkpoint/safetensors.h"
+
+namespace ballast {
+
+// Where every byte of a checkpoint goes. It follows from the tensors' names and types alone, so
+// workers agree on it without talking, and the files do not depend on how many write them.
+class Plan {
+ public:
+  // One chunk of one of the manifest's tensors.
+  struct Piece {
+    int tensor;
+    int chunk;
+  };
+
+  // The metadata entry in which a file lists its pieces' checksums.
+  static constexpr char kChecksumsKey[] = "ballast.checksums";
+
+  static absl::StatusOr<Plan> Make(std::vector<TensorInfo> tensors);
+
+  // Has the files, tensors and chunks, but no checksums.
+  const v1::Manifest& manifest() const { return manifest_; }
+
+  // In the order of their bytes in the file.
+  const std::vector<Piece>& pieces(int file) const { return pieces_[file]; }
+  const v1::Chunk& chunk(Piece piece) const {
+    return manifest_.tensors(piece.tensor).chunks(piece.chunk);
+  }
+
+  // The file's size without its header.
+  int64_t DataSize(int file) const;
+
+  // The files that worker `rank` of `workers` writes.
+  std::vector<int> Share(int rank, int workers) const;
+
+  // `checksums` are the pieces', end to end.
+  std::string Header(int file, const std::string& checksums) const;
+
+ private:
+  void CutIntoFiles(int64_t total_bytes);
+  void PlaceChunks(int file);
+
+  v1::Manifest manifest_;
+  std::vector<std::vector<Piece>> pieces_;
+};
+
+}  // namespace ballast

@@ -1,0 +1,38 @@
+// The safetensors header: an 8-byte length, then JSON that places each tensor in the data after it.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ballast {
+
+struct TensorInfo {
+  std::string name;
+  std::string dtype;  // As safetensors spells it.
+  std::vector<int64_t> shape;
+
+  // "F32 [64, 32, 3, 3]".
+  std::string Type() const;
+};
+
+using Metadata = std::map<std::string, std::string>;
+
+// 0 for an unknown dtype.
+int ElementSize(std::string_view dtype);
+
+// Fails on an unknown dtype, a negative dimension or an overflow.
+absl::StatusOr<int64_t> ByteSize(const TensorInfo& tensor);
+
+// For valid tensors whose bytes follow in this order. With the widest dtypes first, all are
+// aligned.
+std::string EncodeHeader(std::span<const TensorInfo> tensors, const Metadata& metadata);
+
+absl::StatusOr<Metadata> DecodeMetadata(std::string_view header);
+
+}  // namespace ballast

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ballast {
+
+// A folder of immutable objects. Thread-safe. A missing object gives NOT_FOUND.
+class Store {
+ public:
+  virtual ~Store() = default;
+
+  // Writes the pieces as one object. It appears whole or not at all, and is durable on return.
+  virtual absl::Status Put(std::string_view name, std::span<const std::string_view> pieces) = 0;
+
+  // Fills `into`. An object that ends too soon gives DATA_LOSS.
+  virtual absl::Status Read(std::string_view name, int64_t offset, std::span<char> into) = 0;
+
+  virtual absl::StatusOr<int64_t> Size(std::string_view name) = 0;
+
+  // The names of the objects and folders directly inside, sorted. Empty if the folder is missing.
+  virtual absl::StatusOr<std::vector<std::string>> List() = 0;
+
+  // Succeeds if the object is already gone. A folder goes with its last object.
+  virtual absl::Status Delete(std::string_view name) = 0;
+};
+
+// Touches nothing: the folder is made by the first Put.
+std::unique_ptr<Store> OpenStore(const std::string& uri);
+
+}  // namespace ballast

@@ -1,0 +1,117 @@
+// The `checkpoint` commands. Those that take a URI need no coordinator.
+
+#include <absl/strings/str_format.h>
+
+#include "checkpoint/compare.h"
+#include "checkpoint/export.h"
+#include "checkpoint/manifest.h"
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "client/client.h"
+#include "common/text.h"
+
+namespace ballast::cli {
+namespace {
+
+// With --json, prints the checkpoint's summary in place of `text`.
+absl::Status Report(const CheckpointReader& checkpoint, const std::string& text,
+                    const Arguments& arguments) {
+  if (arguments.json) return PrintJson(Summarize(checkpoint.uri(), checkpoint.manifest()));
+  Print(text);
+  return absl::OkStatus();
+}
+
+std::string Explain(const v1::TensorDiff& tensor) {
+  if (tensor.first().empty()) return "only in the second";
+  if (tensor.second().empty()) return "only in the first";
+  if (tensor.first() == tensor.second()) return "values differ";
+  return absl::StrCat(tensor.first(), " against ", tensor.second());
+}
+
+}  // namespace
+
+absl::Status ListCheckpoints(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto list, Client::FromEnvironment().Checkpoints(arguments.job));
+  if (arguments.json) return PrintJson(list);
+  Table table;
+  table.Add({"STEP", "SAVED", "SIZE", "DIGEST", "URI"});
+  for (const v1::Checkpoint& each : list.checkpoints()) {
+    table.Add({absl::StrCat(each.step()), AgeText(each.time()), HumanBytes(each.size_bytes()),
+               each.digest(), each.uri()});
+  }
+  table.Print();
+  return absl::OkStatus();
+}
+
+absl::Status Inspect(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(arguments.uri));
+  const v1::Manifest& manifest = checkpoint.manifest();
+  if (arguments.json) return PrintJson(manifest);
+  Table summary;
+  summary.Add({"job", manifest.spec().name()});
+  summary.Add({"step", absl::StrFormat("%d, after %s", manifest.progress().step(),
+                                       Count(manifest.progress().position(), "sample"))});
+  summary.Add({"metrics", MetricsText(manifest.progress().metrics())});
+  summary.Add({"digest", manifest.digest()});
+  summary.Add(
+      {"size", absl::StrFormat("%s in %s, format version %d",
+                               HumanBytes(Summarize("", manifest).size_bytes()),
+                               Count(manifest.files_size(), "file"), manifest.format_version())});
+  summary.Add({"saved on", manifest.platform()});
+  summary.Print();
+  Print("");
+  Table tensors;
+  tensors.Add({"TENSOR", "TYPE", "SIZE"});
+  for (const v1::TensorEntry& tensor : manifest.tensors()) {
+    const TensorInfo info = InfoOf(tensor);
+    tensors.Add({info.name, info.Type(), HumanBytes(*ByteSize(info))});
+  }
+  tensors.Print();
+  return absl::OkStatus();
+}
+
+absl::Status Verify(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(arguments.uri));
+  RETURN_IF_ERROR(checkpoint.VerifyAll());
+  const v1::Manifest& manifest = checkpoint.manifest();
+  return Report(checkpoint,
+                absl::StrFormat("whole: step %d, %s, digest %s", manifest.progress().step(),
+                                Count(manifest.tensors_size(), "tensor"), manifest.digest()),
+                arguments);
+}
+
+absl::Status Diff(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const CheckpointReader first, CheckpointReader::Open(arguments.uri));
+  ASSIGN_OR_RETURN(const CheckpointReader second, CheckpointReader::Open(arguments.second));
+  // The manifests speak for the bytes only if these are whole.
+  RETURN_IF_ERROR(first.VerifyAll());
+  RETURN_IF_ERROR(second.VerifyAll());
+  const v1::CheckpointDiff diff = ballast::Diff(first.manifest(), second.manifest());
+  if (arguments.json) {
+    RETURN_IF_ERROR(PrintJson(diff));
+  } else if (diff.equal()) {
+    Print("same bits: digest " + first.manifest().digest());
+  } else {
+    Table table;
+    for (const v1::TensorDiff& tensor : diff.tensors()) table.Add({tensor.name(), Explain(tensor)});
+    table.Print();
+  }
+  if (diff.equal()) return absl::OkStatus();
+  return absl::FailedPreconditionError("the checkpoints differ in " +
+                                       Count(diff.tensors_size(), "tensor"));
+}
+
+absl::Status Export(const Arguments& arguments) {
+  if (!arguments.second.ends_with(".safetensors")) {
+    return AsUsageError(absl::InvalidArgumentError("OUT must end in .safetensors"));
+  }
+  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(arguments.uri));
+  ASSIGN_OR_RETURN(
+      const int count,
+      ExportSafetensors(checkpoint, arguments.ema ? kEmaPrefix : kModelPrefix, arguments.second));
+  return Report(checkpoint,
+                absl::StrCat("wrote ", Count(count, "tensor"), " to ", arguments.second),
+                arguments);
+}
+
+}  // namespace ballast::cli

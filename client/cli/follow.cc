@@ -1,0 +1,148 @@
+#include "client/cli/follow.h"
+
+#include <absl/strings/str_format.h>
+#include <absl/synchronization/mutex.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <iostream>
+#include <thread>
+
+#include "client/cli/output.h"
+#include "common/daemon.h"
+#include "common/text.h"
+
+namespace ballast::cli {
+namespace {
+
+constexpr int kBarWidth = 20;
+constexpr absl::Duration kPlainLinePeriod = absl::Seconds(5);
+
+// A status line that stays below the other lines on a terminal, and is repeated now and then in a
+// file.
+class Display {
+ public:
+  ~Display() { Draw(""); }
+
+  void Line(std::string_view text, bool to_stdout) {
+    const absl::MutexLock lock(mutex_);
+    Draw("");
+    to_stdout ? Print(text) : Say(text);
+    std::cout.flush();
+    Draw(status_);
+  }
+
+  void Update(const v1::Job& job) {
+    const absl::MutexLock lock(mutex_);
+    const bool training = job.samples_per_second() > 0;
+    const std::string status = training ? Progress(job) : job.message();
+    const bool due = training ? absl::Now() > next_plain_line_ : status != status_;
+    status_ =
+        job.state() == v1::JOB_STATE_RUNNING || job.state() == v1::JOB_STATE_QUEUED ? status : "";
+    Draw(status_);
+    if (terminal_ || !due || status_.empty()) return;
+    Say(status_);
+    if (training) next_plain_line_ = absl::Now() + kPlainLinePeriod;
+  }
+
+ private:
+  std::string Progress(const v1::Job& job) const {
+    std::string text;
+    if (terminal_) {
+      const auto done = static_cast<size_t>(std::clamp<int64_t>(
+          kBarWidth * job.step() / std::max<int64_t>(1, job.total_steps()), 0, kBarWidth));
+      text = absl::StrCat("[", std::string(done, '#'), std::string(kBarWidth - done, '-'), "] ");
+    }
+    absl::StrAppend(&text, "step ", StepText(job));
+    if (job.metrics().contains("loss")) {
+      absl::StrAppendFormat(&text, "  loss %.4g", job.metrics().at("loss"));
+    }
+    const double samples_left =
+        static_cast<double>(job.total_steps() - job.step()) * job.training().global_batch();
+    absl::StrAppendFormat(&text, "  %.0f samples/s  %s left", job.samples_per_second(),
+                          HumanDuration(absl::Seconds(samples_left / job.samples_per_second())));
+    return text;
+  }
+
+  void Draw(const std::string& text) const {
+    if (!terminal_) return;
+    winsize size{};
+    ioctl(STDERR_FILENO, TIOCGWINSZ, &size);
+    const size_t columns = size.ws_col > 0 ? size.ws_col - 1 : 79;
+    std::cerr << "\r\x1b[K" + ValidUtf8(Printable(text).substr(0, columns));
+  }
+
+  const bool terminal_ = isatty(STDERR_FILENO) != 0 && GetEnv("TERM") != "dumb";
+  absl::Mutex mutex_;
+  std::string status_;
+  absl::Time next_plain_line_ = absl::InfinitePast();
+};
+
+void PauseOnInterrupt(const std::stop_token& stop, const Client& client, const std::string& id,
+                      Display& display) {
+  const sigset_t signals = StopSignals();
+  const timespec period = absl::ToTimespec(absl::Milliseconds(20));
+  while (!stop.stop_requested()) {
+    if (sigtimedwait(&signals, nullptr, &period) <= 0) continue;
+    display.Line("pausing; Ctrl-C again stops waiting for that", /*to_stdout=*/false);
+    // From here on a signal ends the process, as usual.
+    signal(SIGINT, SIG_DFL);
+    pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
+    const absl::Status status = client.Pause(id).status();
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    if (!status.ok()) display.Line(status.message(), /*to_stdout=*/false);
+  }
+}
+
+bool IsWorthALine(const v1::Event& event) {
+  switch (event.kind()) {
+    case v1::EVENT_KIND_RESTORE:
+    case v1::EVENT_KIND_WORKER_LOST:
+    case v1::EVENT_KIND_FAILURE:
+    case v1::EVENT_KIND_PREEMPTION:
+    case v1::EVENT_KIND_SAME_BITS_ENDED:
+    case v1::EVENT_KIND_WARNING:
+      return true;
+    default:
+      return false;
+  }
+}
+
+}  // namespace
+
+void HoldInterrupts() {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+absl::StatusOr<v1::Job> Follow(const Client& client, const std::string& id, Bookmark after,
+                               bool keep_stdout) {
+  Display display;
+  const std::jthread interrupts(
+      [&](const std::stop_token& stop) { PauseOnInterrupt(stop, client, id, display); });
+  const std::jthread logs([&] {
+    v1::StreamLogsRequest request;
+    request.set_job(id);
+    request.set_follow(true);
+    request.set_after_line(after.log_line);
+    const auto show = [&](const v1::StreamLogsResponse& batch) {
+      for (const v1::LogLine& line : batch.lines()) {
+        display.Line(absl::StrFormat("[%d] %s", line.worker(), line.text()), !keep_stdout);
+      }
+    };
+    // Whatever ends this stream ends the watch too, which reports it.
+    client.Logs(request, show).IgnoreError();
+  });
+
+  v1::WatchJobRequest request;
+  request.set_job(id);
+  request.set_after_event(after.event);
+  return client.Watch(request, [&](const v1::WatchJobResponse& news) {
+    for (const v1::Event& event : news.events()) {
+      if (IsWorthALine(event)) display.Line(event.message(), /*to_stdout=*/false);
+    }
+    display.Update(news.job());
+  });
+}
+
+}  // namespace ballast::cli

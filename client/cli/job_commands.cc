@@ -1,0 +1,227 @@
+// The commands that start and steer jobs.
+
+#include <absl/strings/str_format.h>
+
+#include <filesystem>
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/reader.h"
+#include "client/cli/commands.h"
+#include "client/cli/follow.h"
+#include "client/cli/output.h"
+#include "client/job_file.h"
+#include "client/local_cluster.h"
+#include "common/proto.h"
+#include "common/text.h"
+#include "common/worker_env.h"
+#include "spec/defaults.h"
+
+namespace ballast::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<v1::JobSpec> WithOverrides(JobFile& file, const Arguments& arguments) {
+  for (const std::string& each : arguments.sets) RETURN_IF_ERROR(AsUsageError(file.Set(each)));
+  if (!arguments.workers.empty()) {
+    RETURN_IF_ERROR(AsUsageError(file.Set("workers=" + arguments.workers, "--workers")));
+  }
+  return file.Validated();
+}
+
+absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments) {
+  if (arguments.file.empty() == arguments.command.empty()) {
+    return AsUsageError(absl::InvalidArgumentError("give a job file, or a command after --"));
+  }
+  v1::JobSpec spec;
+  spec.set_name(ValidUtf8(fs::path(arguments.file).stem().string()));
+  for (const std::string& word : arguments.command) {
+    if (word != ValidUtf8(word)) return absl::InvalidArgumentError("the command is not UTF-8");
+    spec.add_command(word);
+  }
+  JobFile file(spec);
+  if (!arguments.file.empty()) RETURN_IF_ERROR(file.Load(arguments.file));
+  v1::SubmitJobRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(file, arguments));
+  std::error_code error;
+  request.set_directory(fs::current_path(error));
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot find the current folder");
+  request.set_request_id(arguments.request_id);
+  return request;
+}
+
+absl::StatusOr<v1::SubmitJobRequest> JobFromCheckpoint(const Arguments& arguments) {
+  std::error_code ignored;
+  const fs::path folder = fs::weakly_canonical(fs::absolute(arguments.uri, ignored), ignored);
+  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(folder));
+  const v1::Manifest& manifest = checkpoint.manifest();
+  v1::SubmitJobRequest request;
+  JobFile file(manifest.spec());
+  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(file, arguments));
+  // On another machine the job's folder may be gone, and then the user's own is the best guess.
+  request.set_directory(fs::is_directory(manifest.directory(), ignored)
+                            ? manifest.directory()
+                            : fs::current_path(ignored).string());
+  *request.mutable_origin()->mutable_checkpoint() = Summarize(checkpoint.uri(), manifest);
+  *request.mutable_origin()->mutable_spec() = manifest.spec();
+  request.mutable_origin()->set_platform(manifest.platform());
+  return request;
+}
+
+template <typename Response>
+absl::StatusOr<v1::Job> WithNotesSaid(const absl::StatusOr<Response>& response) {
+  if (!response.ok()) return response.status();
+  for (const std::string& note : response->notes()) Say("note: " + note);
+  return response->job();
+}
+
+absl::Status PrintId(const v1::Job& job, const Arguments& arguments) {
+  if (arguments.json) return PrintJson(job);
+  Print(job.id());
+  return absl::OkStatus();
+}
+
+absl::Status PrintState(const v1::Job& job, const Arguments& arguments) {
+  if (arguments.json) return PrintJson(job);
+  Print(absl::StrFormat("%s: %s at step %s", job.name(), ShortName(job.state()), StepText(job)));
+  return absl::OkStatus();
+}
+
+// Prints how the job ended, and succeeds only if it did.
+absl::Status Conclude(const v1::Job& job, const Arguments& arguments) {
+  if (arguments.json) RETURN_IF_ERROR(PrintJson(job));
+  const std::string what =
+      absl::StrFormat("job %s %s at step %s", job.name(), ShortName(job.state()), StepText(job));
+  if (job.state() == v1::JOB_STATE_PAUSED) {
+    return absl::AbortedError(
+        absl::StrFormat("%s. To go on: ballast resume %s --follow", what, job.id()));
+  }
+  if (job.state() == v1::JOB_STATE_CANCELLED) return absl::AbortedError(what);
+  if (job.state() != v1::JOB_STATE_SUCCEEDED)
+    return absl::AbortedError(what + ": " + job.message());
+  if (arguments.json) return absl::OkStatus();
+  Print(what);
+  Table table;
+  table.Add({"metrics", MetricsText(job.metrics())});
+  table.Add({"checkpoint", job.latest_checkpoint().uri()});
+  table.Add({"digest", job.latest_checkpoint().digest()});
+  table.Print();
+  return absl::OkStatus();
+}
+
+// Runs `body` against the user's cluster, or against a local one that lasts as long as it does.
+absl::Status WithCluster(int cpu_slots, absl::FunctionRef<absl::Status(const Client&)> body) {
+  if (!GetEnv(kServerVariable).empty()) return body(Client::FromEnvironment());
+  const LocalCluster cluster;
+  ASSIGN_OR_RETURN(Descriptor loan, cluster.Borrow(cpu_slots));
+  absl::Status status = body(Client(cluster.Connect()));
+  status.Update(cluster.GiveBack(std::move(loan)));
+  return status;
+}
+
+absl::Status SubmitAndFollow(const v1::SubmitJobRequest& request, const Arguments& arguments) {
+  HoldInterrupts();
+  return WithCluster(MaxWorkers(request.spec()), [&](const Client& client) -> absl::Status {
+    ASSIGN_OR_RETURN(v1::Job job, WithNotesSaid(client.Submit(request)));
+    Say(absl::StrFormat("job %s has the id %s", job.name(), job.id()));
+    ASSIGN_OR_RETURN(job, Follow(client, job.id(), {}, arguments.json));
+    return Conclude(job, arguments);
+  });
+}
+
+absl::StatusOr<v1::ResumeJobRequest> ResumeRequest(const Client& client,
+                                                   const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::Job job, client.Get(arguments.job));
+  v1::ResumeJobRequest request;
+  request.set_job(job.id());
+  JobFile file(job.spec());
+  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(file, arguments));
+  return request;
+}
+
+absl::StatusOr<Bookmark> EndOfHistory(const Client& client, const std::string& id) {
+  Bookmark bookmark;
+  ASSIGN_OR_RETURN(const v1::ListEventsResponse events, client.Events(id));
+  for (const v1::Event& event : events.events()) bookmark.event = event.sequence();
+  v1::StreamLogsRequest request;
+  request.set_job(id);
+  RETURN_IF_ERROR(client.Logs(request, [&](const v1::StreamLogsResponse& batch) {
+    for (const v1::LogLine& line : batch.lines()) bookmark.log_line = line.sequence();
+  }));
+  return bookmark;
+}
+
+absl::Status ResumeAndFollow(const Arguments& arguments) {
+  HoldInterrupts();
+  // A local cluster needs enough slots for the job, and only a running one knows the job.
+  v1::ResumeJobRequest request;
+  RETURN_IF_ERROR(WithCluster(1, [&](const Client& client) -> absl::Status {
+    ASSIGN_OR_RETURN(request, ResumeRequest(client, arguments));
+    return absl::OkStatus();
+  }));
+  return WithCluster(MaxWorkers(request.spec()), [&](const Client& client) -> absl::Status {
+    ASSIGN_OR_RETURN(const Bookmark bookmark, EndOfHistory(client, request.job()));
+    RETURN_IF_ERROR(WithNotesSaid(client.Resume(request)).status());
+    ASSIGN_OR_RETURN(const v1::Job job, Follow(client, request.job(), bookmark, arguments.json));
+    return Conclude(job, arguments);
+  });
+}
+
+}  // namespace
+
+absl::Status Run(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, NewJob(arguments));
+  return SubmitAndFollow(request, arguments);
+}
+
+absl::Status Submit(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, NewJob(arguments));
+  ASSIGN_OR_RETURN(const v1::Job job, WithNotesSaid(Client::FromEnvironment().Submit(request)));
+  return PrintId(job, arguments);
+}
+
+absl::Status Resume(const Arguments& arguments) {
+  if (arguments.job.empty() == arguments.uri.empty()) {
+    return AsUsageError(absl::InvalidArgumentError("give a job, or --from with a checkpoint"));
+  }
+  if (!arguments.uri.empty()) {
+    ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, JobFromCheckpoint(arguments));
+    if (arguments.follow) return SubmitAndFollow(request, arguments);
+    ASSIGN_OR_RETURN(const v1::Job job, WithNotesSaid(Client::FromEnvironment().Submit(request)));
+    return PrintId(job, arguments);
+  }
+  if (arguments.follow) return ResumeAndFollow(arguments);
+  const Client client = Client::FromEnvironment();
+  ASSIGN_OR_RETURN(const v1::ResumeJobRequest request, ResumeRequest(client, arguments));
+  ASSIGN_OR_RETURN(const v1::Job job, WithNotesSaid(client.Resume(request)));
+  return PrintId(job, arguments);
+}
+
+absl::Status Resize(const Arguments& arguments) {
+  JobFile file;
+  RETURN_IF_ERROR(AsUsageError(file.Set("workers=" + arguments.workers, "resize")));
+  v1::ResizeJobRequest request;
+  request.set_job(arguments.job);
+  *request.mutable_workers() = file.spec().workers();
+  ASSIGN_OR_RETURN(const v1::Job job, WithNotesSaid(Client::FromEnvironment().Resize(request)));
+  return PrintState(job, arguments);
+}
+
+absl::Status Pause(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::Job job, Client::FromEnvironment().Pause(arguments.job));
+  return PrintState(job, arguments);
+}
+
+absl::Status Cancel(const Arguments& arguments) {
+  const Client client = Client::FromEnvironment();
+  ASSIGN_OR_RETURN(v1::Job job, client.Cancel(arguments.job));
+  ASSIGN_OR_RETURN(job, client.Wait(job.id()));
+  return PrintState(job, arguments);
+}
+
+absl::Status Wait(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::Job job, Client::FromEnvironment().Wait(arguments.job));
+  return Conclude(job, arguments);
+}
+
+}  // namespace ballast::cli

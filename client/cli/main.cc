@@ -1,0 +1,184 @@
+// ballast: the command line.
+
+#include <CLI/CLI.hpp>
+#include <absl/log/globals.h>
+#include <absl/log/initialize.h>
+
+#include <algorithm>
+#include <iostream>
+
+#include "client/cli/commands.h"
+#include "common/text.h"
+#include "common/version.h"
+
+namespace ballast::cli {
+namespace {
+
+using Command = absl::Status (*)(const Arguments&);
+
+// Declares the commands, and remembers which one was chosen.
+class Grammar {
+ public:
+  Grammar() {
+    app_.set_version_flag("--version", kVersion);
+    app_.require_subcommand(1);
+    app_.footer("JOB is an id or a name. Exit status: 0 done, 1 failed, 2 wrong usage.");
+    DeclareStarting();
+    DeclareSteering();
+    DeclareReports();
+    DeclareCluster();
+    DeclareCheckpoints();
+  }
+
+  int Main(std::vector<std::string> words) {
+    // CLI11 would hand what follows -- to the positional FILE.
+    const auto dashes = std::ranges::find(words, "--");
+    if (dashes != words.end() && (words[0] == "run" || words[0] == "submit")) {
+      arguments_.command.assign(dashes + 1, words.end());
+      words.erase(dashes, words.end());
+    }
+    try {
+      app_.parse(std::vector(words.rbegin(), words.rend()));
+    } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() == 0) return app_.exit(error);
+      if (words.empty()) std::cerr << app_.help();
+      return Fail(AsUsageError(absl::InvalidArgumentError(Explain(error, words))));
+    }
+    absl::Status status = chosen_(arguments_);
+    if (!std::cout.flush()) status.Update(absl::DataLossError("cannot write to standard output"));
+    return status.ok() ? 0 : Fail(status);
+  }
+
+ private:
+  static int Fail(const absl::Status& status) {
+    std::cerr << "ballast: " << Printable(status.message()) << '\n';
+    return IsUsageError(status) ? 2 : 1;
+  }
+
+  std::string Explain(const CLI::ParseError& error, const std::vector<std::string>& words) {
+    const CLI::App* level = &app_;
+    std::string path = "ballast";
+    for (const std::string& word : words) {
+      std::vector<std::string> names;
+      for (const CLI::App* each : level->get_subcommands({})) names.push_back(each->get_name());
+      if (names.empty() || word.starts_with('-')) break;
+      if (std::ranges::find(names, word) == names.end()) {
+        const std::string near = Nearest(word, names);
+        return "unknown command \"" + word + "\". " +
+               (near.empty() ? "See `" + path + " --help`" : "Did you mean " + near + "?");
+      }
+      level = level->get_subcommand(word);
+      path += " " + word;
+    }
+    return std::string(error.what()) + ". See `" + path + " --help`";
+  }
+
+  CLI::App* Add(CLI::App* parent, const std::string& name, Command command, const std::string& what,
+                const std::string& example) {
+    CLI::App* app = parent->add_subcommand(name, what);
+    app->footer("Example: ballast " + example);
+    app->add_flag("--json", arguments_.json, "Print the API's message as JSON");
+    app->callback([this, command] { chosen_ = command; });
+    return app;
+  }
+
+  CLI::App* AddForJob(const std::string& name, Command command, const std::string& what,
+                      const std::string& more = "") {
+    CLI::App* app = Add(&app_, name, command, what, name + " fashion" + more);
+    app->add_option("JOB", arguments_.job, "The job's id or name")->required();
+    return app;
+  }
+
+  void AddOverrides(CLI::App* app) {
+    app->add_option("--workers", arguments_.workers, "N or MIN:MAX");
+    app->add_option("--set", arguments_.sets, "FIELD=VALUE, such as training.optimizer.lr=0.1")
+        ->allow_extra_args(false);
+  }
+
+  void DeclareStarting() {
+    for (CLI::App* app :
+         {Add(&app_, "run", Run, "Submit a job and follow it, on a local cluster if none is up",
+              "run job.yaml --workers 1:4"),
+          Add(&app_, "submit", Submit, "Queue a job and print its id", "submit job.yaml")}) {
+      app->add_option("FILE", arguments_.file, "A job in YAML or JSON; or give -- COMMAND...");
+      app->add_option("--request-id", arguments_.request_id,
+                      "Makes a repeat of this command return the same job");
+      AddOverrides(app);
+    }
+    CLI::App* resume = Add(&app_, "resume", Resume, "Go on with a job, on any number of workers",
+                           "resume fashion --workers 3");
+    resume->add_option("JOB", arguments_.job, "The job's id or name");
+    resume->add_option("--from", arguments_.uri, "A checkpoint to go on from, as a new job");
+    resume->add_flag("-f,--follow", arguments_.follow, "Follow the job, as run does");
+    AddOverrides(resume);
+  }
+
+  void DeclareSteering() {
+    AddForJob("pause", Pause, "Save a job and free its slots");
+    AddForJob("resize", Resize, "Change the workers of a running job", " 2:8")
+        ->add_option("WORKERS", arguments_.workers, "N or MIN:MAX")
+        ->required();
+    AddForJob("wait", Wait, "Wait for a job, and exit with its result");
+    AddForJob("cancel", Cancel, "Stop a job without saving");
+  }
+
+  void DeclareReports() {
+    Add(&app_, "list", List, "List the jobs", "list");
+    AddForJob("status", Status, "Show a job, its workers and why it waits or failed");
+    AddForJob("events", Events, "Show what has happened to a job");
+    AddForJob("metrics", Metrics, "Show a job's metrics, step by step");
+    CLI::App* logs = AddForJob("logs", Logs, "Show the output of a job's workers", " -f");
+    logs->add_flag("-f,--follow", arguments_.follow, "Go on while the job does");
+    logs->add_option("--worker", arguments_.worker, "Only this worker's");
+  }
+
+  void DeclareCluster() {
+    Add(&app_, "up", Up, "Start a local cluster under $BALLAST_HOME", "up --cpu-slots 4")
+        ->add_option("--cpu-slots", arguments_.cpu_slots, "CPU workers (default: one per core)")
+        ->check(CLI::Range(0, 4096));
+    Add(&app_, "down", Down, "Stop the local cluster; running jobs save first", "down");
+    Add(&app_, "nodes", Nodes, "List the nodes, their slots and the jobs on them", "nodes");
+    CLI::App* drain = Add(&app_, "drain", Drain, "Move the workers off a node", "drain node-b");
+    drain->add_option("NODE", arguments_.node, "The node's name")->required();
+    drain->add_flag("--undo", arguments_.undo, "Put the node back in service");
+  }
+
+  void DeclareCheckpoints() {
+    CLI::App* group =
+        app_.add_subcommand("checkpoint", "List, check, compare and export checkpoints");
+    group->require_subcommand(1);
+    Add(group, "list", ListCheckpoints, "List a job's checkpoints", "checkpoint list fashion")
+        ->add_option("JOB", arguments_.job, "The job's id or name")
+        ->required();
+    const auto add = [&](const std::string& name, Command command, const std::string& what,
+                         const std::string& more) {
+      CLI::App* app = Add(group, name, command, what, "checkpoint " + name + " saved/a" + more);
+      app->add_option("URI", arguments_.uri, "A checkpoint's folder")->required();
+      return app;
+    };
+    add("inspect", Inspect, "Show what a checkpoint holds", "");
+    add("verify", Verify, "Check every byte of a checkpoint", "");
+    add("diff", Diff, "List the tensors in which two checkpoints differ", " saved/b")
+        ->add_option("OTHER", arguments_.second, "The other checkpoint's folder")
+        ->required();
+    CLI::App* exporter =
+        add("export", Export, "Write the model's tensors under plain names", " model.safetensors");
+    exporter->add_option("OUT", arguments_.second, "A .safetensors file")->required();
+    exporter->add_flag("--ema", arguments_.ema, "Write the moving average of the model");
+  }
+
+  CLI::App app_{"Data-parallel training whose result does not depend on the number of GPUs.",
+                "ballast"};
+  Arguments arguments_;
+  Command chosen_ = nullptr;
+};
+
+}  // namespace
+}  // namespace ballast::cli
+
+int main(int argc, char** argv) {
+  // The CLI reports errors itself, once. gRPC would log them too.
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
+  return ballast::cli::Grammar().Main({argv + 1, argv + argc});
+}

@@ -1,0 +1,146 @@
+// The commands that report on jobs.
+
+#include <absl/strings/str_format.h>
+
+#include <iostream>
+#include <set>
+
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "client/client.h"
+#include "common/proto.h"
+#include "common/text.h"
+
+namespace ballast::cli {
+namespace {
+
+void PrintSummary(const v1::Job& job) {
+  Table table;
+  table.Add({"job", absl::StrFormat("%s (%s), submitted %s", job.name(), job.id(),
+                                    AgeText(job.create_time()))});
+  table.Add(
+      {"state", ShortName(job.state()) + (job.message().empty() ? "" : ": " + job.message())});
+  table.Add(
+      {"step", StepText(job) + (job.samples_per_second() > 0
+                                    ? absl::StrFormat(", %.0f samples/s", job.samples_per_second())
+                                    : "")});
+  if (!job.metrics().empty()) table.Add({"metrics", MetricsText(job.metrics())});
+  if (job.has_latest_checkpoint()) {
+    const v1::Checkpoint& checkpoint = job.latest_checkpoint();
+    table.Add({"checkpoint", absl::StrFormat("%s (step %d, %s)", checkpoint.uri(),
+                                             checkpoint.step(), AgeText(checkpoint.time()))});
+    table.Add({"digest", checkpoint.digest()});
+  }
+  if (job.same_bits()) table.Add({"same bits", "yes"});
+  for (const std::string& reason : job.same_bits_ended_by())
+    table.Add({"same bits", "no: " + reason});
+  table.Print();
+}
+
+void PrintWorkers(const v1::Job& job) {
+  Table table;
+  table.Add({"WORKER", "NODE", "SLOT", "PID", "STATE", "REPLICAS", "MEMORY", "PEAK", "DOING"});
+  for (const v1::Worker& worker : job.workers()) {
+    const int first = worker.first_replica();
+    std::string replicas = worker.replica_count() > 0 ? absl::StrCat(first) : "-";
+    if (worker.replica_count() > 1)
+      absl::StrAppend(&replicas, "-", first + worker.replica_count() - 1);
+    table.Add({absl::StrCat(worker.id()), worker.node(), worker.slot(), absl::StrCat(worker.pid()),
+               ShortName(worker.state()), replicas, HumanBytes(worker.memory_bytes()),
+               HumanBytes(worker.peak_memory_bytes()), worker.activity()});
+  }
+  Print("");
+  table.Print();
+}
+
+void PrintFailure(const v1::Job& job) {
+  const v1::Failure& failure = job.failure();
+  if (job.state() != v1::JOB_STATE_FAILED) Print("\nlast failure: " + failure.cause());
+  if (failure.log_tail().empty()) return;
+  Print(absl::StrFormat("\nlast lines of worker %d (all: ballast logs %s --worker %d):",
+                        failure.worker(), job.id(), failure.worker()));
+  for (const std::string& line : failure.log_tail()) Print("  " + line);
+}
+
+}  // namespace
+
+absl::Status Status(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::Job job, Client::FromEnvironment().Get(arguments.job));
+  if (arguments.json) return PrintJson(job);
+  PrintSummary(job);
+  if (!job.workers().empty()) PrintWorkers(job);
+  if (job.has_failure()) PrintFailure(job);
+  return absl::OkStatus();
+}
+
+absl::Status List(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::ListJobsResponse jobs, Client::FromEnvironment().Jobs({}));
+  if (arguments.json) return PrintJson(jobs);
+  Table table;
+  table.Add({"ID", "NAME", "STATE", "WORKERS", "STEP", "SUBMITTED", "MESSAGE"});
+  for (const v1::Job& job : jobs.jobs()) {
+    const std::string& message = job.message();
+    table.Add({job.id(), job.name(), ShortName(job.state()), absl::StrCat(job.workers_size()),
+               StepText(job), AgeText(job.create_time()),
+               message.size() > 80 ? message.substr(0, 77) + "..." : message});
+  }
+  table.Print();
+  return absl::OkStatus();
+}
+
+absl::Status Events(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto events, Client::FromEnvironment().Events(arguments.job));
+  if (arguments.json) return PrintJson(events);
+  Table table;
+  table.Add({"TIME", "KIND", "MESSAGE"});
+  for (const v1::Event& event : events.events()) {
+    table.Add({TimeText(event.time()), ShortName(event.kind()), event.message()});
+  }
+  table.Print();
+  return absl::OkStatus();
+}
+
+absl::Status Logs(const Arguments& arguments) {
+  v1::StreamLogsRequest request;
+  request.set_job(arguments.job);
+  request.set_follow(arguments.follow);
+  if (arguments.worker) request.set_worker(*arguments.worker);
+  v1::StreamLogsResponse all;
+  RETURN_IF_ERROR(Client::FromEnvironment().Logs(request, [&](const v1::StreamLogsResponse& batch) {
+    if (!arguments.json) {
+      for (const v1::LogLine& line : batch.lines()) {
+        Print(arguments.worker ? line.text() : absl::StrCat("[", line.worker(), "] ", line.text()));
+      }
+    } else if (arguments.follow) {
+      std::cout << ToJson(batch);
+    } else {
+      all.MergeFrom(batch);
+    }
+    std::cout.flush();
+  }));
+  return arguments.json && !arguments.follow ? PrintJson(all) : absl::OkStatus();
+}
+
+absl::Status Metrics(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto metrics, Client::FromEnvironment().Metrics(arguments.job));
+  if (arguments.json) return PrintJson(metrics);
+  std::set<std::string> names;
+  for (const v1::Point& point : metrics.points()) {
+    for (const auto& [name, value] : point.values()) names.insert(name);
+  }
+  Table table;
+  std::vector<std::string> row = {"STEP", "TIME", "WORKERS"};
+  row.insert(row.end(), names.begin(), names.end());
+  table.Add(row);
+  for (const v1::Point& point : metrics.points()) {
+    row = {absl::StrCat(point.step()), TimeText(point.time()), absl::StrCat(point.workers())};
+    for (const std::string& name : names) {
+      row.push_back(point.values().contains(name) ? absl::StrCat(point.values().at(name)) : "-");
+    }
+    table.Add(row);
+  }
+  table.Print();
+  return absl::OkStatus();
+}
+
+}  // namespace ballast::cli

@@ -1,0 +1,187 @@
+#include "client/client.h"
+
+#include <absl/strings/str_format.h>
+
+#include "client/local_cluster.h"
+#include "common/text.h"
+#include "common/worker_env.h"
+
+namespace ballast {
+namespace {
+
+constexpr absl::Duration kPatience = absl::Minutes(10);
+constexpr absl::Duration kRetryPeriod = absl::Milliseconds(200);
+
+template <typename Request>
+Request About(const std::string& job) {
+  Request request;
+  request.set_job(job);
+  return request;
+}
+
+}  // namespace
+
+Client::Client(Connection connection)
+    : connection_(std::move(connection)), stub_(v1::JobService::NewStub(connection_.channel())) {}
+
+Client Client::FromEnvironment() {
+  const std::string server = GetEnv(kServerVariable);
+  if (server.empty()) return Client(LocalCluster().Connect());
+  return Client(Connection(server, GetEnv(kTokenVariable)));
+}
+
+absl::Status Client::Explain(const absl::Status& status) const {
+  if (absl::IsUnauthenticated(status)) {
+    return {status.code(), absl::StrFormat("the coordinator at %s refused the token. Check $%s",
+                                           connection_.address(), kTokenVariable)};
+  }
+  if (!IsTransient(status)) return status;
+  return {
+      status.code(),
+      absl::StrFormat("%s the coordinator at %s. Start a local one with `ballast up`, or check $%s",
+                      absl::IsDeadlineExceeded(status) ? "no answer from" : "cannot reach",
+                      connection_.address(), kServerVariable)};
+}
+
+template <typename Request, typename Response>
+absl::StatusOr<Response> Client::Call(Method<Request, Response> method,
+                                      const Request& request) const {
+  absl::StatusOr<Response> response = connection_.Call(*stub_, method, request);
+  RETURN_IF_ERROR(Explain(response.status()));
+  return response;
+}
+
+template <typename Request, typename Response>
+absl::StatusOr<Response> Client::CallPatiently(Method<Request, Response> method,
+                                               const Request& request) const {
+  Response response;
+  RETURN_IF_ERROR(Reconnecting([&] {
+    return (*stub_.*method)(connection_.NewContext(absl::InfiniteDuration()).get(), request,
+                            &response);
+  }));
+  return response;
+}
+
+template <typename Request, typename Response>
+absl::StatusOr<Response> Client::AllPages(Method<Request, Response> method, Request request) const {
+  Response all;
+  request.set_page_size(2000);
+  do {
+    ASSIGN_OR_RETURN(const Response page, Call(method, request));
+    all.MergeFrom(page);
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  all.clear_next_page_token();
+  return all;
+}
+
+absl::Status Client::Reconnecting(absl::FunctionRef<grpc::Status()> attempt) const {
+  while (true) {
+    const absl::Status status = FromGrpc(attempt());
+    if (!IsTransient(status)) return Explain(status);
+    absl::SleepFor(kRetryPeriod);
+    if (!connection_.channel()->WaitForConnected(absl::ToChronoTime(absl::Now() + kPatience))) {
+      return Explain(status);
+    }
+  }
+}
+
+absl::StatusOr<v1::SubmitJobResponse> Client::Submit(v1::SubmitJobRequest request) const {
+  if (request.request_id().empty()) request.set_request_id(RandomHex(32));
+  absl::StatusOr<v1::SubmitJobResponse> response = Call(&Stub::SubmitJob, request);
+  for (int retry = 0; retry < 3 && absl::IsUnavailable(response.status()); ++retry) {
+    absl::SleepFor(kRetryPeriod);
+    response = Call(&Stub::SubmitJob, request);
+  }
+  return response;
+}
+
+absl::StatusOr<v1::ResumeJobResponse> Client::Resume(const v1::ResumeJobRequest& request) const {
+  return Call(&Stub::ResumeJob, request);
+}
+
+absl::StatusOr<v1::ResizeJobResponse> Client::Resize(const v1::ResizeJobRequest& request) const {
+  return Call(&Stub::ResizeJob, request);
+}
+
+absl::StatusOr<v1::Job> Client::Get(const std::string& job) const {
+  ASSIGN_OR_RETURN(const auto response, Call(&Stub::GetJob, About<v1::GetJobRequest>(job)));
+  return response.job();
+}
+
+absl::StatusOr<v1::Job> Client::Cancel(const std::string& job) const {
+  ASSIGN_OR_RETURN(const auto response, Call(&Stub::CancelJob, About<v1::CancelJobRequest>(job)));
+  return response.job();
+}
+
+absl::StatusOr<v1::ListJobsResponse> Client::Jobs(const v1::ListJobsRequest& request) const {
+  return AllPages(&Stub::ListJobs, request);
+}
+
+absl::StatusOr<v1::ListEventsResponse> Client::Events(const std::string& job) const {
+  return AllPages(&Stub::ListEvents, About<v1::ListEventsRequest>(job));
+}
+
+absl::StatusOr<v1::ListMetricsResponse> Client::Metrics(const std::string& job) const {
+  return AllPages(&Stub::ListMetrics, About<v1::ListMetricsRequest>(job));
+}
+
+absl::StatusOr<v1::ListCheckpointsResponse> Client::Checkpoints(const std::string& job) const {
+  return AllPages(&Stub::ListCheckpoints, About<v1::ListCheckpointsRequest>(job));
+}
+
+absl::StatusOr<v1::ListNodesResponse> Client::Nodes() const {
+  return AllPages(&Stub::ListNodes, v1::ListNodesRequest());
+}
+
+absl::StatusOr<v1::Job> Client::Pause(const std::string& job) const {
+  ASSIGN_OR_RETURN(const v1::Job found, Get(job));
+  ASSIGN_OR_RETURN(const auto response,
+                   CallPatiently(&Stub::PauseJob, About<v1::PauseJobRequest>(found.id())));
+  return response.job();
+}
+
+absl::StatusOr<v1::Node> Client::Drain(const v1::DrainNodeRequest& request) const {
+  RETURN_IF_ERROR(Call(&Stub::ListNodes, v1::ListNodesRequest()).status());
+  ASSIGN_OR_RETURN(const auto response, CallPatiently(&Stub::DrainNode, request));
+  return response.node();
+}
+
+absl::StatusOr<v1::Job> Client::Watch(
+    v1::WatchJobRequest request,
+    absl::FunctionRef<void(const v1::WatchJobResponse&)> on_news) const {
+  ASSIGN_OR_RETURN(v1::Job job, Get(request.job()));
+  request.set_job(job.id());
+  RETURN_IF_ERROR(Reconnecting([&] {
+    const auto context = connection_.NewContext(absl::InfiniteDuration());
+    const auto stream = stub_->WatchJob(context.get(), request);
+    for (v1::WatchJobResponse news; stream->Read(&news);) {
+      job = news.job();
+      if (!news.events().empty()) request.set_after_event(news.events().rbegin()->sequence());
+      on_news(news);
+    }
+    return stream->Finish();
+  }));
+  return job;
+}
+
+absl::StatusOr<v1::Job> Client::Wait(const std::string& job) const {
+  return Watch(About<v1::WatchJobRequest>(job), [](const v1::WatchJobResponse&) {});
+}
+
+absl::Status Client::Logs(v1::StreamLogsRequest request,
+                          absl::FunctionRef<void(const v1::StreamLogsResponse&)> on_lines) const {
+  ASSIGN_OR_RETURN(const v1::Job job, Get(request.job()));
+  request.set_job(job.id());
+  return Reconnecting([&] {
+    const auto context = connection_.NewContext(absl::InfiniteDuration());
+    const auto stream = stub_->StreamLogs(context.get(), request);
+    for (v1::StreamLogsResponse batch; stream->Read(&batch);) {
+      if (!batch.lines().empty()) request.set_after_line(batch.lines().rbegin()->sequence());
+      on_lines(batch);
+    }
+    return stream->Finish();
+  });
+}
+
+}  // namespace ballast

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <string>
+
+#include "ballast/v1/job_service.grpc.pb.h"
+#include "common/rpc.h"
+#include "common/status.h"
+
+namespace ballast {
+
+// The C++ client of a coordinator. See job_service.proto for what each call means. Lists come
+// whole, and errors are fit to show. Thread-safe.
+class Client {
+ public:
+  explicit Client(Connection connection);
+
+  // $BALLAST_SERVER with $BALLAST_TOKEN, or else the local cluster.
+  static Client FromEnvironment();
+
+  // Gives the request an id if it has none, so that it is safe to retry, and retries it.
+  absl::StatusOr<v1::SubmitJobResponse> Submit(v1::SubmitJobRequest request) const;
+  absl::StatusOr<v1::ResumeJobResponse> Resume(const v1::ResumeJobRequest& request) const;
+  absl::StatusOr<v1::ResizeJobResponse> Resize(const v1::ResizeJobRequest& request) const;
+  absl::StatusOr<v1::Job> Get(const std::string& job) const;
+  absl::StatusOr<v1::Job> Cancel(const std::string& job) const;
+
+  absl::StatusOr<v1::ListJobsResponse> Jobs(const v1::ListJobsRequest& request) const;
+  absl::StatusOr<v1::ListEventsResponse> Events(const std::string& job) const;
+  absl::StatusOr<v1::ListMetricsResponse> Metrics(const std::string& job) const;
+  absl::StatusOr<v1::ListCheckpointsResponse> Checkpoints(const std::string& job) const;
+  absl::StatusOr<v1::ListNodesResponse> Nodes() const;
+
+  // The calls below take as long as the job does. If the coordinator goes away once they have
+  // begun, they wait up to ten minutes for it and go on where they were.
+
+  absl::StatusOr<v1::Job> Pause(const std::string& job) const;
+  absl::StatusOr<v1::Node> Drain(const v1::DrainNodeRequest& request) const;
+
+  // Returns the job once it is neither queued nor running.
+  absl::StatusOr<v1::Job> Watch(v1::WatchJobRequest request,
+                                absl::FunctionRef<void(const v1::WatchJobResponse&)> on_news) const;
+  absl::StatusOr<v1::Job> Wait(const std::string& job) const;
+
+  absl::Status Logs(v1::StreamLogsRequest request,
+                    absl::FunctionRef<void(const v1::StreamLogsResponse&)> on_lines) const;
+
+ private:
+  using Stub = v1::JobService::Stub;
+  template <typename Request, typename Response>
+  using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Response*);
+
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(Method<Request, Response> method, const Request& request) const;
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> CallPatiently(Method<Request, Response> method,
+                                         const Request& request) const;
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> AllPages(Method<Request, Response> method, Request request) const;
+
+  absl::Status Reconnecting(absl::FunctionRef<grpc::Status()> attempt) const;
+  absl::Status Explain(const absl::Status& status) const;
+
+  Connection connection_;
+  std::shared_ptr<Stub> stub_;
+};
+
+}  // namespace ballast

@@ -1,0 +1,49 @@
+# Compiler settings, and the two kinds of target that the project is made of.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+add_link_options(LINKER:--as-needed)
+
+cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH BALLAST_ROOT)
+
+# Arguments: SOURCES, DEPS, and HEADERS_OF, a target whose precompiled headers to reuse.
+function(ballast_configure target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" HEADERS_OF "SOURCES;DEPS")
+  target_sources(${target} PRIVATE ${arg_SOURCES})
+  target_link_libraries(${target} PUBLIC ${arg_DEPS})
+  target_include_directories(${target} PUBLIC ${BALLAST_ROOT})
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Werror)
+  if(arg_HEADERS_OF)
+    target_precompile_headers(${target} REUSE_FROM ${arg_HEADERS_OF})
+    # CMake builds programs with -fPIE, which a header precompiled with -fPIC does not match.
+    target_compile_options(${target} PRIVATE -fPIC -fpch-preprocess)
+  endif()
+endfunction()
+
+function(ballast_library target)
+  add_library(${target} STATIC)
+  ballast_configure(${target} ${ARGN})
+endfunction()
+
+function(ballast_program target)
+  add_executable(${target})
+  ballast_configure(${target} ${ARGN})
+  add_dependencies(programs ${target})
+endfunction()
+
+# Precompiles third-party HEADERS once, for every target that names this one in HEADERS_OF.
+function(ballast_headers target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "HEADERS;DEPS")
+  file(CONFIGURE OUTPUT ${target}.cc CONTENT "")
+  ballast_library(${target} SOURCES ${CMAKE_CURRENT_BINARY_DIR}/${target}.cc DEPS ${arg_DEPS})
+  target_precompile_headers(${target} PRIVATE ${arg_HEADERS})
+endfunction()

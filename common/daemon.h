@@ -1,0 +1,21 @@
+// What the server's and the agent's main functions share.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/status.h>
+
+#include <csignal>
+#include <string_view>
+
+namespace ballast {
+
+// SIGTERM and SIGINT.
+sigset_t StopSignals();
+
+// Sets up logging, blocks the stop signals for every thread, runs `body`, and returns the exit
+// status.
+int RunDaemon(std::string_view name, absl::FunctionRef<absl::Status()> body);
+
+void AwaitStopSignal();
+
+}  // namespace ballast

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+
+#include <memory>
+#include <string>
+
+namespace ballast {
+
+// A poll returns after this long even if nothing has changed.
+inline constexpr absl::Duration kPollTime = absl::Seconds(5);
+inline constexpr absl::Duration kCallTimeout = absl::Seconds(10);
+inline constexpr int kMaxMessageBytes = 16 << 20;
+
+absl::Status FromGrpc(const grpc::Status& status);
+grpc::Status ToGrpc(const absl::Status& status);
+
+// Whether the coordinator may simply be away, so that the same call is worth making again.
+bool IsTransient(const absl::Status& status);
+
+// A channel to the coordinator, and the token that goes with every call. Thread-safe.
+class Connection {
+ public:
+  Connection(std::string address, std::string token);
+
+  const std::string& address() const { return address_; }
+  const std::string& token() const { return token_; }
+  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
+
+  std::unique_ptr<grpc::ClientContext> NewContext(absl::Duration timeout) const;
+
+  template <typename Stub, typename Request, typename Response>
+  absl::StatusOr<Response> Call(
+      Stub& stub, grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+      const Request& request, absl::Duration timeout = kCallTimeout) const {
+    Response response;
+    const grpc::Status status = (stub.*method)(NewContext(timeout).get(), request, &response);
+    if (!status.ok()) return FromGrpc(status);
+    return response;
+  }
+
+ private:
+  std::string address_;
+  std::string token_;
+  std::shared_ptr<grpc::Channel> channel_;
+};
+
+// Reads a token, without the white space around it.
+absl::StatusOr<std::string> ReadToken(const std::string& path);
+
+}  // namespace ballast

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <sys/types.h>
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "common/files.h"
+
+namespace ballast {
+
+using Environment = std::map<std::string, std::string>;
+
+Environment CurrentEnvironment();
+
+// Starts the program at the path `command[0]` in a session of its own, with default signal
+// handling, no input, its output appended to `log`, and `gift` as its descriptor 3. Safe with other
+// threads running.
+absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment& environment,
+                            const std::filesystem::path& log, const Descriptor& gift);
+
+// At most `count` lines from the end of a file. Empty if it cannot be read.
+std::vector<std::string> LastLines(const std::filesystem::path& log, size_t count);
+
+}  // namespace ballast

@@ -1,0 +1,17 @@
+// The environment variables through which an agent tells a worker who and where it is.
+#pragma once
+
+namespace ballast {
+
+inline constexpr char kServerVariable[] = "BALLAST_SERVER";
+inline constexpr char kTokenVariable[] = "BALLAST_TOKEN";
+inline constexpr char kJobVariable[] = "BALLAST_JOB_ID";
+inline constexpr char kWorkerVariable[] = "BALLAST_WORKER_ID";
+// "cpu" or "gpu", and the slot's id on its node.
+inline constexpr char kDeviceVariable[] = "BALLAST_DEVICE";
+inline constexpr char kSlotVariable[] = "BALLAST_SLOT";
+inline constexpr char kNodeAddressVariable[] = "BALLAST_NODE_ADDRESS";
+// The file in which a worker that gives up leaves an ExitNote.
+inline constexpr char kExitNoteVariable[] = "BALLAST_EXIT_NOTE";
+
+}  // namespace ballast

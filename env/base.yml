@@ -1,0 +1,36 @@
+# What every build needs. cpu.yml or cuda.yml adds LibTorch.
+channels: [conda-forge]
+dependencies:
+  # Build
+  - cxx-compiler=2.0
+  - cmake=4
+  - ninja=1
+  - ccache=4
+  - mold=2
+  # Libraries
+  - libgrpc=1.80
+  - libprotobuf=6.33.5
+  - libabseil=20260107
+  - libsqlite=3
+  - cli11=2
+  - yaml-cpp=0.8
+  - nlohmann_json=3
+  - xxhash=0.8
+  - zlib=1
+  - libjpeg-turbo=3
+  - libpng=1.6
+  # Tests
+  - python=3.13
+  - gtest=1
+  - pytest=9
+  - grpcio=1.80
+  - protobuf=6.33.5
+  - safetensors=0.7
+  - packaging
+  - torchvision=0.25
+  # Linters
+  - clang-tools=22
+  - buf=1.66
+  - shellcheck=0.11
+  - ruff=0.16
+  - mypy=1.20

@@ -1,0 +1,26 @@
+set(messages v1/spec v1/job v1/checkpoint v1/node record/v1/record)
+set(services v1/job_service v1/agent_service v1/worker_service)
+
+foreach(name IN LISTS messages services)
+  list(APPEND inputs ${CMAKE_CURRENT_SOURCE_DIR}/ballast/${name}.proto)
+  list(APPEND generated ballast/${name}.pb.cc ballast/${name}.pb.h)
+endforeach()
+foreach(name IN LISTS services)
+  list(APPEND generated ballast/${name}.grpc.pb.cc ballast/${name}.grpc.pb.h)
+endforeach()
+
+add_custom_command(
+  OUTPUT ${generated}
+  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=. --grpc_out=.
+          --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${inputs}
+  DEPENDS ${inputs})
+
+add_library(ballast_proto STATIC ${generated})
+target_include_directories(ballast_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(ballast_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
+
+ballast_headers(ballast_rpc_headers DEPS protobuf::libprotobuf gRPC::grpc++ HEADERS
+  <algorithm> <filesystem> <map> <set> <thread> <variant>
+  <absl/log/log.h> <absl/status/statusor.h> <absl/strings/str_format.h> <absl/strings/str_join.h>
+  <google/protobuf/map_field.h> <google/protobuf/timestamp.pb.h>
+  <grpcpp/grpcpp.h> <grpcpp/impl/proto_utils.h> <grpcpp/support/method_handler.h>)

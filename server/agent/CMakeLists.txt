@@ -1,0 +1,7 @@
+ballast_library(ballast_agent
+  SOURCES agent.cc guarded_process.cc inventory.cc log_tail.cc roster.cc
+  DEPS ballast_common
+  HEADERS_OF ballast_rpc_headers)
+
+ballast_program(ballast-agent SOURCES main.cc DEPS ballast_agent CLI11::CLI11)
+ballast_program(ballast-guard SOURCES guard_main.cc)

@@ -1,0 +1,107 @@
+#include "server/agent/guarded_process.h"
+
+#include <absl/strings/str_format.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "server/agent/guard_protocol.h"
+
+namespace ballast {
+namespace {
+
+constexpr size_t kTailLines = 15;
+
+void SetNote(v1::Process& process, v1::ExitKind kind, std::string_view cause) {
+  process.mutable_exit()->mutable_note()->set_kind(kind);
+  process.mutable_exit()->mutable_note()->set_cause(ValidUtf8(cause));
+}
+
+absl::StatusOr<pid_t> StartGuard(const GuardedProcess::Options& options, Descriptor& socket) {
+  RETURN_IF_ERROR(MakeFolders(options.log.parent_path()));
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return absl::ErrnoToStatus(errno, "cannot make a socket");
+  }
+  socket = Descriptor(ends[0]);
+  std::vector<std::string> command = {ProgramFolder() / "ballast-guard", options.slot_lock,
+                                      options.directory.empty() ? "." : options.directory};
+  command.insert(command.end(), options.command.begin(), options.command.end());
+  return Spawn(std::move(command), options.environment, options.log, Descriptor(ends[1]));
+}
+
+}  // namespace
+
+GuardedProcess::GuardedProcess(Options options, Observer observer)
+    : options_(std::move(options)),
+      observer_(std::move(observer)),
+      watcher_(&GuardedProcess::Watch, this, StartGuard(options_, socket_)) {}
+
+void GuardedProcess::Terminate() const { send(socket_.get(), "T", 1, MSG_NOSIGNAL | MSG_DONTWAIT); }
+
+void GuardedProcess::Kill() const { shutdown(socket_.get(), SHUT_WR); }
+
+void GuardedProcess::Watch(const absl::StatusOr<pid_t>& guard) {
+  v1::Process process;
+  if (guard.ok()) {
+    ReadMessages(process);
+    int status = 0;
+    TEMP_FAILURE_RETRY(waitpid(*guard, &status, 0));
+    if (!process.has_exit()) {
+      // The guard itself died, and the worker with it. Its group is all that can still be found.
+      if (process.pid() != 0) kill(-process.pid(), SIGKILL);
+      Exited(status, process);
+    }
+  } else {
+    SetNote(process, v1::EXIT_KIND_ERROR, guard.status().message());
+  }
+  process.set_reaped(true);
+  observer_(process);
+}
+
+void GuardedProcess::ReadMessages(v1::Process& process) {
+  GuardMessage message{};
+  while (TEMP_FAILURE_RETRY(recv(socket_.get(), &message, sizeof message, 0)) == sizeof message) {
+    switch (message.kind) {
+      case GuardMessage::Kind::kStarted:
+        process.set_pid(message.value);
+        break;
+      case GuardMessage::Kind::kNoDirectory:
+        SetNote(process, v1::EXIT_KIND_PERMANENT,
+                absl::StrFormat("cannot enter the job's folder %s: %s", options_.directory,
+                                std::strerror(message.value)));
+        break;
+      case GuardMessage::Kind::kNoProgram:
+        SetNote(process, v1::EXIT_KIND_PERMANENT,
+                absl::StrFormat("cannot run %s: %s. Check `command`, and the PATH that the agent "
+                                "was started with",
+                                options_.command[0], std::strerror(message.value)));
+        break;
+      case GuardMessage::Kind::kExited:
+        Exited(message.value, process);
+        break;
+    }
+    observer_(process);
+  }
+}
+
+void GuardedProcess::Exited(int wait_status, v1::Process& process) const {
+  v1::Exit& exit = *process.mutable_exit();
+  if (WIFSIGNALED(wait_status)) {
+    exit.set_signal(WTERMSIG(wait_status));
+  } else {
+    exit.set_code(WEXITSTATUS(wait_status));
+  }
+  if (const absl::StatusOr<std::string> note = ReadFile(options_.exit_note, 1 << 16); note.ok()) {
+    if (!exit.mutable_note()->ParseFromString(*note)) exit.clear_note();
+  }
+  for (std::string& line : LastLines(options_.log, kTailLines)) exit.add_log_tail(std::move(line));
+}
+
+}  // namespace ballast

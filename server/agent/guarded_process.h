@@ -1,0 +1,47 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "ballast/v1/agent_service.pb.h"
+#include "common/spawn.h"
+
+namespace ballast {
+
+// One worker, run under a ballast-guard. Destroying it kills the worker and waits for its end.
+class GuardedProcess {
+ public:
+  struct Options {
+    std::vector<std::string> command;
+    Environment environment;
+    std::string directory;
+    std::filesystem::path slot_lock;
+    std::filesystem::path log;
+    std::filesystem::path exit_note;
+  };
+
+  // Called from the process's own thread whenever it has started, exited or been reaped. A command
+  // that cannot be started exits with a note that says why.
+  using Observer = std::function<void(const v1::Process&)>;
+
+  GuardedProcess(Options options, Observer observer);
+  ~GuardedProcess() { Kill(); }
+
+  void Terminate() const;
+  void Kill() const;
+
+ private:
+  void Watch(const absl::StatusOr<pid_t>& guard);
+  void ReadMessages(v1::Process& process);
+  void Exited(int wait_status, v1::Process& process) const;
+
+  Options options_;
+  Observer observer_;
+  Descriptor socket_;
+  std::jthread watcher_;
+};
+
+}  // namespace ballast

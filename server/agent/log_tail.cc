@@ -1,0 +1,31 @@
+#include "server/agent/log_tail.h"
+
+#include <fcntl.h>
+
+#include "common/files.h"
+
+namespace ballast {
+namespace {
+
+constexpr size_t kChunkLimit = 64 << 10;
+
+}  // namespace
+
+std::optional<v1::LogChunk> LogTail::Peek(bool complete) const {
+  const absl::StatusOr<Descriptor> file = OpenFile(path_, O_RDONLY);
+  if (!file.ok()) return std::nullopt;
+  std::string data(kChunkLimit, '\0');
+  data.resize(ReadAt(*file, offset_, data).value_or(0));
+  if (const size_t last = data.rfind('\n'); last != std::string::npos) {
+    data.resize(last + 1);
+  } else if (data.empty() || (!complete && data.size() < kChunkLimit)) {
+    return std::nullopt;
+  }
+  v1::LogChunk chunk;
+  *chunk.mutable_key() = key_;
+  chunk.set_offset(offset_);
+  chunk.set_data(std::move(data));
+  return chunk;
+}
+
+}  // namespace ballast

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "ballast/v1/agent_service.pb.h"
+
+namespace ballast {
+
+// The part of a worker's log file that the coordinator does not have yet.
+class LogTail {
+ public:
+  LogTail(v1::WorkerKey key, std::filesystem::path path)
+      : key_(std::move(key)), path_(std::move(path)) {}
+
+  // The next whole lines, if any. A very long line is cut, and once the file is `complete` its last
+  // line needs no ending.
+  std::optional<v1::LogChunk> Peek(bool complete) const;
+
+  void Acknowledge(const v1::LogChunk& chunk) {
+    offset_ = chunk.offset() + std::ssize(chunk.data());
+  }
+
+ private:
+  v1::WorkerKey key_;
+  std::filesystem::path path_;
+  int64_t offset_ = 0;
+};
+
+}  // namespace ballast

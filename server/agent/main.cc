@@ -1,0 +1,88 @@
+// ballast-agent: runs the workers of one node.
+
+#include <CLI/CLI.hpp>
+#include <absl/log/log.h>
+#include <absl/strings/str_split.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "common/daemon.h"
+#include "common/status.h"
+#include "common/version.h"
+#include "server/agent/agent.h"
+
+namespace ballast {
+namespace {
+
+struct Flags {
+  std::string server;
+  std::string token_file;
+  std::filesystem::path state;
+  std::string name;
+  std::string address = "127.0.0.1";
+  std::vector<std::string> labels;
+  std::optional<int> cpu_slots;
+  double grace = 120;
+};
+
+std::string HostName() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+bool StopSignalled() {
+  const sigset_t signals = StopSignals();
+  const timespec period = absl::ToTimespec(absl::Milliseconds(20));
+  return sigtimedwait(&signals, nullptr, &period) > 0;
+}
+
+absl::Status Serve(const Flags& flags) {
+  const std::filesystem::path state = std::filesystem::absolute(flags.state);
+  RETURN_IF_ERROR(MakeFolders(state, 0700));
+  ASSIGN_OR_RETURN(std::string token, ReadToken(flags.token_file));
+  ASSIGN_OR_RETURN(std::unique_ptr<Inventory> inventory, Inventory::Discover(flags.cpu_slots));
+  v1::Node node;
+  node.set_name(flags.name);
+  node.set_address(flags.address);
+  for (const std::string& label : flags.labels) {
+    const std::pair<std::string, std::string> pair = absl::StrSplit(label, absl::MaxSplits('=', 1));
+    (*node.mutable_labels())[pair.first] = pair.second;
+  }
+
+  Agent agent(Connection(flags.server, std::move(token)), node, std::move(inventory), state);
+  while (!StopSignalled()) RETURN_IF_ERROR(agent.status());
+  LOG(INFO) << "draining; a second signal kills the workers";
+  agent.Drain();
+  const absl::Time deadline = absl::Now() + absl::Seconds(flags.grace);
+  while (!agent.idle() && absl::Now() < deadline && !StopSignalled()) {
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace ballast
+
+int main(int argc, char** argv) {
+  ballast::Flags flags{.name = ballast::HostName()};
+  CLI::App app("Runs Ballast's workers on one node.", "ballast-agent");
+  app.option_defaults()->always_capture_default();
+  app.set_version_flag("--version", ballast::kVersion);
+  app.add_option("--server", flags.server, "The coordinator's address")->required();
+  app.add_option("--token-file", flags.token_file, "File with the coordinator's token")->required();
+  app.add_option("--state", flags.state, "Folder for workers' logs")->required();
+  app.add_option("--name", flags.name, "The node's name");
+  app.add_option("--address", flags.address, "Where other nodes' workers reach this one's");
+  app.add_option("--label", flags.labels, "NAME=VALUE, for jobs' node_selector");
+  app.add_option("--cpu-slots", flags.cpu_slots, "CPU workers (default: one per core)")
+      ->check(CLI::Range(0, 4096));
+  app.add_option("--grace", flags.grace, "Seconds that workers get to leave after SIGTERM")
+      ->check(CLI::NonNegativeNumber);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  return ballast::RunDaemon("ballast-agent", [&] { return ballast::Serve(flags); });
+}

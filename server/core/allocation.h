@@ -1,0 +1,47 @@
+// Who should have which slot. It knows nothing of records or of how slots change hands.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace ballast {
+
+struct Tenant;
+
+struct Berth {
+  int node = 0;
+  // A process is still on it, so its next owner must wait.
+  bool occupied = false;
+  Tenant* owner = nullptr;
+};
+
+// The slots of one kind that some jobs may use.
+using Pool = std::vector<Berth*>;
+
+struct Tenant {
+  int priority = 0;
+  // Lower is earlier in the queue.
+  int64_t ticket = 0;
+  int min = 1;
+  int max = 1;
+  int replicas = 1;
+  // It keeps what it has and gets nothing more, as while it backs off.
+  bool frozen = false;
+  // It takes slots from one of these only.
+  std::vector<const Pool*> pools;
+  // Oldest first. Allocate changes these, and their `owner`.
+  std::vector<Berth*> berths;
+};
+
+// From the highest priority down, gives each job its minimum, all or nothing and in queue order,
+// and then grows the smallest job first.
+//
+// A minimum is taken from free slots, then from slots that buy their job no speed, then from what
+// jobs of no higher priority have above their own minimum, and last by evicting jobs that rank
+// lower. A later job may so start in slots that an earlier one cannot use yet, and never delays it.
+//
+// Every move is to a job that ranks higher, has fewer slots or gains speed where the other loses
+// none, so a second pass changes nothing.
+void Allocate(std::vector<Tenant*> tenants);
+
+}  // namespace ballast

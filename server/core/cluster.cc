@@ -1,0 +1,95 @@
+#include "server/core/cluster.h"
+
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include "common/text.h"
+#include "server/core/job.h"
+
+namespace ballast {
+namespace {
+
+template <typename Map, typename Key>
+const typename Map::mapped_type* Lookup(const Map& map, const Key& key) {
+  const auto found = map.find(key);
+  return found == map.end() ? nullptr : &found->second;
+}
+
+}  // namespace
+
+void Cluster::Apply(const Change& change) {
+  for (const auto& [id, job] : change.jobs) Put(job);
+  for (const auto& [name, node] : change.nodes) nodes_[name] = node;
+  if (const auto& pulse = change.worker_pulse) {
+    worker_pulses_[{pulse->job_id, pulse->worker}] = *pulse;
+  }
+  if (const auto& pulse = change.node_pulse) node_pulses_[pulse->node.name()] = *pulse;
+  tick_time_ = change.tick_time.value_or(tick_time_);
+  listening_since_ = change.listening_since.value_or(listening_since_);
+}
+
+void Cluster::Put(const JobRecord& job) {
+  JobRecord& stored = jobs_[job.id()];
+  for (const WorkerRecord& worker : stored.workers()) {
+    by_node_[worker.node()].erase(job.id());
+    if (FindWorker(job, worker.id()) == nullptr) worker_pulses_.erase({job.id(), worker.id()});
+  }
+  stored = job;
+
+  for (const WorkerRecord& worker : job.workers()) by_node_[worker.node()].insert(job.id());
+  by_serial_[job.serial()] = &stored;
+  by_name_[job.spec().name()][job.serial()] = &stored;
+  if (!job.request_id().empty()) by_request_[job.request_id()] = &stored;
+  active_.erase(job.serial());
+  if (IsActive(job)) active_[job.serial()] = &stored;
+  borrowed_.erase(job.id());
+  if (!job.checkpoints().empty() &&
+      !job.checkpoints(0).uri().starts_with(job.checkpoint_folder() + "/")) {
+    borrowed_[job.id()] = job.checkpoints(0).uri();
+  }
+  next_ticket_ = std::max(next_ticket_, job.ticket() + 1);
+}
+
+const JobRecord* Cluster::job(const std::string& id) const { return Lookup(jobs_, id); }
+
+const JobRecord* Cluster::JobOfRequest(const std::string& request_id) const {
+  const JobRecord* const* found = Lookup(by_request_, request_id);
+  return found == nullptr ? nullptr : *found;
+}
+
+const NodeRecord* Cluster::node(const std::string& name) const { return Lookup(nodes_, name); }
+
+const WorkerPulse* Cluster::pulse(const std::string& job_id, int worker) const {
+  return Lookup(worker_pulses_, std::pair(job_id, worker));
+}
+
+const NodePulse* Cluster::pulse(const std::string& node) const {
+  return Lookup(node_pulses_, node);
+}
+
+const std::set<std::string>& Cluster::JobsOn(const std::string& node) const {
+  static const std::set<std::string> kNone;
+  const std::set<std::string>* found = Lookup(by_node_, node);
+  return found == nullptr ? kNone : *found;
+}
+
+absl::StatusOr<const JobRecord*> Cluster::FindJob(const std::string& reference) const {
+  if (const JobRecord* by_id = job(reference)) return by_id;
+  const auto* named = Lookup(by_name_, reference);
+  if (named == nullptr) {
+    return absl::NotFoundError(absl::StrFormat(
+        "no job has the id or name \"%s\". See `ballast list`", reference.substr(0, 128)));
+  }
+  std::vector<std::string> active;
+  for (const auto& [serial, candidate] : *named) {
+    if (IsActive(*candidate)) active.push_back(candidate->id());
+  }
+  if (active.empty()) return named->rbegin()->second;
+  if (active.size() == 1) return job(active[0]);
+  const std::string count = Count(std::ssize(active), "unfinished job");
+  active.resize(std::min<size_t>(active.size(), 10));
+  return absl::FailedPreconditionError(absl::StrFormat("%s are named \"%s\". Give an id: %s", count,
+                                                       reference, absl::StrJoin(active, ", ")));
+}
+
+}  // namespace ballast

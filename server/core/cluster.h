@@ -1,0 +1,119 @@
+// The coordinator's state. Nothing in server/core reaches a clock, a socket or a database.
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ballast/record/v1/record.pb.h"
+
+namespace ballast {
+
+using record::v1::JobRecord;
+using record::v1::NodeRecord;
+using record::v1::WorkerRecord;
+
+struct ClusterOptions {
+  // Jobs keep their checkpoints under this folder unless they name another.
+  std::string store;
+  absl::Duration heartbeat_timeout = absl::Seconds(10);
+  absl::Duration worker_patience = absl::Minutes(10);
+};
+
+// The latest heartbeats. They are not durable: a restarted coordinator hears them again.
+struct WorkerPulse {
+  std::string job_id;
+  int worker = 0;
+  absl::Time time;
+  v1::WorkerStatus status;
+};
+
+struct NodePulse {
+  absl::Time time;
+  v1::Node node;
+};
+
+struct JobEvent {
+  std::string job_id;
+  v1::Event event;
+};
+
+// What one event does to the cluster.
+struct Change {
+  // Records to replace, and events that give the reasons.
+  std::map<std::string, JobRecord> jobs;
+  std::map<std::string, NodeRecord> nodes;
+  std::vector<JobEvent> events;
+
+  std::optional<WorkerPulse> worker_pulse;
+  std::optional<NodePulse> node_pulse;
+  std::optional<absl::Time> tick_time;
+  std::optional<absl::Time> listening_since;
+
+  // For the caller: the job that a request was about, and the choices made on the user's behalf.
+  std::string subject;
+  std::vector<std::string> notes;
+
+  bool durable() const { return !jobs.empty() || !nodes.empty() || !events.empty(); }
+};
+
+class Cluster {
+ public:
+  explicit Cluster(ClusterOptions options) : options_(std::move(options)) {}
+
+  void Apply(const Change& change);
+
+  const ClusterOptions& options() const { return options_; }
+
+  // These give null for what is not there.
+  const JobRecord* job(const std::string& id) const;
+  const JobRecord* JobOfRequest(const std::string& request_id) const;
+  const NodeRecord* node(const std::string& name) const;
+  const WorkerPulse* pulse(const std::string& job_id, int worker) const;
+  const NodePulse* pulse(const std::string& node) const;
+
+  // Takes an id or a name.
+  absl::StatusOr<const JobRecord*> FindJob(const std::string& reference) const;
+
+  // By order of submission.
+  const std::map<int64_t, const JobRecord*>& jobs() const { return by_serial_; }
+  // The queued and running jobs, by order of submission.
+  const std::map<int64_t, const JobRecord*>& active_jobs() const { return active_; }
+  const std::map<std::string, NodeRecord>& nodes() const { return nodes_; }
+  const std::set<std::string>& JobsOn(const std::string& node) const;
+  // By job id, the checkpoints that jobs were started from and may still need.
+  const std::map<std::string, std::string>& borrowed_checkpoints() const { return borrowed_; }
+
+  int64_t next_ticket() const { return next_ticket_; }
+  absl::Time tick_time() const { return tick_time_; }
+  // Silence before this time is not held against anyone.
+  absl::Time listening_since() const { return listening_since_; }
+
+ private:
+  void Put(const JobRecord& job);
+
+  ClusterOptions options_;
+  std::map<std::string, JobRecord> jobs_;
+  std::map<std::string, NodeRecord> nodes_;
+
+  std::map<int64_t, const JobRecord*> by_serial_;
+  std::map<int64_t, const JobRecord*> active_;
+  std::map<std::string, const JobRecord*> by_request_;
+  std::map<std::string, std::map<int64_t, const JobRecord*>> by_name_;
+  std::map<std::string, std::set<std::string>> by_node_;
+  std::map<std::string, std::string> borrowed_;
+  int64_t next_ticket_ = 1;
+
+  std::map<std::pair<std::string, int>, WorkerPulse> worker_pulses_;
+  std::map<std::string, NodePulse> node_pulses_;
+  absl::Time tick_time_ = absl::InfinitePast();
+  absl::Time listening_since_ = absl::InfinitePast();
+};
+
+}  // namespace ballast

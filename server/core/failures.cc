@@ -1,0 +1,148 @@
+#include "server/core/failures.h"
+
+#include <absl/strings/str_format.h>
+
+#include "common/proto.h"
+#include "common/text.h"
+#include "server/core/generations.h"
+#include "server/core/job.h"
+#include "spec/defaults.h"
+
+namespace ballast {
+namespace {
+
+// 0.5 s after the first failure, doubling up to about a minute.
+absl::Duration Backoff(int failures) {
+  return absl::Milliseconds(500) * (1 << std::clamp(failures - 1, 0, 7));
+}
+
+void CountFailure(JobRecord& job, Blame blame, const v1::Failure& failure, Draft& draft) {
+  if (job.failures() == 0 || blame == Blame::kPermanent) *job.mutable_failure() = failure;
+  job.set_failures(job.failures() + 1);
+  // A permanent failure is told once, by the job's change of state.
+  if (blame != Blame::kPermanent) draft.Record(job, v1::EVENT_KIND_FAILURE, failure.cause());
+  if (blame == Blame::kPermanent || job.failures() > MaxRestarts(job.spec())) {
+    const bool retried = job.failures() > 1 && blame != Blame::kPermanent;
+    const std::string tries =
+        retried ? absl::StrFormat(" (gave up after %s)", Count(job.failures() - 1, "restart")) : "";
+    EndJob(job, v1::JOB_STATE_FAILED, job.failure().cause() + tries, draft.now());
+    return;
+  }
+  if (blame == Blame::kCrash && job.failures() == 1) return;
+  *job.mutable_start_after() = ToTimestamp(draft.now() + Backoff(job.failures()));
+  if (blame == Blame::kError) *job.mutable_train_after() = job.start_after();
+}
+
+void LoseJoiner(JobRecord& job, Blame blame, const v1::Failure& failure, Draft& draft) {
+  const int members = static_cast<int>(WorkersIn(job, v1::WORKER_STATE_MEMBER).size());
+  if (members >= FewestWorkers(job)) {
+    // A job that trains well does not fail because it could not grow.
+    job.set_failed_joins(job.failed_joins() + 1);
+    *job.mutable_start_after() = ToTimestamp(draft.now() + Backoff(job.failed_joins()));
+    draft.Record(job, v1::EVENT_KIND_WARNING, failure.cause() + "; training goes on without it");
+    return;
+  }
+  // The others that are starting would only echo this failure.
+  for (const int id : WorkersIn(job, v1::WORKER_STATE_STARTING)) {
+    StopWorker(*FindWorker(job, id), absl::ZeroDuration(), draft.now());
+  }
+  CountFailure(job, blame, failure, draft);
+}
+
+// Changes the one setting that frees the most memory. False if none is left.
+bool Adapt(JobRecord& job, Draft& draft) {
+  v1::Training& training = *job.mutable_training();
+  v1::Training& asked = *job.mutable_spec()->mutable_training();
+  const int workers = job.generation().members_size();
+  const int hosted = (training.replicas() + workers - 1) / workers;
+  const int live = std::min(
+      hosted, training.has_batch_norm_group() ? training.batch_norm_group() : training.replicas());
+  if (live > 1) {
+    training.set_batch_norm_group(live / 2);
+    asked.set_batch_norm_group(live / 2);
+    draft.EndSameBits(job, absl::StrCat("out of memory: batch_norm_group is now ", live / 2));
+    return true;
+  }
+  const int passes =
+      std::min(training.accumulation() * 2, training.global_batch() / training.replicas());
+  if (passes == training.accumulation()) return false;
+  training.set_accumulation(passes);
+  asked.set_accumulation(passes);
+  draft.EndSameBits(job, absl::StrCat("out of memory: accumulation is now ", passes));
+  return true;
+}
+
+}  // namespace
+
+void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, v1::Failure failure,
+                Draft& draft) {
+  const v1::WorkerState was = worker.state();
+  // Until the survivors of one loss have settled, further deaths belong to the same incident.
+  const bool recovering = job.broken_through() >= job.generation().number() ||
+                          (job.generation().recovery() && !IsSettled(job));
+  StopWorker(worker, absl::ZeroDuration(), draft.now());
+  if (was == v1::WORKER_STATE_STOPPING) return;
+  job.set_broken_through(std::max(job.broken_through(), worker.generation()));
+
+  failure.set_cause(absl::StrCat(Describe(worker), " ", failure.cause()));
+  failure.set_worker(worker.id());
+  failure.set_node(worker.node());
+  const bool member = was == v1::WORKER_STATE_MEMBER;
+  if (blame == Blame::kCluster || was == v1::WORKER_STATE_DEPARTING ||
+      (member && recovering && blame != Blame::kPermanent)) {
+    draft.Record(job, v1::EVENT_KIND_WORKER_LOST, failure.cause());
+  } else if (member) {
+    CountFailure(job, blame, failure, draft);
+  } else {
+    LoseJoiner(job, blame, failure, draft);
+  }
+}
+
+void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, const std::string& cause,
+                Draft& draft) {
+  v1::Failure failure;
+  failure.set_cause(cause);
+  LoseWorker(job, worker, blame, std::move(failure), draft);
+}
+
+void LoseNode(const NodeRecord& node, const std::string& cause, Draft& draft) {
+  const std::string& name = node.node().name();
+  draft.Edit(node).mutable_node()->set_state(v1::NODE_STATE_LOST);
+  for (const std::string& id : draft.cluster().JobsOn(name)) {
+    JobRecord& job = draft.Edit(*draft.cluster().job(id));
+    for (WorkerRecord& worker : *job.mutable_workers()) {
+      if (worker.node() == name) {
+        LoseWorker(job, worker, Blame::kCluster, "was lost with its node: " + cause, draft);
+      }
+    }
+    EraseIf(*job.mutable_workers(), [&](const WorkerRecord& each) { return each.node() == name; });
+  }
+}
+
+void FailGeneration(JobRecord& job, const std::string& cause, Draft& draft) {
+  job.set_broken_through(job.generation().number());
+  v1::Failure failure;
+  failure.set_cause(absl::StrFormat("generation %d: %s", job.generation().number(), cause));
+  CountFailure(job, Blame::kCrash, failure, draft);
+}
+
+void RunOutOfMemory(JobRecord& job, const std::string& cause, Draft& draft) {
+  job.set_broken_through(job.generation().number());
+  if (job.training().on_out_of_memory() == v1::OUT_OF_MEMORY_POLICY_ADAPT && Adapt(job, draft)) {
+    return;
+  }
+  const int needed = NextFasterCount(Replicas(job), job.generation().members_size());
+  if (needed <= MostWorkers(job)) {
+    job.set_memory_floor(needed);
+    draft.Record(job, v1::EVENT_KIND_WARNING,
+                 absl::StrFormat("%s. The job now needs at least %d workers", cause, needed));
+    return;
+  }
+  v1::Failure failure;
+  failure.set_cause(cause +
+                    ". Raise workers.max or training.accumulation, lower training.batch_norm_group "
+                    "or training.global_batch, or set training.on_out_of_memory: adapt");
+  CountFailure(job, Blame::kPermanent, failure, draft);
+}
+
+}  // namespace ballast

@@ -1,0 +1,139 @@
+#include "server/core/generations.h"
+
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include "common/proto.h"
+#include "common/text.h"
+#include "server/core/job.h"
+
+namespace ballast {
+namespace {
+
+// Why these members must save and wait in place of training, or "".
+std::string ReasonToHold(const JobRecord& job, const std::vector<int>& members, absl::Time now) {
+  if (job.target() == v1::JOB_STATE_PAUSED) return "saving to pause";
+  if (std::ranges::all_of(members, [&](int id) { return FindWorker(job, id)->leaving(); })) {
+    return "saving to give up its slots";
+  }
+  if (std::ssize(members) < FewestWorkers(job)) {
+    return absl::StrCat("saving, then waiting for ", Count(FewestWorkers(job), "worker"));
+  }
+  return now < FromTimestamp(job.train_after()) ? "saving, then waiting to retry" : "";
+}
+
+void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft& draft) {
+  const std::string hold = ReasonToHold(job, members, draft.now());
+  v1::Generation& generation = *job.mutable_generation();
+  generation.set_number(generation.number() + 1);
+  generation.mutable_members()->Assign(members.begin(), members.end());
+  generation.set_hold(!hold.empty());
+  generation.set_recovery(recovery);
+  *generation.mutable_training() = job.training();
+  *generation.mutable_checkpoints() = job.checkpoints();
+  generation.set_adopt_from(std::max(job.adopt_from(), job.checkpoint_generation()));
+  job.set_parked(false);
+  job.clear_suspect_time();
+  if (hold.empty()) job.clear_train_after();
+
+  for (WorkerRecord& worker : *job.mutable_workers()) {
+    if (std::ranges::binary_search(members, worker.id())) {
+      worker.set_state(v1::WORKER_STATE_MEMBER);
+      worker.set_generation(generation.number());
+    } else if (worker.state() == v1::WORKER_STATE_MEMBER) {
+      worker.set_state(v1::WORKER_STATE_DEPARTING);
+    }
+  }
+  draft.Record(job, v1::EVENT_KIND_GENERATION,
+               absl::StrFormat("generation %d: %s for %s%s", generation.number(),
+                               Count(std::ssize(members), "worker"),
+                               Count(Replicas(job), "replica"), hold.empty() ? "" : ", " + hold));
+}
+
+// Adds the ready workers, all in one go, as far as there are replicas for them.
+void Admit(const JobRecord& job, std::vector<int>& members) {
+  const bool more_coming = !WorkersIn(job, v1::WORKER_STATE_STARTING).empty();
+  if (more_coming || job.target() != v1::JOB_STATE_RUNNING) return;
+  for (const int id : WorkersIn(job, v1::WORKER_STATE_READY)) {
+    if (std::ssize(members) < Replicas(job)) members.push_back(id);
+  }
+  std::ranges::sort(members);
+}
+
+void StartCold(JobRecord& job, Draft& draft) {
+  job.mutable_generation()->clear_members();
+  job.clear_suspect_time();
+  job.set_broken_through(job.generation().number());
+  std::vector<int> members;
+  Admit(job, members);
+  if (std::ssize(members) >= FewestWorkers(job)) Form(job, members, /*recovery=*/false, draft);
+}
+
+void Evolve(JobRecord& job, const std::vector<int>& members, Draft& draft) {
+  std::vector<int> next = members;
+  std::erase_if(next, [&](int id) { return FindWorker(job, id)->leaving(); });
+  if (next.empty() || job.target() == v1::JOB_STATE_PAUSED) {
+    // Nobody will carry the state on in memory, so all stay until it is saved.
+    if (job.parked()) {
+      for (const int id : members) StopWorker(*FindWorker(job, id), kExitGrace, draft.now());
+      StartCold(job, draft);
+      return;
+    }
+    next = members;
+  } else {
+    Admit(job, next);
+  }
+  const v1::Generation& current = job.generation();
+  if (next != members || current.hold() == ReasonToHold(job, next, draft.now()).empty() ||
+      CanonicalBytes(current.training()) != CanonicalBytes(job.training())) {
+    Form(job, next, /*recovery=*/false, draft);
+  }
+}
+
+// A worker that holds no state has nothing to hand over.
+void DropUnwantedJoiners(JobRecord& job, absl::Time now) {
+  for (WorkerRecord& worker : *job.mutable_workers()) {
+    const bool joiner =
+        worker.state() == v1::WORKER_STATE_STARTING || worker.state() == v1::WORKER_STATE_READY;
+    if (joiner && (worker.leaving() || job.target() != v1::JOB_STATE_RUNNING)) {
+      StopWorker(worker, absl::ZeroDuration(), now);
+    }
+  }
+}
+
+void SetState(JobRecord& job, Draft& draft) {
+  v1::JobState state = job.target();
+  if (!job.workers().empty()) {
+    state = v1::JOB_STATE_RUNNING;
+  } else if (job.target() == v1::JOB_STATE_RUNNING) {
+    state = v1::JOB_STATE_QUEUED;
+  }
+  if (state == job.state()) return;
+  job.set_state(state);
+  const bool explain = !IsActive(job) && !job.message().empty();
+  draft.Record(job, v1::EVENT_KIND_STATE, ShortName(state) + (explain ? ": " + job.message() : ""));
+}
+
+}  // namespace
+
+bool IsSettled(const JobRecord& job) {
+  return std::ranges::all_of(job.generation().members(), [&](int id) {
+    const WorkerRecord* worker = FindWorker(job, id);
+    return worker != nullptr && worker->settled_generation() == job.generation().number();
+  });
+}
+
+void Reconcile(JobRecord& job, Draft& draft) {
+  DropUnwantedJoiners(job, draft.now());
+  const std::vector<int> members = WorkersIn(job, v1::WORKER_STATE_MEMBER);
+  if (members.empty()) {
+    StartCold(job, draft);
+  } else if (job.broken_through() >= job.generation().number()) {
+    Form(job, members, /*recovery=*/true, draft);
+  } else if (IsSettled(job) && !job.has_suspect_time()) {
+    Evolve(job, members, draft);
+  }
+  SetState(job, draft);
+}
+
+}  // namespace ballast

@@ -1,0 +1,56 @@
+// Questions about a job's record, and the smallest edits to it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "server/core/cluster.h"
+#include "server/core/draft.h"
+
+namespace ballast {
+
+// Queued or running.
+bool IsActive(const JobRecord& job);
+
+// Null if the job has no such worker.
+const WorkerRecord* FindWorker(const JobRecord& job, int id);
+WorkerRecord* FindWorker(JobRecord& job, int id);
+
+// Fails with ABORTED for a worker that is unknown or has been told to stop.
+absl::StatusOr<const JobRecord*> JobOfLiveWorker(const Cluster& cluster, const v1::WorkerKey& key);
+
+// Ids, in ascending order.
+std::vector<int> WorkersIn(const JobRecord& job, v1::WorkerState state);
+
+// Whether the job can count on the worker: it has not been asked to leave or to stop.
+bool IsStaying(const WorkerRecord& worker);
+
+// "worker 2 on node-b".
+std::string Describe(const WorkerRecord& worker);
+
+int Replicas(const JobRecord& job);
+
+// The range that the job can really use, given its replicas and what fits in memory.
+int FewestWorkers(const JobRecord& job);
+int MostWorkers(const JobRecord& job);
+
+// The busiest worker sets the pace, so only some counts are faster than the one below. This is the
+// next such count, or one past the replicas if there is none.
+int NextFasterCount(int replicas, int workers);
+
+// Asks a worker to exit, and has it killed if it has not done so after `grace`.
+void StopWorker(WorkerRecord& worker, absl::Duration grace, absl::Time now);
+
+// Stops the workers, and heads for a state in which the job rests.
+void EndJob(JobRecord& job, v1::JobState target, std::string message, absl::Time now);
+
+// Cuts the job into more replicas if its least worker count asks for that.
+absl::Status FitReplicasToWorkers(JobRecord& job, Draft& draft);
+
+// Records the settings that give up the same-bits promise.
+void NoteInexactSettings(JobRecord& job, Draft& draft);
+
+// How long a worker whose work is done may take to exit.
+inline constexpr absl::Duration kExitGrace = absl::Seconds(30);
+
+}  // namespace ballast

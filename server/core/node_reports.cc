@@ -1,0 +1,119 @@
+// The rule for what agents report.
+
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include <csignal>
+#include <cstring>
+
+#include "common/proto.h"
+#include "server/core/failures.h"
+#include "server/core/job.h"
+#include "server/core/rules.h"
+
+namespace ballast {
+namespace {
+
+std::pair<Blame, std::string> Judge(const v1::Exit& exit, const WorkerRecord& worker) {
+  switch (exit.note().kind()) {
+    case v1::EXIT_KIND_LEFT:
+      return {Blame::kCluster, "left: " + exit.note().cause()};
+    case v1::EXIT_KIND_PERMANENT:
+      return {Blame::kPermanent, "failed: " + exit.note().cause()};
+    case v1::EXIT_KIND_ERROR:
+      return {Blame::kError, "failed: " + exit.note().cause()};
+    default:
+      break;
+  }
+  if (exit.signal() == SIGTERM) return {Blame::kCluster, "left: it was sent SIGTERM"};
+  if (exit.signal() != 0) {
+    return {Blame::kCrash, absl::StrFormat("was killed by signal %d (%s)", exit.signal(),
+                                           strsignal(exit.signal()))};
+  }
+  if (exit.code() == 0 && !worker.joined()) {
+    return {Blame::kPermanent,
+            "exited without joining the job. With `launch: engine` the command must be a program "
+            "built on Ballast's worker library"};
+  }
+  return {Blame::kError, absl::StrCat("exited with status ", exit.code())};
+}
+
+void NoteExit(JobRecord& job, WorkerRecord& worker, const v1::Exit& exit, Draft& draft) {
+  if (worker.state() == v1::WORKER_STATE_DEPARTING && exit.code() == 0 && exit.signal() == 0) {
+    StopWorker(worker, absl::ZeroDuration(), draft.now());
+    return;
+  }
+  auto [blame, cause] = Judge(exit, worker);
+  v1::Failure failure;
+  failure.set_cause(std::move(cause));
+  *failure.mutable_log_tail() = exit.log_tail();
+  LoseWorker(job, worker, blame, std::move(failure), draft);
+}
+
+void NoteProcess(const std::string& node, const v1::Process& process, Draft& draft) {
+  const JobRecord* stored = draft.cluster().job(process.key().job_id());
+  if (stored == nullptr) return;
+  const WorkerRecord* known = FindWorker(draft.Current(*stored), process.key().worker());
+  if (known == nullptr || known->node() != node) return;
+  const bool newly_stray = !process.stray_gpus().empty() && !known->stray_gpu_reported();
+  if (known->pid() == process.pid() && !process.has_exit() && !newly_stray) return;
+
+  JobRecord& job = draft.Edit(*stored);
+  WorkerRecord& worker = *FindWorker(job, process.key().worker());
+  if (process.pid() != 0) worker.set_pid(process.pid());
+  if (newly_stray) {
+    worker.set_stray_gpu_reported(true);
+    draft.Record(job, v1::EVENT_KIND_WARNING,
+                 absl::StrFormat("%s holds memory on %s, which is not its own GPU. Its own is "
+                                 "cuda:0; look for another device index in the job's code",
+                                 Describe(worker), absl::StrJoin(process.stray_gpus(), ", ")));
+  }
+  if (process.has_exit()) NoteExit(job, worker, process.exit(), draft);
+  if (process.has_exit() && process.reaped()) {
+    EraseIf(*job.mutable_workers(),
+            [&](const WorkerRecord& each) { return each.id() == process.key().worker(); });
+  }
+}
+
+void LoseWorkersOnFaultySlots(const v1::Node& node, Draft& draft) {
+  for (const v1::Slot& slot : node.slots()) {
+    if (slot.fault().empty()) continue;
+    for (const std::string& id : draft.cluster().JobsOn(node.name())) {
+      JobRecord& job = draft.Edit(*draft.cluster().job(id));
+      for (WorkerRecord& worker : *job.mutable_workers()) {
+        if (worker.node() != node.name() || worker.slot() != slot.id()) continue;
+        LoseWorker(job, worker, Blame::kCluster, "lost its GPU: " + slot.fault(), draft);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+absl::Status Handle(const v1::ReportNodeRequest& report, Draft& draft) {
+  const std::string& name = report.node().name();
+  if (name.empty()) return absl::InvalidArgumentError("node.name: is required");
+  const NodeRecord* known = draft.cluster().node(name);
+  if (known != nullptr && known->incarnation() != report.incarnation()) {
+    // A lost node's name is free for any agent, even one whose clock has gone back.
+    if (known->incarnation() > report.incarnation() &&
+        known->node().state() != v1::NODE_STATE_LOST) {
+      return absl::AbortedError("a newer agent has taken the node name " + name);
+    }
+    LoseNode(*known, "its agent was restarted", draft);
+  }
+
+  NodeRecord& record = known != nullptr ? draft.Edit(*known) : draft.change().nodes[name];
+  record.set_incarnation(report.incarnation());
+  *record.mutable_node() = report.node();
+  for (v1::Slot& slot : *record.mutable_node()->mutable_slots()) slot.clear_memory_used_bytes();
+  draft.change().node_pulse = {draft.now(), report.node()};
+
+  // First, so that an exit that a bad GPU caused is not blamed on the job.
+  LoseWorkersOnFaultySlots(report.node(), draft);
+  for (const v1::Process& process : report.processes()) NoteProcess(name, process, draft);
+  if (report.node().state() == v1::NODE_STATE_LOST) LoseNode(record, "its agent stopped", draft);
+  return absl::OkStatus();
+}
+
+}  // namespace ballast

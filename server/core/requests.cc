@@ -1,0 +1,228 @@
+// Rules for what users ask.
+
+#include <absl/strings/str_format.h>
+
+#include <filesystem>
+
+#include "common/proto.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "server/core/job.h"
+#include "server/core/rules.h"
+#include "spec/changes.h"
+#include "spec/defaults.h"
+#include "spec/validate.h"
+
+namespace ballast {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<JobRecord*> EditSubject(const std::string& reference, Draft& draft) {
+  ASSIGN_OR_RETURN(const JobRecord* job, draft.cluster().FindJob(reference));
+  draft.change().subject = job->id();
+  return &draft.Edit(*job);
+}
+
+absl::Status WrongState(const JobRecord& job, std::string_view verb) {
+  return absl::FailedPreconditionError(absl::StrFormat("cannot %s job %s: its state is %s", verb,
+                                                       job.spec().name(), ShortName(job.target())));
+}
+
+std::string CheckpointFolder(const JobRecord& job, const ClusterOptions& options) {
+  const std::string& asked = job.spec().checkpoint().store();
+  const fs::path store =
+      asked.empty() ? fs::path(options.store) : fs::path(job.directory()) / asked;
+  return (store / job.id()).lexically_normal();
+}
+
+// Makes the job's replicas and its memory floor agree with a new worker range.
+absl::Status ApplyWorkerRange(JobRecord& job, Draft& draft) {
+  RETURN_IF_ERROR(FitReplicasToWorkers(job, draft));
+  if (MaxWorkers(job.spec()) > Replicas(job)) {
+    draft.Note(job, absl::StrFormat("the job has %s, so it uses at most that many workers",
+                                    Count(Replicas(job), "replica")));
+  }
+  if (job.memory_floor() > MaxWorkers(job.spec())) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "job %s ran out of memory on fewer than %d workers. Pause it, and resume it with a higher "
+        "training.accumulation or a lower training.batch_norm_group",
+        job.spec().name(), job.memory_floor()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReplaceSpec(JobRecord& job, const v1::JobSpec& spec, Draft& draft) {
+  RETURN_IF_ERROR(ValidateSpec(spec));
+  if (spec.name() != job.spec().name()) return absl::InvalidArgumentError("name: cannot change");
+  v1::JobSpec before = job.spec();
+  v1::JobSpec after = spec;
+  if (job.has_training()) {
+    *before.mutable_training() = job.training();
+    *after.mutable_training() =
+        ReviseTraining(job.training(), job.spec().training(), spec.training());
+  } else {
+    // Nothing has been trained, so any training may follow.
+    *before.mutable_training() = spec.training();
+  }
+  const int64_t reached = job.checkpoints().empty() ? 0 : job.checkpoints().rbegin()->step();
+  if (after.training().has_steps() && after.training().steps() < reached) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("training.steps: the job is already at step %d", reached));
+  }
+  ASSIGN_OR_RETURN(const std::vector<SettingChange> changes, CompareSpecs(before, after));
+  for (const SettingChange& change : changes) {
+    if (change.alters_result && !job.checkpoints().empty()) {
+      draft.EndSameBits(job, change.description);
+    } else {
+      draft.Record(job, v1::EVENT_KIND_NOTE, change.description);
+    }
+  }
+  const auto placement = [](const v1::JobSpec& each) {
+    return std::tuple(each.device(), each.mix_gpu_models(),
+                      std::map(each.node_selector().begin(), each.node_selector().end()));
+  };
+  if (placement(before) != placement(after)) job.clear_pool();
+  *job.mutable_spec() = spec;
+  job.set_checkpoint_folder(CheckpointFolder(job, draft.cluster().options()));
+  job.clear_memory_floor();
+  if (job.has_training()) {
+    RETURN_IF_ERROR(ValidateTraining(after.training()));
+    *job.mutable_training() = after.training();
+    NoteInexactSettings(job, draft);
+  }
+  return ApplyWorkerRange(job, draft);
+}
+
+// Makes the job the one that saved the checkpoint, then resumes it with its own spec.
+absl::Status StartFrom(JobRecord& job, const v1::Origin& origin, Draft& draft) {
+  draft.Record(job, v1::EVENT_KIND_REQUEST,
+               "submitted, to go on from " + origin.checkpoint().uri());
+  const v1::JobSpec spec = std::exchange(*job.mutable_spec(), origin.spec());
+  job.mutable_spec()->set_name(spec.name());
+  *job.mutable_spec()->mutable_env() = spec.env();  // A checkpoint does not hold it.
+  *job.mutable_training() = ResolveTraining(origin.spec().training(), {}, job.default_replicas());
+  job.set_platform(origin.platform());
+  *job.add_checkpoints() = origin.checkpoint();
+  *job.mutable_checkpoints(0)->mutable_time() = job.create_time();
+  return ReplaceSpec(job, spec, draft);
+}
+
+}  // namespace
+
+absl::Status Handle(const Submit& submit, Draft& draft) {
+  const v1::SubmitJobRequest& request = submit.request;
+  const Cluster& cluster = draft.cluster();
+  if (const JobRecord* earlier = cluster.JobOfRequest(request.request_id())) {
+    draft.change().subject = earlier->id();
+    return absl::OkStatus();
+  }
+  RETURN_IF_ERROR(ValidateSpec(request.spec()));
+  if (!request.directory().empty() && !request.directory().starts_with('/')) {
+    return absl::InvalidArgumentError("directory: must be an absolute path");
+  }
+  if (cluster.job(submit.id) != nullptr) return absl::UnavailableError("id taken; try again");
+
+  JobRecord& job = draft.change().jobs[submit.id];
+  draft.change().subject = submit.id;
+  job.set_id(submit.id);
+  job.set_request_id(request.request_id());
+  job.set_serial(cluster.next_ticket());
+  job.set_ticket(cluster.next_ticket());
+  *job.mutable_create_time() = ToTimestamp(draft.now());
+  *job.mutable_spec() = request.spec();
+  if (job.spec().name().empty()) job.mutable_spec()->set_name(job.id());
+  job.set_directory(request.directory());
+  job.set_checkpoint_folder(CheckpointFolder(job, cluster.options()));
+  job.set_default_replicas(MaxWorkers(job.spec()));
+  job.set_target(v1::JOB_STATE_RUNNING);
+  job.set_adopt_from(1);
+  if (request.has_origin()) return StartFrom(job, request.origin(), draft);
+  draft.Record(job, v1::EVENT_KIND_REQUEST, "submitted");
+  if (!job.spec().training().has_replicas()) {
+    draft.Note(job, absl::StrFormat("training.replicas is not set, so it is %d, as workers.max, "
+                                    "unless the program sets it",
+                                    job.default_replicas()));
+  }
+  return ApplyWorkerRange(job, draft);
+}
+
+absl::Status Handle(const v1::PauseJobRequest& request, Draft& draft) {
+  ASSIGN_OR_RETURN(JobRecord * job, EditSubject(request.job(), draft));
+  if (job->target() == v1::JOB_STATE_PAUSED) return absl::OkStatus();
+  if (job->target() != v1::JOB_STATE_RUNNING) return WrongState(*job, "pause");
+  job->set_target(v1::JOB_STATE_PAUSED);
+  job->clear_pause_error();
+  // Members that already hold may have failed to save. Let that be reported again.
+  for (WorkerRecord& worker : *job->mutable_workers()) worker.clear_failed_save_generation();
+  draft.Record(*job, v1::EVENT_KIND_REQUEST, "asked to pause");
+  return absl::OkStatus();
+}
+
+absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
+  ASSIGN_OR_RETURN(JobRecord * job, EditSubject(request.job(), draft));
+  if (IsActive(*job)) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("cannot resume job %s: it is %s. Pause it first, or use `ballast resize`",
+                        job->spec().name(), ShortName(job->state())));
+  }
+  draft.Record(*job, v1::EVENT_KIND_REQUEST, "resumed");
+  // With no checkpoint the job starts over, and nothing about it is fixed yet.
+  if (job->checkpoints().empty()) {
+    job->clear_training();
+    job->clear_platform();
+    job->clear_pool();
+    job->clear_same_bits_ended_by();
+  }
+  if (request.has_spec()) RETURN_IF_ERROR(ReplaceSpec(*job, request.spec(), draft));
+  job->set_target(v1::JOB_STATE_RUNNING);
+  job->set_ticket(draft.cluster().next_ticket());
+  job->set_adopt_from(job->generation().number() + 1);
+  job->clear_message();
+  job->clear_wait_reason();
+  job->clear_failures();
+  job->clear_failure();
+  job->clear_failed_joins();
+  job->clear_start_after();
+  job->clear_train_after();
+  return absl::OkStatus();
+}
+
+absl::Status Handle(const v1::ResizeJobRequest& request, Draft& draft) {
+  ASSIGN_OR_RETURN(JobRecord * job, EditSubject(request.job(), draft));
+  if (job->target() != v1::JOB_STATE_RUNNING) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(WrongState(*job, "resize").message(), ". Use `ballast resume --workers`"));
+  }
+  v1::JobSpec& spec = *job->mutable_spec();
+  *spec.mutable_workers() = request.workers();
+  v1::JobSpec checked = spec;
+  checked.mutable_training()->set_replicas(Replicas(*job));
+  RETURN_IF_ERROR(ValidateSpec(checked));
+  draft.Record(*job, v1::EVENT_KIND_REQUEST,
+               absl::StrFormat("resized to %d:%d workers", MinWorkers(spec), MaxWorkers(spec)));
+  return ApplyWorkerRange(*job, draft);
+}
+
+absl::Status Handle(const v1::CancelJobRequest& request, Draft& draft) {
+  ASSIGN_OR_RETURN(JobRecord * job, EditSubject(request.job(), draft));
+  if (job->target() == v1::JOB_STATE_CANCELLED) return absl::OkStatus();
+  if (job->target() == v1::JOB_STATE_SUCCEEDED || job->target() == v1::JOB_STATE_FAILED) {
+    return WrongState(*job, "cancel");
+  }
+  draft.Record(*job, v1::EVENT_KIND_REQUEST, "asked to cancel");
+  EndJob(*job, v1::JOB_STATE_CANCELLED, "", draft.now());
+  return absl::OkStatus();
+}
+
+absl::Status Handle(const v1::DrainNodeRequest& request, Draft& draft) {
+  const NodeRecord* node = draft.cluster().node(request.node());
+  if (node == nullptr) {
+    return absl::NotFoundError(absl::StrFormat("no node is named \"%s\". See `ballast nodes`",
+                                               request.node().substr(0, 128)));
+  }
+  draft.Edit(*node).set_drained(!request.undo());
+  return absl::OkStatus();
+}
+
+}  // namespace ballast

@@ -1,0 +1,213 @@
+#include "server/core/scheduler.h"
+
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include <deque>
+
+#include "common/proto.h"
+#include "common/text.h"
+#include "server/core/allocation.h"
+#include "server/core/job.h"
+
+namespace ballast {
+namespace {
+
+constexpr char kCpuPool[] = "cpu";
+constexpr char kAnyGpuPool[] = "GPUs of any model";
+
+using Labels = std::map<std::string, std::string>;
+
+struct Place : Berth {
+  const v1::Node* host = nullptr;
+  const v1::Slot* slot = nullptr;
+};
+
+struct Claim : Tenant {
+  const JobRecord* job = nullptr;
+};
+
+std::string PoolName(const v1::Slot& slot, bool mix_models) {
+  if (slot.device() != v1::DEVICE_GPU) return kCpuPool;
+  return mix_models ? kAnyGpuPool : slot.model();
+}
+
+class Pass {
+ public:
+  explicit Pass(Draft& draft) : draft_(draft) {}
+
+  void Run() {
+    ListPlaces();
+    std::vector<Tenant*> tenants;
+    for (const auto& [serial, stored] : draft_.cluster().active_jobs()) {
+      const JobRecord& job = draft_.Current(*stored);
+      for (const WorkerRecord& worker : job.workers()) {
+        if (Place* place = PlaceOf(worker)) place->occupied = true;
+      }
+      if (job.target() == v1::JOB_STATE_RUNNING) tenants.push_back(&AddClaim(job));
+    }
+    Allocate(std::move(tenants));
+    for (const Claim& claim : claims_) {
+      AskToLeave(claim);
+      Explain(claim, PlaceWorkers(claim));
+    }
+  }
+
+ private:
+  void ListPlaces() {
+    int index = 0;
+    for (const auto& [name, stored] : draft_.cluster().nodes()) {
+      const NodeRecord& node = draft_.Current(stored);
+      if (node.drained() || node.node().state() != v1::NODE_STATE_READY) continue;
+      for (const v1::Slot& slot : node.node().slots()) {
+        if (!slot.fault().empty()) continue;
+        places_.push_back({{.node = index}, &node.node(), &slot});
+        by_name_[{name, slot.id()}] = &places_.back();
+      }
+      ++index;
+    }
+  }
+
+  // Null if the worker's slot is out of service.
+  Place* PlaceOf(const WorkerRecord& worker) {
+    const auto found = by_name_.find({worker.node(), worker.slot()});
+    return found == by_name_.end() ? nullptr : found->second;
+  }
+
+  // By name, the pools on the nodes that the spec selects.
+  const std::map<std::string, Pool>& PoolsFor(const v1::JobSpec& spec) {
+    const Labels selector(spec.node_selector().begin(), spec.node_selector().end());
+    const auto [entry, is_new] = pools_.try_emplace({selector, spec.mix_gpu_models()});
+    if (!is_new) return entry->second;
+    for (Place& place : places_) {
+      const auto& labels = place.host->labels();
+      if (std::ranges::all_of(selector, [&](const auto& wanted) {
+            const auto label = labels.find(wanted.first);
+            return label != labels.end() && label->second == wanted.second;
+          })) {
+        entry->second[PoolName(*place.slot, spec.mix_gpu_models())].push_back(&place);
+      }
+    }
+    return entry->second;
+  }
+
+  std::vector<const Pool*> ChoosePools(const JobRecord& job) {
+    const std::map<std::string, Pool>& pools = PoolsFor(job.spec());
+    const bool any_gpu = pools.size() > pools.count(kCpuPool);
+    const v1::Device device = job.spec().device();
+    const bool wants_gpu = device == v1::DEVICE_GPU || (device != v1::DEVICE_CPU && any_gpu);
+    std::vector<const Pool*> chosen;
+    for (const auto& [name, pool] : pools) {
+      if (job.pool().empty() ? wants_gpu == (name != kCpuPool) : name == job.pool()) {
+        chosen.push_back(&pool);
+      }
+    }
+    return chosen;
+  }
+
+  Claim& AddClaim(const JobRecord& job) {
+    Claim& claim = claims_.emplace_back();
+    claim.job = &job;
+    claim.priority = job.spec().priority();
+    claim.ticket = job.ticket();
+    claim.min = FewestWorkers(job);
+    claim.max = MostWorkers(job);
+    claim.replicas = std::max(Replicas(job), claim.max);
+    claim.frozen = draft_.now() < FromTimestamp(job.start_after());
+    claim.pools = ChoosePools(job);
+    for (const WorkerRecord& worker : job.workers()) {
+      Place* place = PlaceOf(worker);
+      if (place == nullptr || !IsStaying(worker) || claim.pools.empty()) continue;
+      place->owner = &claim;
+      claim.berths.push_back(place);
+    }
+    return claim;
+  }
+
+  void AskToLeave(const Claim& claim) {
+    std::vector<int> leavers;
+    std::string reason = "to fit the job's worker range";
+    for (const WorkerRecord& worker : claim.job->workers()) {
+      const Place* place = PlaceOf(worker);
+      if (!IsStaying(worker) || (place != nullptr && place->owner == &claim)) continue;
+      leavers.push_back(worker.id());
+      if (place == nullptr) {
+        reason = absl::StrCat("because ", worker.node(), " is being drained");
+      } else if (place->owner != nullptr) {
+        reason = "for job " + static_cast<const Claim*>(place->owner)->job->spec().name();
+      }
+    }
+    if (leavers.empty()) return;
+    JobRecord& job = draft_.Edit(*claim.job);
+    for (const int id : leavers) FindWorker(job, id)->set_leaving(true);
+    draft_.Record(job, v1::EVENT_KIND_PREEMPTION,
+                  absl::StrFormat("giving up %s %s", Count(std::ssize(leavers), "slot"), reason));
+  }
+
+  // Returns whether the job now has its minimum.
+  bool PlaceWorkers(const Claim& claim) {
+    const auto staying = std::ranges::count_if(draft_.Current(*claim.job).workers(), IsStaying);
+    std::vector<const Place*> free;
+    for (const Berth* berth : claim.berths) {
+      if (!berth->occupied) free.push_back(static_cast<const Place*>(berth));
+    }
+    if (staying + std::ssize(free) < claim.min) return false;
+    for (const Place* place : free) {
+      JobRecord& job = draft_.Edit(*claim.job);
+      job.set_pool(PoolName(*place->slot, job.spec().mix_gpu_models()));
+      WorkerRecord& worker = *job.add_workers();
+      worker.set_id(job.next_worker_id());
+      job.set_next_worker_id(worker.id() + 1);
+      worker.set_node(place->host->name());
+      worker.set_slot(place->slot->id());
+      worker.set_state(v1::WORKER_STATE_STARTING);
+      *worker.mutable_place_time() = ToTimestamp(draft_.now());
+    }
+    return true;
+  }
+
+  std::string NoSuchSlots(const JobRecord& job) {
+    if (places_.empty()) return "no node is ready. See `ballast nodes`";
+    if (PoolsFor(job.spec()).empty()) return "no ready node has the labels in node_selector";
+    if (!job.pool().empty()) {
+      return absl::StrFormat(
+          "the job keeps to its kind of slot (%s), and no ready node has one. To move it, pause it "
+          "and resume it with another device or node_selector",
+          job.pool());
+    }
+    return job.spec().device() == v1::DEVICE_GPU
+               ? "the job has `device: gpu`, and no ready node has a GPU"
+               : "the job has `device: cpu`, and no ready node has a CPU slot";
+  }
+
+  // It names nothing that changes from pass to pass, so a long queue causes no writes.
+  std::string WaitReason(const Claim& claim) {
+    if (claim.frozen) return "waiting to retry after a failure";
+    if (claim.pools.empty()) return NoSuchSlots(*claim.job);
+    const std::string needs = Count(claim.min, "slot");
+    if (!claim.berths.empty()) return absl::StrCat("needs ", needs, ", which are being freed");
+    size_t most = 0;
+    for (const Pool* pool : claim.pools) most = std::max(most, pool->size());
+    if (std::cmp_less(most, claim.min)) {
+      return absl::StrFormat("needs %s, and the cluster has only %d that it can use", needs, most);
+    }
+    return absl::StrCat("needs ", needs, ", which are held by jobs that are ahead of it");
+  }
+
+  void Explain(const Claim& claim, bool satisfied) {
+    const std::string reason = satisfied ? "" : WaitReason(claim);
+    if (reason != claim.job->wait_reason()) draft_.Edit(*claim.job).set_wait_reason(reason);
+  }
+
+  Draft& draft_;
+  std::deque<Place> places_;
+  std::map<std::pair<std::string_view, std::string_view>, Place*> by_name_;
+  std::map<std::pair<Labels, bool>, std::map<std::string, Pool>> pools_;
+  std::deque<Claim> claims_;
+};
+
+}  // namespace
+
+void Schedule(Draft& draft) { Pass(draft).Run(); }
+
+}  // namespace ballast

@@ -1,0 +1,142 @@
+#include "server/core/views.h"
+
+#include <absl/strings/str_format.h>
+
+#include "common/proto.h"
+#include "common/share.h"
+#include "common/text.h"
+#include "server/core/generations.h"
+#include "server/core/job.h"
+
+namespace ballast {
+namespace {
+
+std::string Explain(const JobRecord& job) {
+  const int members = job.generation().members_size();
+  if (!IsActive(job)) return job.message();
+  if (job.target() != v1::JOB_STATE_RUNNING) {
+    return members > 0 ? "saving to pause" : "freeing its slots";
+  }
+  if (!job.wait_reason().empty()) return job.wait_reason();
+  if (job.workers().empty()) return "waiting to be placed";
+  if (members == 0) return "starting its workers";
+  if (job.generation().hold()) return "holding its state until it has enough workers";
+  return (IsSettled(job) ? "training on " : "grouping ") + Count(members, "worker");
+}
+
+v1::Worker ViewWorker(const Cluster& cluster, const JobRecord& job, const WorkerRecord& record) {
+  v1::Worker worker;
+  worker.set_id(record.id());
+  worker.set_node(record.node());
+  worker.set_slot(record.slot());
+  worker.set_pid(record.pid());
+  worker.set_state(record.state());
+  if (record.state() == v1::WORKER_STATE_MEMBER) {
+    const auto& members = job.generation().members();
+    const auto rank =
+        std::lower_bound(members.begin(), members.end(), record.id()) - members.begin();
+    const Share share = ShareOf(job.generation().training().replicas(), members.size(), rank);
+    worker.set_first_replica(static_cast<int>(share.begin));
+    worker.set_replica_count(static_cast<int>(share.size()));
+  }
+  if (const WorkerPulse* pulse = cluster.pulse(job.id(), record.id())) {
+    worker.set_activity(pulse->status.activity());
+    worker.set_memory_bytes(pulse->status.memory_bytes());
+    worker.set_peak_memory_bytes(pulse->status.peak_memory_bytes());
+  }
+  return worker;
+}
+
+}  // namespace
+
+v1::Job ViewJob(const Cluster& cluster, const JobRecord& job) {
+  v1::Job view;
+  view.set_id(job.id());
+  view.set_name(job.spec().name());
+  view.set_state(job.state());
+  view.set_message(Explain(job));
+  *view.mutable_spec() = job.spec();
+  if (job.has_training()) *view.mutable_training() = job.training();
+  view.set_directory(job.directory());
+  for (const WorkerRecord& worker : job.workers()) {
+    *view.add_workers() = ViewWorker(cluster, job, worker);
+  }
+  if (!job.checkpoints().empty()) *view.mutable_latest_checkpoint() = *job.checkpoints().rbegin();
+  view.set_stepping(!job.generation().members().empty() && !job.generation().hold() &&
+                    IsSettled(job));
+  view.set_generation(job.generation().number());
+  view.set_same_bits(job.same_bits_ended_by().empty());
+  *view.mutable_same_bits_ended_by() = job.same_bits_ended_by();
+  if (job.has_failure()) *view.mutable_failure() = job.failure();
+  *view.mutable_create_time() = job.create_time();
+  *view.mutable_update_time() = job.update_time();
+  return view;
+}
+
+v1::Node ViewNode(const Cluster& cluster, const NodeRecord& node) {
+  const std::string& name = node.node().name();
+  const NodePulse* pulse = cluster.pulse(name);
+  v1::Node view = pulse != nullptr ? pulse->node : node.node();
+  const bool drained = node.drained() && node.node().state() == v1::NODE_STATE_READY;
+  view.set_state(drained ? v1::NODE_STATE_DRAINING : node.node().state());
+  for (const std::string& id : cluster.JobsOn(name)) {
+    for (const WorkerRecord& worker : cluster.job(id)->workers()) {
+      for (v1::Slot& slot : *view.mutable_slots()) {
+        if (worker.node() == name && worker.slot() == slot.id()) slot.set_job_id(id);
+      }
+    }
+  }
+  return view;
+}
+
+absl::StatusOr<v1::PollAssignmentsResponse> ViewAssignments(const Cluster& cluster,
+                                                            const std::string& node,
+                                                            int64_t incarnation) {
+  const NodeRecord* known = cluster.node(node);
+  if (known == nullptr || known->incarnation() != incarnation) {
+    return absl::FailedPreconditionError("this agent has not reported its node yet");
+  }
+  v1::PollAssignmentsResponse response;
+  for (const std::string& id : cluster.JobsOn(node)) {
+    const JobRecord& job = *cluster.job(id);
+    for (const WorkerRecord& worker : job.workers()) {
+      if (worker.node() != node) continue;
+      v1::Assignment& assignment = *response.add_assignments();
+      assignment.mutable_key()->set_job_id(id);
+      assignment.mutable_key()->set_worker(worker.id());
+      assignment.set_slot(worker.slot());
+      *assignment.mutable_command() = job.spec().command();
+      *assignment.mutable_env() = job.spec().env();
+      assignment.set_directory(job.directory());
+      assignment.set_kill(worker.kill());
+    }
+  }
+  response.set_fingerprint(std::hash<std::string>()(CanonicalBytes(response)));
+  return response;
+}
+
+v1::JoinResponse ViewSettings(const Cluster& cluster, const JobRecord& job) {
+  v1::JoinResponse response;
+  *response.mutable_spec() = job.spec();
+  response.mutable_spec()->clear_env();
+  *response.mutable_spec()->mutable_training() = job.training();
+  response.set_directory(job.directory());
+  response.set_checkpoint_folder(job.checkpoint_folder());
+  response.set_coordinator_patience_seconds(
+      absl::ToDoubleSeconds(cluster.options().worker_patience));
+  return response;
+}
+
+v1::CommitCheckpointResponse ViewKeptCheckpoints(const Cluster& cluster, const JobRecord& job) {
+  v1::CommitCheckpointResponse response;
+  for (const v1::Checkpoint& checkpoint : job.checkpoints()) response.add_keep(checkpoint.uri());
+  for (const auto& [borrower, uri] : cluster.borrowed_checkpoints()) {
+    // The borrower may have reached the folder by another path, so match by the job's id.
+    const size_t at = uri.rfind("/" + job.id() + "/");
+    if (at == std::string::npos) continue;
+    response.add_keep(job.checkpoint_folder() + uri.substr(at + 1 + job.id().size()));
+  }
+  return response;
+}
+
+}  // namespace ballast

@@ -1,0 +1,158 @@
+// Rules for what workers report.
+
+#include <absl/strings/str_format.h>
+
+#include "common/proto.h"
+#include "common/status.h"
+#include "server/core/failures.h"
+#include "server/core/job.h"
+#include "server/core/rules.h"
+#include "spec/defaults.h"
+#include "spec/validate.h"
+
+namespace ballast {
+namespace {
+
+absl::Status FixTraining(JobRecord& job, const v1::Training& program, Draft& draft) {
+  *job.mutable_training() = ResolveTraining(job.spec().training(), program, job.default_replicas());
+  RETURN_IF_ERROR(ValidateTraining(job.training()));
+  RETURN_IF_ERROR(FitReplicasToWorkers(job, draft));
+  NoteInexactSettings(job, draft);
+  return absl::OkStatus();
+}
+
+void RecordNotice(JobRecord& job, WorkerRecord& worker, const v1::Notice& notice, Draft& draft) {
+  if (notice.number() <= worker.notices_recorded()) return;
+  worker.set_notices_recorded(notice.number());
+  if (notice.kind() == v1::EVENT_KIND_SAME_BITS_ENDED) {
+    draft.EndSameBits(job, notice.message());
+  } else {
+    draft.Record(job, notice.kind(), notice.message());
+  }
+  EraseIf(*job.mutable_checkpoints(),
+          [&](const v1::Checkpoint& each) { return each.uri() == notice.damaged_checkpoint(); });
+}
+
+void NoteBreak(JobRecord& job, const WorkerRecord& worker, const v1::WorkerStatus& status,
+               Draft& draft) {
+  if (status.broken_generation() <= job.broken_through() ||
+      status.broken_generation() > job.generation().number()) {
+    return;
+  }
+  const std::string cause = absl::StrCat(Describe(worker), ": ", status.break_cause());
+  if (status.broken_generation() < job.generation().number() ||
+      status.break_kind() == v1::BREAK_KIND_RETRY) {
+    job.set_broken_through(status.broken_generation());
+  } else if (status.break_kind() == v1::BREAK_KIND_OUT_OF_MEMORY) {
+    RunOutOfMemory(job, cause, draft);
+  } else if (!job.has_suspect_time()) {
+    // Most likely a peer has died, and its agent is about to say so.
+    *job.mutable_suspect_time() = ToTimestamp(draft.now());
+    job.set_suspect_cause(cause);
+  }
+}
+
+void NoteFailedSave(JobRecord& job, WorkerRecord& worker, const v1::WorkerStatus& status,
+                    Draft& draft) {
+  const int64_t generation = status.failed_save_generation();
+  if (generation != job.generation().number() || generation == worker.failed_save_generation() ||
+      worker.state() != v1::WORKER_STATE_MEMBER || job.parked()) {
+    return;
+  }
+  worker.set_failed_save_generation(generation);
+  const std::string cause =
+      absl::StrCat(Describe(worker), " could not save: ", status.failed_save_cause());
+  draft.Record(job, v1::EVENT_KIND_WARNING, cause);
+  if (status.failed_save_was_final()) {
+    job.mutable_failure()->set_cause(cause);
+    EndJob(job, v1::JOB_STATE_FAILED, cause, draft.now());
+  } else if (job.target() == v1::JOB_STATE_PAUSED) {
+    job.set_target(v1::JOB_STATE_RUNNING);
+    job.set_pause_error(cause);
+  } else if (std::ranges::none_of(job.workers(), IsStaying)) {
+    // The slots are owed to others. The job will go back to its last checkpoint.
+    job.set_parked(true);
+  }
+}
+
+void AddCheckpoint(JobRecord& job, const v1::CommitCheckpointRequest& request, Draft& draft) {
+  const v1::Checkpoint& checkpoint = request.checkpoint();
+  auto& kept = *job.mutable_checkpoints();
+  const int64_t last_step = kept.empty() ? -1 : kept.rbegin()->step();
+  if (checkpoint.step() < last_step ||
+      std::pair(request.generation(), checkpoint.step()) <=
+          std::pair(job.checkpoint_generation(), last_step) ||
+      (!kept.empty() && kept.rbegin()->uri() == checkpoint.uri())) {
+    return;
+  }
+  if (checkpoint.step() == last_step) kept.RemoveLast();
+  *kept.Add() = checkpoint;
+  *kept.rbegin()->mutable_time() = ToTimestamp(draft.now());
+  job.set_checkpoint_generation(request.generation());
+  if (const int excess = kept.size() - CheckpointsToKeep(job.spec()); excess > 0) {
+    kept.DeleteSubrange(0, excess);
+  }
+  // What survivors save while they wait to retry an error is no sign that the error is past.
+  if (checkpoint.step() > last_step && !job.has_train_after()) {
+    job.clear_failures();
+    job.clear_failure();
+  }
+  draft.Record(job, v1::EVENT_KIND_CHECKPOINT,
+               absl::StrFormat("saved step %d to %s", checkpoint.step(), checkpoint.uri()));
+}
+
+}  // namespace
+
+absl::Status Handle(const v1::JoinRequest& request, Draft& draft) {
+  ASSIGN_OR_RETURN(const JobRecord* stored, JobOfLiveWorker(draft.cluster(), request.key()));
+  JobRecord& job = draft.Edit(*stored);
+  if (!job.has_training()) RETURN_IF_ERROR(FixTraining(job, request.training(), draft));
+  FindWorker(job, request.key().worker())->set_joined(true);
+  if (job.platform().empty()) job.set_platform(request.platform());
+  if (job.platform() != request.platform()) {
+    draft.EndSameBits(job, absl::StrFormat("started on %s, and now has a worker on %s",
+                                           job.platform(), request.platform()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Handle(const v1::ReportWorkerRequest& report, Draft& draft) {
+  ASSIGN_OR_RETURN(const JobRecord* stored, JobOfLiveWorker(draft.cluster(), report.key()));
+  JobRecord& job = draft.Edit(*stored);
+  WorkerRecord& worker = *FindWorker(job, report.key().worker());
+  const v1::WorkerStatus& status = report.status();
+  draft.change().worker_pulse = {job.id(), worker.id(), draft.now(), status};
+
+  for (const v1::Notice& notice : report.notices()) RecordNotice(job, worker, notice, draft);
+  if (status.ready() && worker.joined() && worker.state() == v1::WORKER_STATE_STARTING) {
+    worker.set_state(v1::WORKER_STATE_READY);
+    job.clear_failed_joins();
+  }
+  worker.set_settled_generation(std::max(worker.settled_generation(), status.settled_generation()));
+  if (status.wants_to_leave() && !worker.leaving()) {
+    worker.set_leaving(true);
+    draft.Record(job, v1::EVENT_KIND_NOTE, Describe(worker) + " was sent SIGTERM and is leaving");
+  }
+  NoteBreak(job, worker, status, draft);
+  NoteFailedSave(job, worker, status, draft);
+  return absl::OkStatus();
+}
+
+absl::Status Handle(const v1::CommitCheckpointRequest& request, Draft& draft) {
+  ASSIGN_OR_RETURN(const JobRecord* stored, JobOfLiveWorker(draft.cluster(), request.key()));
+  if (FindWorker(*stored, request.key().worker())->state() != v1::WORKER_STATE_MEMBER ||
+      request.generation() > stored->generation().number()) {
+    return absl::FailedPreconditionError("only a member of the current generation may commit");
+  }
+  JobRecord& job = draft.Edit(*stored);
+  AddCheckpoint(job, request, draft);
+  if (request.finished()) {
+    job.clear_failure();
+    EndJob(job, v1::JOB_STATE_SUCCEEDED, "", draft.now());
+  } else if (request.parked() && request.generation() == job.generation().number()) {
+    job.set_parked(true);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ballast

@@ -1,0 +1,58 @@
+#include "ballast/v1/agent_service.grpc.pb.h"
+#include "common/rpc.h"
+#include "common/status.h"
+#include "server/core/views.h"
+#include "server/rpc/services.h"
+
+namespace ballast {
+namespace {
+
+class AgentService final : public v1::AgentService::Service {
+ public:
+  AgentService(Coordinator& coordinator, const TokenCheck& door)
+      : coordinator_(coordinator), door_(door) {}
+
+  grpc::Status ReportNode(grpc::ServerContext* context, const v1::ReportNodeRequest* request,
+                          v1::ReportNodeResponse* /*response*/) override {
+    return door_.Serve(context, [&] { return coordinator_.Process(*request).status(); });
+  }
+
+  grpc::Status PollAssignments(grpc::ServerContext* context,
+                               const v1::PollAssignmentsRequest* request,
+                               v1::PollAssignmentsResponse* response) override {
+    return door_.Serve(context, [&]() -> absl::Status {
+      absl::StatusOr<v1::PollAssignmentsResponse> view;
+      coordinator_.node_watchers().Await(request->node(), kPollTime, [&] {
+        view = coordinator_.Read([&](const Cluster& cluster) {
+          return ViewAssignments(cluster, request->node(), request->incarnation());
+        });
+        return view.ok() && view->fingerprint() != request->known_fingerprint();
+      });
+      ASSIGN_OR_RETURN(*response, std::move(view));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status AppendLogs(grpc::ServerContext* context, const v1::AppendLogsRequest* request,
+                          v1::AppendLogsResponse* /*response*/) override {
+    return door_.Serve(context, [&]() -> absl::Status {
+      RETURN_IF_ERROR(coordinator_.telemetry().AppendLogs(*request));
+      for (const v1::LogChunk& chunk : request->chunks()) {
+        coordinator_.progress_watchers().Wake(chunk.key().job_id());
+      }
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  Coordinator& coordinator_;
+  const TokenCheck& door_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator, const TokenCheck& door) {
+  return std::make_unique<AgentService>(coordinator, door);
+}
+
+}  // namespace ballast

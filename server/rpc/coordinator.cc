@@ -1,0 +1,100 @@
+#include "server/rpc/coordinator.h"
+
+#include <absl/log/log.h>
+
+#include "common/status.h"
+
+namespace ballast {
+namespace {
+
+constexpr absl::Duration kTickPeriod = absl::Milliseconds(250);
+
+// The nodes whose assignments the change may alter.
+std::set<std::string> NodesTouched(const Cluster& before, const Change& change) {
+  std::set<std::string> nodes;
+  for (const auto& [name, node] : change.nodes) nodes.insert(name);
+  for (const auto& [id, job] : change.jobs) {
+    for (const WorkerRecord& worker : job.workers()) nodes.insert(worker.node());
+    if (const JobRecord* old = before.job(id)) {
+      for (const WorkerRecord& worker : old->workers()) nodes.insert(worker.node());
+    }
+  }
+  return nodes;
+}
+
+}  // namespace
+
+Coordinator::Coordinator(std::unique_ptr<Database> database, ClusterOptions options)
+    : database_(std::move(database)),
+      journal_(*database_),
+      telemetry_(*database_),
+      cluster_(std::move(options)) {}
+
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
+    const std::filesystem::path& database, ClusterOptions options) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Database> opened, Database::Open(database));
+  std::unique_ptr<Coordinator> self(new Coordinator(std::move(opened), std::move(options)));
+  ASSIGN_OR_RETURN(const Change saved, self->journal_.Load());
+  {
+    const absl::MutexLock lock(self->cluster_mutex_);
+    self->cluster_.Apply(saved);
+  }
+  RETURN_IF_ERROR(self->Process(Restart{}).status());
+  self->ticker_ = std::jthread(&Coordinator::TickUntilStopped, self.get());
+  return self;
+}
+
+Coordinator::~Coordinator() {
+  const absl::MutexLock lock(tick_mutex_);
+  stopping_ = true;
+  tick_wanted_ = true;
+}
+
+absl::StatusOr<Change> Coordinator::Process(const ClusterEvent& event) {
+  const absl::MutexLock commit(commit_mutex_);
+  ASSIGN_OR_RETURN(Change change, Read([&](const Cluster& cluster) {
+                     return Decide(cluster, event, absl::Now());
+                   }));
+  RETURN_IF_ERROR(journal_.Commit(change));
+  std::set<std::string> nodes;
+  {
+    const absl::MutexLock lock(cluster_mutex_);
+    nodes = NodesTouched(cluster_, change);
+    cluster_.Apply(change);
+  }
+  for (const std::string& node : nodes) node_watchers_.Wake(node);
+  for (const auto& [id, job] : change.jobs) {
+    job_watchers_.Wake(id);
+    progress_watchers_.Wake(id);
+  }
+  for (const auto& [id, each] : change.events) LOG(INFO) << "job " << id << ": " << each.message();
+  if (change.durable()) {
+    const absl::MutexLock lock(tick_mutex_);
+    tick_wanted_ = true;
+  }
+  return change;
+}
+
+void Coordinator::CloseWatchers() {
+  job_watchers_.Close();
+  node_watchers_.Close();
+  progress_watchers_.Close();
+}
+
+void Coordinator::TickUntilStopped() {
+  while (true) {
+    {
+      const absl::MutexLock lock(tick_mutex_);
+      tick_mutex_.AwaitWithTimeout(absl::Condition(&tick_wanted_), kTickPeriod);
+      if (stopping_) return;
+      tick_wanted_ = false;
+    }
+    const absl::Time start = absl::Now();
+    const absl::Status status = Process(Tick{}).status();
+    LOG_IF_EVERY_N_SEC(ERROR, !status.ok(), 10) << "cannot schedule: " << status.message();
+    // However long the queue, ticks leave most of the time to requests.
+    absl::SleepFor(std::min(kTickPeriod, 3 * (absl::Now() - start)));
+  }
+}
+
+}  // namespace ballast

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <absl/synchronization/mutex.h>
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "server/core/decide.h"
+#include "server/rpc/watchers.h"
+#include "server/sqlite/journal.h"
+#include "server/sqlite/telemetry.h"
+
+namespace ballast {
+
+// The loop around the core: decide, commit, apply, tell the watchers. Thread-safe.
+class Coordinator {
+ public:
+  // Loads the saved state and starts ticking.
+  static absl::StatusOr<std::unique_ptr<Coordinator>> Start(const std::filesystem::path& database,
+                                                            ClusterOptions options);
+  ~Coordinator();
+
+  // On success the change is durable and readers see it.
+  absl::StatusOr<Change> Process(const ClusterEvent& event);
+
+  // Runs `reader` on the cluster. It never waits for a commit, and must not keep pointers.
+  template <typename Reader>
+  auto Read(Reader reader) const {
+    const absl::ReaderMutexLock lock(cluster_mutex_);
+    return reader(cluster_);
+  }
+
+  Journal& journal() { return journal_; }
+  Telemetry& telemetry() { return telemetry_; }
+
+  // Their subjects are job ids and node names. Progress is a job's metrics and logs as well.
+  Watchers& job_watchers() { return job_watchers_; }
+  Watchers& node_watchers() { return node_watchers_; }
+  Watchers& progress_watchers() { return progress_watchers_; }
+
+  // Ends all waits, so that the calls in progress return.
+  void CloseWatchers();
+
+ private:
+  Coordinator(std::unique_ptr<Database> database, ClusterOptions options);
+
+  void TickUntilStopped();
+
+  std::unique_ptr<Database> database_;
+  Journal journal_;
+  Telemetry telemetry_;
+  Watchers job_watchers_;
+  Watchers node_watchers_;
+  Watchers progress_watchers_;
+
+  // Orders the changes, and so is the one lock that is held across I/O.
+  absl::Mutex commit_mutex_ ABSL_ACQUIRED_BEFORE(cluster_mutex_);
+  mutable absl::Mutex cluster_mutex_;
+  Cluster cluster_ ABSL_GUARDED_BY(cluster_mutex_);
+
+  absl::Mutex tick_mutex_;
+  bool tick_wanted_ ABSL_GUARDED_BY(tick_mutex_) = false;
+  bool stopping_ ABSL_GUARDED_BY(tick_mutex_) = false;
+  std::jthread ticker_;
+};
+
+}  // namespace ballast

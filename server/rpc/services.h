@@ -1,0 +1,17 @@
+// The three gRPC services. Their handlers check the token, delegate and convert.
+#pragma once
+
+#include <grpcpp/impl/service_type.h>
+
+#include <memory>
+
+#include "server/rpc/coordinator.h"
+#include "server/rpc/token_check.h"
+
+namespace ballast {
+
+std::unique_ptr<grpc::Service> NewJobService(Coordinator& coordinator, const TokenCheck& door);
+std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator, const TokenCheck& door);
+std::unique_ptr<grpc::Service> NewWorkerService(Coordinator& coordinator, const TokenCheck& door);
+
+}  // namespace ballast

@@ -1,0 +1,96 @@
+#include "spec/defaults.h"
+
+namespace ballast {
+namespace {
+
+void FillOptimizer(v1::Optimizer& optimizer) {
+  if (!optimizer.has_weight_decay()) {
+    optimizer.set_weight_decay(optimizer.kind() == v1::OPTIMIZER_KIND_ADAMW ? 0.01 : 0);
+  }
+  if (!optimizer.has_kind() || optimizer.kind() == v1::OPTIMIZER_KIND_SGD) return;
+  if (!optimizer.has_lr()) optimizer.set_lr(1e-3);
+  if (!optimizer.has_eps()) optimizer.set_eps(1e-8);
+  if (optimizer.betas().empty()) {
+    optimizer.add_betas(0.9);
+    optimizer.add_betas(0.999);
+  }
+}
+
+void FillSchedule(v1::Schedule& schedule) {
+  if (!schedule.has_kind()) schedule.set_kind(v1::SCHEDULE_KIND_CONSTANT);
+  if (schedule.kind() == v1::SCHEDULE_KIND_STEP && !schedule.has_gamma()) schedule.set_gamma(0.1);
+}
+
+// Removes from `base` what a merge would otherwise mix with the fields of `winner`.
+void ClearOverridden(const v1::Training& winner, v1::Training& base) {
+  const v1::Optimizer& optimizer = winner.optimizer();
+  if (optimizer.has_kind() && base.optimizer().has_kind() &&
+      optimizer.kind() != base.optimizer().kind()) {
+    base.clear_optimizer();
+  }
+  if (!optimizer.betas().empty()) base.mutable_optimizer()->clear_betas();
+  if (!optimizer.groups().empty()) base.mutable_optimizer()->clear_groups();
+  if (winner.schedule().has_kind() && winner.schedule().kind() != base.schedule().kind()) {
+    base.clear_schedule();
+  }
+}
+
+}  // namespace
+
+int MinWorkers(const v1::JobSpec& spec) {
+  return spec.workers().has_min() ? spec.workers().min() : 1;
+}
+
+int MaxWorkers(const v1::JobSpec& spec) {
+  return spec.workers().has_max() ? spec.workers().max() : MinWorkers(spec);
+}
+
+int MaxRestarts(const v1::JobSpec& spec) {
+  return spec.has_max_restarts() ? spec.max_restarts() : 3;
+}
+
+int CheckpointsToKeep(const v1::JobSpec& spec) {
+  return spec.checkpoint().has_keep() ? spec.checkpoint().keep() : 3;
+}
+
+absl::Duration StartupTimeout(const v1::JobSpec& spec) {
+  const v1::Timeouts& timeouts = spec.timeouts();
+  return absl::Seconds(timeouts.has_startup_seconds() ? timeouts.startup_seconds() : 1800);
+}
+
+absl::Duration StepTimeout(const v1::JobSpec& spec) {
+  const v1::Timeouts& timeouts = spec.timeouts();
+  return absl::Seconds(timeouts.has_step_seconds() ? timeouts.step_seconds() : 300);
+}
+
+absl::Duration SaveTimeout(const v1::JobSpec& spec) {
+  const v1::Timeouts& timeouts = spec.timeouts();
+  return absl::Seconds(timeouts.has_save_seconds() ? timeouts.save_seconds() : 900);
+}
+
+v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int default_replicas) {
+  ClearOverridden(spec, program);
+  program.MergeFrom(spec);
+
+  v1::Training training;
+  training.set_replicas(default_replicas);
+  training.set_accumulation(1);
+  training.set_seed(0);
+  training.set_shuffle(true);
+  training.set_compute_threads(1);
+  training.set_loader_workers(1);
+  training.set_precision(v1::PRECISION_FLOAT32);
+  training.set_reduction(v1::REDUCTION_EXACT);
+  training.set_deterministic(true);
+  training.set_on_out_of_memory(v1::OUT_OF_MEMORY_POLICY_FAIL);
+  training.MergeFrom(program);
+  FillOptimizer(*training.mutable_optimizer());
+  FillSchedule(*training.mutable_schedule());
+  return training;
+}
+
+bool SpansTheRun(const v1::Schedule& schedule) {
+  return schedule.kind() == v1::SCHEDULE_KIND_LINEAR || schedule.kind() == v1::SCHEDULE_KIND_COSINE;
+}
+
+}  // namespace ballast

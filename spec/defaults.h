@@ -1,0 +1,24 @@
+// What a job gets for the fields that its spec leaves out.
+#pragma once
+
+#include <absl/time/time.h>
+
+#include "ballast/v1/spec.pb.h"
+
+namespace ballast {
+
+int MinWorkers(const v1::JobSpec& spec);
+int MaxWorkers(const v1::JobSpec& spec);
+int MaxRestarts(const v1::JobSpec& spec);
+int CheckpointsToKeep(const v1::JobSpec& spec);
+absl::Duration StartupTimeout(const v1::JobSpec& spec);
+absl::Duration StepTimeout(const v1::JobSpec& spec);
+absl::Duration SaveTimeout(const v1::JobSpec& spec);
+
+// The spec's fields, then the program's, then the defaults.
+v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int default_replicas);
+
+// Whether the learning rate at a step depends on how long the run is.
+bool SpansTheRun(const v1::Schedule& schedule);
+
+}  // namespace ballast

@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# Creates and enters the conda environment. Sourced by ./dev, which sets $root, $cache and $flavor.
+
+# Prints the path of micromamba, mamba or conda, fetching micromamba if there is none.
+find_installer() {
+  local name
+  for name in micromamba mamba conda "$cache/bin/micromamba"; do
+    command -v "$name" && return
+  done
+  local arch=64 release=https://github.com/mamba-org/micromamba-releases/releases/latest/download
+  [[ $(uname -m) == aarch64 ]] && arch=aarch64
+  say "fetching micromamba"
+  mkdir -p "$cache/bin"
+  local file=$cache/bin/micromamba sum
+  if ! curl -fsSL --retry 3 -o "$file.part" "$release/micromamba-linux-$arch" ||
+    ! sum=$(curl -fsSL --retry 3 "$release/micromamba-linux-$arch.sha256"); then
+    die "could not download micromamba; install micromamba, mamba or conda and try again"
+  fi
+  [[ $(sha256sum <"$file.part") == "${sum%% *} "* ]] || die "the micromamba download is damaged"
+  chmod +x "$file.part"
+  mv "$file.part" "$file"
+  echo "$file"
+}
+
+# The packages of this flavor, one per line. Not every installer merges several files.
+packages() {
+  sed -n 's/^  - //p' "$root/env/base.yml" "$root/env/$flavor.yml"
+}
+
+# Makes the environment match the files in env/. One that already does costs nothing.
+ensure_environment() {
+  local prefix=$cache/env-$flavor installer verb=create wanted
+  mkdir -p "$cache"
+  (
+    flock 9
+    [[ -f $prefix/.packages && $(<"$prefix/.packages") == "$(packages)" ]] && exit
+    installer=$(find_installer)
+    [[ -d $prefix/conda-meta ]] && verb=install
+    mapfile -t wanted < <(packages)
+    say "installing the $flavor environment in $prefix"
+    "$installer" "$verb" --yes --quiet --prefix "$prefix" \
+      --override-channels --channel conda-forge "${wanted[@]}" >&2
+    packages >"$prefix/.packages"
+  ) 9>"$cache/env-$flavor.lock"
+}
+
+enter_environment() {
+  prefix=$cache/env-$flavor
+  build=$root/build/$flavor
+  export PATH=$build/bin:$prefix/bin:$PATH
+  # Paths under the checkout are hashed as relative ones, so checkouts share the cache.
+  export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 CCACHE_MAXSIZE=10G
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+  export CCACHE_COMPILERCHECK=content
+}

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# lint.sh BUILD_FOLDER TIDY_CACHE runs every linter. lint.sh --fix reformats. Called by ./dev.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+files() {
+  git ls-files -z --cached --others --exclude-standard -- "$@" |
+    while IFS= read -r -d '' file; do
+      if [[ -f $file ]]; then printf '%s\0' "$file"; fi
+    done
+}
+
+if [[ $1 == --fix ]]; then
+  files '*.cc' '*.h' | xargs -0 -P "$(nproc)" -n 40 clang-format -i
+  buf format --write proto
+  ruff check --quiet --fix-only .
+  ruff format --quiet .
+  exit
+fi
+
+failed=()
+check() {
+  echo "lint: $1" >&2
+  "${@:2}" || failed+=("$1")
+}
+format_cpp() { files '*.cc' '*.h' | xargs -0 clang-format --dry-run --Werror; }
+check_shell() { files '*.sh' dev .ci/run | xargs -0 shellcheck --external-sources; }
+
+check clang-format format_cpp
+check "buf lint" buf lint proto
+check "buf format" buf format --diff --exit-code proto
+check shellcheck check_shell
+check "ruff check" ruff check --quiet .
+check "ruff format" ruff format --quiet --check .
+check mypy mypy --no-error-summary
+check clang-tidy python tools/tidy.py "$1" "$2"
+
+((${#failed[@]} == 0)) || {
+  echo "lint: failed: ${failed[*]}" >&2
+  exit 1
+}

@@ -1,0 +1,73 @@
+#include "worker/device/gloo.h"
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+// Gloo is linked into LibTorch, but its headers are not shipped, and ProcessGroupGloo.hpp includes
+// five of them. The class holds Gloo's objects by pointer only, so the build supplies empty headers
+// and these declarations stand in. Nothing here calls them.
+namespace gloo {
+class Context {
+ public:
+  void setTimeout(std::chrono::milliseconds timeout);
+};
+namespace transport {
+class Device;
+class UnboundBuffer {};
+}  // namespace transport
+namespace rendezvous {
+class Store {
+ public:
+  virtual ~Store() = default;
+  virtual void set(const std::string& key, const std::vector<char>& value) = 0;
+  virtual std::vector<char> get(const std::string& key) = 0;
+  virtual void wait(const std::vector<std::string>& keys) = 0;
+  virtual void wait(const std::vector<std::string>& keys, const std::chrono::milliseconds&) = 0;
+};
+}  // namespace rendezvous
+}  // namespace gloo
+
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+namespace ballast {
+namespace {
+
+c10::intrusive_ptr<c10d::Backend> Connect(const GroupOptions& options) {
+  return ConnectUnlessAlarmed(options.alarm, [options] {
+    auto settings = c10d::ProcessGroupGloo::Options::create(options.timeout);
+    settings->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(options.address));
+    return c10::make_intrusive<c10d::ProcessGroupGloo>(options.store, options.rank, options.size,
+                                                       std::move(settings));
+  });
+}
+
+}  // namespace
+
+GlooGroup::GlooGroup(const GroupOptions& options, at::Device device)
+    : Group(options, device, Connect(options)) {}
+
+GlooGroup::~GlooGroup() {
+  // Gloo has no abort, and its destructor waits for collectives that are stuck on a frozen peer.
+  // Closing at once tells the peers of a broken group, but would cut off a sound one's last
+  // message.
+  const std::chrono::seconds linger(alarm().raised() ? 0 : 2);
+  std::thread([retired = std::move(backend()), linger]() mutable {
+    std::this_thread::sleep_for(linger);
+    retired.reset();
+  }).detach();
+}
+
+void GlooGroup::Await(const Work& work) {
+  const c10::intrusive_ptr<c10::ivalue::Future> future = work->getFuture();
+  if (!future->completed()) {
+    future->addCallback([alarm = options().alarm](c10::ivalue::Future&) { alarm->Signal([] {}); },
+                        /*uses_future=*/false);
+    alarm().Await([&] { return future->completed(); });
+  }
+  future->waitAndThrow();
+}
+
+}  // namespace ballast

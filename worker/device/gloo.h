@@ -1,0 +1,17 @@
+#pragma once
+
+#include "worker/device/group.h"
+
+namespace ballast {
+
+// A group of two or more over Gloo. Its constructor blocks until all have connected.
+class GlooGroup : public Group {
+ public:
+  GlooGroup(const GroupOptions& options, at::Device device);
+  ~GlooGroup() override;
+
+ private:
+  void Await(const Work& work) override;
+};
+
+}  // namespace ballast

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+
+#include "worker/task.h"
+
+namespace ballast {
+
+struct ImageShape {
+  int64_t channels = 0;
+  int64_t height = 0;
+  int64_t width = 0;
+  int64_t classes = 0;
+};
+
+// Labelled images. A batch is {float32 images in NCHW, int64 labels}.
+struct ImageData {
+  ImageShape shape;
+  std::unique_ptr<Dataset> training;
+  // May be null.
+  std::unique_ptr<Dataset> evaluation;
+};
+
+}  // namespace ballast

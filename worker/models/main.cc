@@ -1,0 +1,33 @@
+// ballast-train: the stock worker.
+
+#include "worker/run/main.h"
+
+#include <CLI/CLI.hpp>
+
+#include "common/text.h"
+#include "common/version.h"
+#include "common/worker_env.h"
+#include "worker/models/classifier.h"
+
+int main(int argc, char** argv) {
+  ballast::ClassifierOptions options;
+  CLI::App app("Trains a stock image classifier, as the command of a Ballast job.",
+               "ballast-train");
+  app.option_defaults()->always_capture_default();
+  app.set_version_flag("--version", ballast::kVersion);
+  app.add_option("--model", options.model)->required()->check(CLI::IsMember({"mlp", "cnn"}));
+  app.add_option("--data", options.data, "A folder of IDX files")->required();
+  app.add_option("--dropout", options.dropout, "For cnn")->check(CLI::Range(0.0, 1.0));
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0 || ballast::GetEnv(ballast::kJobVariable).empty()) {
+      return app.exit(error) == 0 ? 0 : 2;
+    }
+    // In a job, this is the job's cause of failure, and no retry will mend it.
+    ballast::RunWorker([&]() -> std::unique_ptr<ballast::Task> {
+      throw ballast::PermanentError(std::string("ballast-train: ") + error.what());
+    });
+  }
+  ballast::RunWorker([&] { return ballast::MakeClassifier(options); });
+}

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "common/share.h"
+
+namespace ballast {
+
+// Which replicas a worker hosts, and in what order it runs them.
+struct Layout {
+  // Replicas that run together, because they wait for each other at each BatchNorm.
+  struct Wave {
+    std::vector<int> replicas;
+    // Its statistics go through the workers' exchange.
+    bool shared = false;
+  };
+
+  int replicas = 1;
+  // How many neighbouring replicas share statistics.
+  int group_size = 1;
+  int workers = 1;
+  int rank = 0;
+
+  Share HostedBy(int worker) const { return ShareOf(replicas, workers, worker); }
+  Share hosted() const { return HostedBy(rank); }
+  int most_hosted() const { return static_cast<int>(HostedBy(0).size()); }
+  int HostOf(int replica) const;
+  Share GroupOf(int replica) const;
+
+  // A group that lies within the worker is a wave by itself, and needs only its own memory. If any
+  // group anywhere spans workers, every worker's last wave is shared, so that all count the same
+  // rounds.
+  std::vector<Wave> Waves() const;
+};
+
+}  // namespace ballast

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+
+#include "worker/run/save_timer.h"
+#include "worker/run/saver.h"
+#include "worker/train/trainer.h"
+
+namespace ballast {
+
+// Decides when a worker saves. A slow or failing store never stops training: it costs saves, and
+// says so.
+class Checkpointer {
+ public:
+  Checkpointer(Link& link, Staging& staging, const ModelState& state, const v1::JoinResponse& job,
+               const std::string& platform, int64_t dataset_size);
+
+  void Entered(const Membership& membership);
+
+  // Before a step, this worker's wishes about saving. After it, acts on everyone's.
+  Votes Vote();
+  void ActOn(const Votes& votes, const Membership& membership);
+
+  // Saves the state for good, and returns when the generation is over.
+  void Park(const Membership& membership, bool finished);
+
+  // With no peers and no coordinator, writes a whole checkpoint for the job's next start to find.
+  void SaveAlone(const Membership& membership);
+
+  // Before the worker exits: its peers may be waiting for its share.
+  void FinishWriting();
+
+ private:
+  Saver::Save NewSave(const Membership& membership) const;
+  void Start(Saver::Save save);
+
+  Link& link_;
+  const ModelState& state_;
+  const absl::Duration timeout_;
+  v1::Manifest details_;
+  Saver saver_;
+  SaveTimer timer_;
+  // Whether the save in progress has held up a step already, and whether its trouble has been told.
+  bool awaited_ = false;
+  bool told_ = false;
+};
+
+}  // namespace ballast

@@ -1,0 +1,115 @@
+#include "worker/run/restore.h"
+
+#include <algorithm>
+#include <format>
+
+#include "checkpoint/catalog.h"
+#include "checkpoint/compare.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/reader.h"
+#include "common/status.h"
+#include "worker/run/convert.h"
+#include "worker/train/bytes.h"
+
+namespace ballast {
+namespace {
+
+static_assert(Staging::kBytes >= kChunkBytes);
+
+// What the job saved while the coordinator was away, if it is further on than what that knows.
+std::vector<std::string> FindUnrecorded(const v1::Generation& generation,
+                                        const std::string& folder) {
+  const auto& known = generation.checkpoints();
+  std::vector<SaveId> saves = ListSaves(folder).value_or(std::vector<SaveId>());
+  std::ranges::stable_sort(saves, {}, &SaveId::step);
+  std::vector<std::string> uris;
+  for (const SaveId& id : saves) {
+    if (id.generation >= generation.adopt_from() &&
+        (known.empty() || id.step > known.rbegin()->step()) &&
+        CheckpointReader::Open(id.Uri(folder)).ok()) {
+      uris.push_back(id.Uri(folder));
+    }
+  }
+  return uris;
+}
+
+bool IsDamage(const absl::Status& status) {
+  return absl::IsDataLoss(status) || absl::IsNotFound(status);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Progress> Restorer::Read(const std::string& uri, const ModelState& state) {
+  ASSIGN_OR_RETURN(const CheckpointReader reader, CheckpointReader::Open(uri));
+  const NamedTensors tensors = state.Tensors();
+  RETURN_IF_ERROR(Annotate(CheckSameTensors(reader.manifest(), InfosOf(tensors)),
+                           "checkpoint " + uri + " does not fit the program's model"));
+  RETURN_IF_ERROR(reader.VerifyHeaders());
+  for (const auto& [name, tensor] : tensors) {
+    const v1::TensorEntry& entry = *reader.Find(name);
+    for (const v1::Chunk& chunk : entry.chunks()) {
+      group_.alarm().ThrowIfRaised();
+      link_.Doing("restoring a checkpoint", allowance_);
+      RETURN_IF_ERROR(reader.ReadChunk(entry, chunk, staging_.Space(chunk.size())));
+      staging_.Write(tensor, chunk.start(), chunk.size());
+    }
+  }
+  return reader.manifest().progress();
+}
+
+absl::Status Restorer::WorstOfAll(const absl::Status& mine) {
+  const std::string encoded = static_cast<char>(mine.code()) + std::string(mine.message());
+  absl::Status worst;
+  for (const std::string& each : group_.GatherBytes(encoded)) {
+    const absl::Status status(static_cast<absl::StatusCode>(each[0]), each.substr(1));
+    if (worst.ok() || (IsDamage(worst) && !status.ok() && !IsDamage(status))) worst = status;
+  }
+  return worst;
+}
+
+bool Restorer::RestoreNewest(const v1::Generation& generation, const std::string& folder,
+                             int64_t dataset_size, ModelState& state) {
+  // One worker looks, so that all try the same ones even if the folder changes meanwhile.
+  std::vector<std::string> uris;
+  if (group_.rank() == 0) {
+    for (const v1::Checkpoint& known : generation.checkpoints()) uris.push_back(known.uri());
+    for (std::string& uri : FindUnrecorded(generation, folder)) uris.push_back(std::move(uri));
+  }
+  uris = DecodeEach<std::vector<std::string>>(group_.GatherBytes(Encode(uris)))[0];
+  if (uris.empty()) return false;
+
+  std::vector<std::pair<std::string, std::string>> damaged;
+  for (; !uris.empty(); uris.pop_back()) {
+    const absl::StatusOr<v1::Progress> progress = Read(uris.back(), state);
+    const absl::Status status = WorstOfAll(progress.status());
+    const std::string cause(status.message());
+    if (IsDamage(status)) {
+      damaged.emplace_back(uris.back(), cause);
+      continue;
+    }
+    if (absl::IsFailedPrecondition(status) || absl::IsUnimplemented(status))
+      throw PermanentError(cause);
+    if (!status.ok()) throw std::runtime_error(cause);
+
+    state.progress = FromProto(*progress);
+    if (group_.rank() != 0) return true;
+    // Only now may the job forget them: with none left it would start over.
+    for (const auto& [uri, why] : damaged) {
+      link_.Notify(v1::EVENT_KIND_WARNING, why + "; falling back to an older one", uri);
+    }
+    link_.Notify(v1::EVENT_KIND_RESTORE,
+                 std::format("restored step {} from {}", progress->step(), uris.back()));
+    if (progress->dataset_size() != dataset_size) {
+      link_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
+                   std::format("the training data changed from {} to {} samples",
+                               progress->dataset_size(), dataset_size));
+    }
+    return true;
+  }
+  throw PermanentError(
+      damaged.front().second +
+      ". The job has no other checkpoint that verifies, and will not start over by "
+      "itself: put the files back and resume it, or submit it again");
+}
+
+}  // namespace ballast

@@ -1,0 +1,235 @@
+#include "worker/run/session.h"
+
+#include <algorithm>
+#include <format>
+
+#include "common/proto.h"
+#include "common/text.h"
+#include "common/worker_env.h"
+#include "spec/defaults.h"
+#include "worker/run/convert.h"
+#include "worker/run/rendezvous_store.h"
+#include "worker/run/restore.h"
+#include "worker/train/bytes.h"
+#include "worker/train/evaluator.h"
+#include "worker/train/state_copy.h"
+
+namespace ballast {
+namespace {
+
+// In float16 each skip halves the loss scale, so this is far more than finding a good one takes.
+constexpr int64_t kMostSkipsInARow = 25;
+constexpr absl::Duration kDisbandTimeout = absl::Seconds(30);
+
+int64_t SizeOf(const Dataset& data) {
+  if (data.size() < 1) throw PermanentError("the training data is empty");
+  return data.size();
+}
+
+}  // namespace
+
+Session::Session(const Task& task, const Device& device, Link& link, v1::JoinResponse job,
+                 const std::string& platform)
+    : task_(task),
+      device_(device),
+      link_(link),
+      job_(std::move(job)),
+      dataset_size_(SizeOf(task.training_data())),
+      step_timeout_(StepTimeout(job_.spec())),
+      startup_timeout_(StartupTimeout(job_.spec())),
+      settings_(ToSettings(job_.spec().training())),
+      staging_(device),
+      state_(task, settings_, device),
+      checkpointer_(link, staging_, state_, job_, platform, dataset_size_) {}
+
+void Session::Run() {
+  link_.UpdateStatus([](v1::WorkerStatus& status) { status.set_ready(true); });
+  try {
+    while (true) ServeGeneration();
+  } catch (const Dismissed&) {
+    checkpointer_.FinishWriting();
+    throw;
+  } catch (const Orphaned&) {
+    if (holding_ == Holding::kJobState) checkpointer_.SaveAlone(membership_);
+    throw;
+  } catch (const PermanentError&) {
+    link_.Close();  // The metrics up to the failure are worth having.
+    throw;
+  }
+}
+
+void Session::ServeGeneration() {
+  link_.Doing("waiting for a generation", absl::InfiniteDuration());
+  membership_ = link_.EnterNextGeneration();
+  settings_ = ToSettings(membership_.generation.training());
+  try {
+    Connect();
+    AgreeOnState();
+    Train();
+  } catch (const GroupBroken& error) {
+    ReportBroken(v1::BREAK_KIND_COLLECTIVE, error.what());
+  }
+  Disband();
+}
+
+void Session::Train() {
+  EvaluateIfDue();
+  while (!Finished() && !membership_.generation.hold()) {
+    const Votes votes = TakeStep();
+    EvaluateIfDue();
+    if (!Finished()) checkpointer_.ActOn(votes, membership_);
+    if (votes.regroup) return;
+  }
+  checkpointer_.Park(membership_, Finished());
+}
+
+void Session::Connect() {
+  // Its peers may be in the middle of a step or an evaluation, so this can take as long as those.
+  link_.Doing("connecting to its peers", startup_timeout_);
+  const absl::Duration last_resort =
+      std::min(2 * (startup_timeout_ + step_timeout_), absl::Hours(240));
+  group_ = device_.Connect({.rank = membership_.rank,
+                            .size = membership_.size(),
+                            .store = NewRendezvousStore(link_, membership_),
+                            .address = GetEnv(kNodeAddressVariable, "127.0.0.1"),
+                            .timeout = absl::ToChronoMilliseconds(last_resort),
+                            .alarm = membership_.alarm});
+}
+
+void Session::AgreeOnState() {
+  struct Claim {
+    // Orders what the workers hold. Survivors of a loss may be a step or an evaluation apart.
+    int64_t version;
+    int64_t dataset_size;
+    uint64_t shape;
+  };
+  constexpr int64_t kJobStateVersion = 2;
+  const Progress& progress = state_.progress;
+  Claim mine{static_cast<int64_t>(holding_), dataset_size_, ShapeOf(state_)};
+  if (holding_ == Holding::kJobState)
+    mine.version += (2 * progress.step) + (progress.evaluated ? 1 : 0);
+  const auto claims = DecodeEach<Claim>(group_->GatherBytes(Encode(mine)));
+  const auto best = std::ranges::max_element(claims, {}, &Claim::version);
+  if (best->dataset_size != mine.dataset_size || best->shape != mine.shape) {
+    throw std::runtime_error(std::format(
+        "its model or its data ({} samples) differs from its peers' ({} samples). Every node needs "
+        "the same program and data",
+        mine.dataset_size, best->dataset_size));
+  }
+
+  const bool cold = best->version < kJobStateVersion;
+  const auto source = static_cast<int>(best - claims.begin());
+  // At a fresh start all take one worker's state, in case the task's model is not fully seeded.
+  const bool behind = cold ? group_->rank() != source : mine.version < best->version;
+  if (cold || behind) holding_ = Holding::kNothing;
+  Restorer restorer(link_, *group_, staging_, startup_timeout_);
+  if (!cold || !restorer.RestoreNewest(membership_.generation, job_.checkpoint_folder(),
+                                       dataset_size_, state_)) {
+    if (best->version == 0) throw Orphaned("no worker has a whole state, so all must start afresh");
+    if (!behind) holding_ = Holding::kJobState;
+    if (group_->size() > 1 &&
+        (cold || std::ranges::min(claims, {}, &Claim::version).version < best->version)) {
+      CopyState(*group_, source, behind, state_, staging_,
+                [this] { link_.Doing("copying the state", startup_timeout_); });
+    }
+  }
+  holding_ = Holding::kJobState;
+  if (cold) {
+    link_.Doing("reporting its start", absl::InfiniteDuration());
+    link_.Rewind(Standing());
+  }
+  checkpointer_.Entered(membership_);
+  link_.UpdateStatus([this](v1::WorkerStatus& status) {
+    status.set_settled_generation(membership_.generation.number());
+  });
+}
+
+Votes Session::TakeStep() {
+  const absl::Time start = absl::Now();
+  // A first step compiles, tunes and fills caches.
+  link_.Doing(std::format("taking step {}", state_.progress.step + 1),
+              trainer_ ? step_timeout_ : std::max(step_timeout_, startup_timeout_));
+  if (!trainer_)
+    trainer_ = std::make_unique<Trainer>(task_, settings_, device_, *group_, state_, staging_);
+  Votes votes = checkpointer_.Vote();
+  votes.regroup = link_.Superseded();
+  const StepResult result = trainer_->Step(votes);
+
+  const auto straggler = pace_.AddStep(absl::Now() - start, result.pace);
+  Record(result.metrics);
+  for (const std::string& name : result.nondeterministic) {
+    link_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
+                 "the operator " + name + " has no deterministic kernel");
+  }
+  if (straggler && membership_.rank == 0) {
+    link_.Notify(v1::EVENT_KIND_WARNING,
+                 std::format("worker {} is a straggler: it takes {:.1f} times as long as its peers",
+                             membership_.generation.members(straggler->rank), straggler->factor));
+  }
+  // In float16 a skip now and then is how the loss scale is found.
+  const int64_t skips = state_.progress.skipped_in_a_row;
+  if (skips == 1 && membership_.rank == 0 && settings_.precision != Precision::kFloat16) {
+    link_.Notify(
+        v1::EVENT_KIND_WARNING,
+        std::format("skipped step {}: the loss or a gradient is not finite", state_.progress.step));
+  }
+  if (skips >= kMostSkipsInARow || (Finished() && skips == state_.progress.step && skips > 0)) {
+    throw PermanentError(std::format(
+        "the loss or a gradient was not finite in {} steps in a row, up to step {}. Try a lower "
+        "learning rate, a warm-up or training.clip_grad_norm",
+        skips, state_.progress.step));
+  }
+  return result.votes;
+}
+
+void Session::EvaluateIfDue() {
+  if (!IsEvaluationDue(settings_, state_.progress, dataset_size_)) return;
+  const auto doing = [this] { link_.Doing("evaluating", step_timeout_); };
+  doing();
+  const Metrics metrics = Evaluate(task_, settings_, device_, *group_, state_, doing);
+  for (const auto& [name, value] : metrics) state_.progress.metrics[name] = value;
+  state_.progress.evaluated = true;
+  Record(metrics);
+}
+
+bool Session::Finished() const {
+  return state_.progress.step >= TotalSteps(settings_, state_.progress, dataset_size_);
+}
+
+v1::Standing Session::Standing() const {
+  v1::Standing standing;
+  standing.set_step(state_.progress.step);
+  standing.set_total_steps(TotalSteps(settings_, state_.progress, dataset_size_));
+  standing.set_samples_per_second(pace_.steps_per_second() * settings_.global_batch);
+  CopyMetrics(state_.progress.metrics, *standing.mutable_metrics());
+  return standing;
+}
+
+void Session::Record(const Metrics& values) {
+  v1::Point point;
+  point.set_step(state_.progress.step);
+  *point.mutable_time() = ToTimestamp(absl::Now());
+  point.set_workers(membership_.size());
+  CopyMetrics(values, *point.mutable_values());
+  link_.Record(std::move(point), Standing());
+}
+
+void Session::ReportBroken(v1::BreakKind kind, const std::string& cause) {
+  membership_.alarm->Raise(cause);
+  link_.UpdateStatus([&](v1::WorkerStatus& status) {
+    status.set_broken_generation(membership_.generation.number());
+    status.set_break_kind(kind);
+    status.set_break_cause(ValidUtf8(cause.substr(0, 1000)));
+  });
+}
+
+void Session::Disband() {
+  // A worker that cannot get out of its group is killed.
+  link_.Doing("leaving its group", std::min(kDisbandTimeout, step_timeout_));
+  if (trainer_ && trainer_->updating()) holding_ = Holding::kNothing;
+  trainer_.reset();
+  group_.reset();
+  pace_ = {};
+}
+
+}  // namespace ballast

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <string>
+
+#include "worker/membership/link.h"
+#include "worker/run/checkpointer.h"
+#include "worker/run/pace.h"
+#include "worker/train/trainer.h"
+
+namespace ballast {
+
+// A worker's part in a job, from one generation to the next. The state stays in the process
+// throughout.
+class Session {
+ public:
+  Session(const Task& task, const Device& device, Link& link, v1::JoinResponse job,
+          const std::string& platform);
+
+  // Ends only by throwing: Dismissed if all went well.
+  void Run();
+
+ private:
+  // What this worker's tensors hold.
+  enum class Holding : uint8_t {
+    kNothing,  // A restore, a copy or an update was cut short.
+    kInitialState,
+    kJobState,
+  };
+
+  void ServeGeneration();
+  void Train();
+  void Connect();
+  void AgreeOnState();
+  // Returns what the workers voted for.
+  Votes TakeStep();
+  void EvaluateIfDue();
+  void Record(const Metrics& values);
+  v1::Standing Standing() const;
+  bool Finished() const;
+  void ReportBroken(v1::BreakKind kind, const std::string& cause);
+  void Disband();
+
+  const Task& task_;
+  const Device& device_;
+  Link& link_;
+  const v1::JoinResponse job_;
+  const int64_t dataset_size_;
+  const absl::Duration step_timeout_;
+  const absl::Duration startup_timeout_;
+
+  Settings settings_;
+  Staging staging_;
+  ModelState state_;
+  Holding holding_ = Holding::kInitialState;
+  Checkpointer checkpointer_;
+
+  // Of the current generation.
+  Membership membership_;
+  std::unique_ptr<Group> group_;
+  std::unique_ptr<Trainer> trainer_;
+  Pace pace_;
+};
+
+}  // namespace ballast

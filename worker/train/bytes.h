@@ -1,0 +1,92 @@
+// The encoding of what workers of one build send each other. It is never stored.
+#pragma once
+
+#include <cstring>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+namespace ballast {
+
+// A struct takes part by having `template <typename Io> void Fields(Io& io)` that calls
+// io(members...).
+class ByteWriter {
+ public:
+  template <typename... Values>
+  void operator()(Values&... values) {
+    (Put(values), ...);
+  }
+
+  std::string bytes;
+
+ private:
+  template <typename Value>
+  void Put(const Value& value) {
+    if constexpr (std::is_trivially_copyable_v<Value>) {
+      bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+    } else if constexpr (requires { value.first; }) {
+      Put(value.first);
+      Put(value.second);
+    } else if constexpr (requires { value.size(); }) {
+      Put(static_cast<uint32_t>(value.size()));
+      for (const typename Value::value_type& item : value) Put(item);
+    } else {
+      const_cast<Value&>(value).Fields(*this);
+    }
+  }
+};
+
+class ByteReader {
+ public:
+  explicit ByteReader(std::string_view bytes) : rest_(bytes) {}
+
+  template <typename... Values>
+  void operator()(Values&... values) {
+    ((values = Get<Values>()), ...);
+  }
+
+  template <typename Value>
+  Value Get() {
+    Value value{};
+    if constexpr (std::is_trivially_copyable_v<Value>) {
+      if (rest_.size() < sizeof value) throw std::runtime_error("a peer's message is cut short");
+      std::memcpy(&value, rest_.data(), sizeof value);
+      rest_.remove_prefix(sizeof value);
+    } else if constexpr (requires { typename Value::mapped_type; }) {
+      for (auto count = Get<uint32_t>(); count > 0; --count) {
+        auto& mapped = value[Get<typename Value::key_type>()];
+        mapped = Get<typename Value::mapped_type>();
+      }
+    } else if constexpr (requires { value.size(); }) {
+      for (auto count = Get<uint32_t>(); count > 0; --count) {
+        value.push_back(Get<typename Value::value_type>());
+      }
+    } else {
+      value.Fields(*this);
+    }
+    return value;
+  }
+
+ private:
+  std::string_view rest_;
+};
+
+template <typename Value>
+std::string Encode(const Value& value) {
+  ByteWriter writer;
+  writer(value);
+  return std::move(writer.bytes);
+}
+
+template <typename Value>
+std::vector<Value> DecodeEach(const std::vector<std::string>& messages) {
+  std::vector<Value> values;
+  values.reserve(messages.size());
+  for (const std::string& message : messages) values.push_back(ByteReader(message).Get<Value>());
+  return values;
+}
+
+}  // namespace ballast

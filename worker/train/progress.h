@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "worker/train/settings.h"
+
+namespace ballast {
+
+using Metrics = std::map<std::string, double>;
+
+// The training state that is not a tensor. See Progress in checkpoint.proto.
+struct Progress {
+  int64_t step = 0;
+  int64_t position = 0;
+  bool evaluated = false;
+  // 0 until float16 training sets it.
+  double loss_scale = 0;
+  int64_t steps_at_scale = 0;
+  int64_t skipped_in_a_row = 0;
+  Metrics metrics;
+
+  template <typename Io>
+  void Fields(Io& io) {
+    io(step, position, evaluated, loss_scale, steps_at_scale, skipped_in_a_row, metrics);
+  }
+};
+
+// A run in epochs ends with the step that takes its last sample.
+int64_t TotalSteps(const Settings& settings, const Progress& progress, int64_t dataset_size);
+
+bool IsEvaluationDue(const Settings& settings, const Progress& progress, int64_t dataset_size);
+
+// The factor on the learning rate for the step that follows `steps_done`.
+double ScheduleFactor(const ScheduleSettings& schedule, int64_t steps_done, int64_t total_steps);
+
+// What the loss is multiplied by before backward: 1, except in float16.
+double LossScale(const Settings& settings, const Progress& progress);
+
+// Counts one step, taken or skipped, and adjusts the loss scale.
+void Advance(const Settings& settings, bool finite, Progress& progress);
+
+}  // namespace ballast

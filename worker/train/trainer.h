@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "worker/data/loader.h"
+#include "worker/device/staging.h"
+#include "worker/parallel/reducer.h"
+#include "worker/parallel/statistics.h"
+#include "worker/train/model_state.h"
+#include "worker/train/tally.h"
+
+namespace ballast {
+
+// Wishes that ride in a step's own exchange, so that all workers act on them at the same step.
+struct Votes {
+  bool regroup = false;
+  bool save = false;
+  // Its share of the last save is still being written, or could not be.
+  bool saving = false;
+  bool save_failed = false;
+};
+
+struct StepResult {
+  // True where any worker's was.
+  Votes votes;
+  // The loss or a gradient was not finite, so nothing was updated.
+  bool skipped = false;
+  Metrics metrics;
+  // By worker, the seconds for each replica that were not spent waiting for peers.
+  std::vector<double> pace;
+  // The operators that were first seen in this step to have no deterministic kernel.
+  std::vector<std::string> nondeterministic;
+};
+
+// Takes steps with one group of workers.
+class Trainer {
+ public:
+  Trainer(const Task& task, const Settings& settings, const Device& device, Group& group,
+          ModelState& state, Staging& staging);
+
+  // Every worker of the group must call it. If it throws, the state is as it was, unless
+  // updating().
+  StepResult Step(Votes votes);
+
+  // Whether a step has begun to change the state and not finished.
+  bool updating() const { return updating_; }
+
+ private:
+  struct Summary;
+
+  // Where in the stream one pass of a replica reads, for the step that begins at `position`.
+  Share MicroBatch(int64_t position, int replica, int pass) const;
+  void Prefetch();
+  std::vector<Summary> RunReplicas(Votes votes);
+  void RunReplica(int replica, Tallies& tallies);
+  void Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buffers, const Tally& tally,
+             StepResult& result);
+
+  const Task& task_;
+  const Settings settings_;
+  Group& group_;
+  ModelState& state_;
+  Staging& staging_;
+  const Layout layout_;
+  Generators generators_;
+  Turns turns_;
+  Loader loader_;
+  Reducer reducer_;
+  StatisticsExchange statistics_;
+  bool first_step_ = true;
+  bool updating_ = false;
+  std::set<std::string> nondeterministic_;
+  std::vector<std::string> newly_nondeterministic_;
+};
+
+}  // namespace ballast
