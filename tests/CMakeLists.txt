@@ -1,0 +1,48 @@
+find_package(GTest CONFIG REQUIRED)
+
+# Few test programs, because each costs a link. Their sources mirror the tree.
+function(ballast_test target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "")
+  add_executable(${target})
+  ballast_configure(${target} ${arg_UNPARSED_ARGUMENTS})
+  target_link_libraries(${target} PRIVATE GTest::gmock GTest::gtest_main)
+  add_test(NAME ${target} COMMAND ${target} --gtest_brief=1)
+  set_tests_properties(${target} PROPERTIES LABELS ${arg_LABEL} TIMEOUT 900)
+endfunction()
+
+ballast_test(server_test LABEL unit
+  SOURCES server/allocation_test.cc server/core_test.cc server/guarded_process_test.cc
+          server/sqlite_test.cc support/core_fixture.cc
+  DEPS ballast_agent ballast_sqlite
+  HEADERS_OF ballast_rpc_headers)
+add_dependencies(server_test ballast-guard)
+
+ballast_test(client_test LABEL unit
+  SOURCES checkpoint/checkpoint_test.cc client/job_file_test.cc common/text_test.cc
+  DEPS ballast_checkpoint ballast_client
+  HEADERS_OF ballast_rpc_headers)
+
+if(NOT BALLAST_WORKER)
+  return()
+endif()
+
+ballast_test(worker_test LABEL unit
+  SOURCES worker/data_test.cc worker/membership_test.cc worker/parallel_test.cc
+  DEPS ballast_worker
+  HEADERS_OF ballast_torch_headers)
+
+ballast_library(ballast_probe
+  SOURCES support/probe_task.cc
+  DEPS ballast_train
+  HEADERS_OF ballast_torch_headers)
+add_executable(probe-worker)
+ballast_configure(probe-worker SOURCES support/probe_main.cc DEPS ballast_probe ballast_worker
+  HEADERS_OF ballast_torch_headers)
+
+file(GLOB suites CONFIGURE_DEPENDS e2e/test_*.py)
+foreach(suite IN LISTS suites)
+  cmake_path(GET suite STEM name)
+  string(REPLACE test_ e2e_ name ${name})
+  add_test(NAME ${name} COMMAND python -m pytest -q ${suite} WORKING_DIRECTORY ${BALLAST_ROOT})
+  set_tests_properties(${name} PROPERTIES LABELS e2e TIMEOUT 1200)
+endforeach()

@@ -1,0 +1,119 @@
+#include "client/job_file.h"
+
+#include <absl/strings/str_replace.h>
+
+#include "common/proto.h"
+#include "common/status.h"
+#include "tests/support/helpers.h"
+
+namespace ballast {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::StartsWith;
+
+constexpr char kClean[] = R"(name: fashion
+command: [ballast-train, --data=my data]
+workers: {min: 2, max: 2}
+device: gpu
+training:
+  global_batch: 128
+  steps: 10000
+  shuffle: true
+  optimizer: {kind: sgd, lr: 0.001}
+)";
+
+absl::StatusOr<v1::JobSpec> Read(const std::string& text,
+                                 const std::vector<std::string>& sets = {}) {
+  JobFile file;
+  RETURN_IF_ERROR(file.Parse(text, "job.yaml"));
+  for (const std::string& each : sets) RETURN_IF_ERROR(file.Set(each));
+  return file.Validated();
+}
+
+std::string With(std::string_view from, std::string_view to) {
+  EXPECT_THAT(kClean, HasSubstr(from));
+  return absl::StrReplaceAll(kClean, {{from, to}});
+}
+
+TEST(JobFile, OtherSpellingsGiveTheCleanResult) {
+  const v1::JobSpec clean = Must(Read(kClean));
+  std::string utf16 = "\xff\xfe";
+  for (const char letter : std::string(kClean)) utf16 += {letter, '\0'};
+  for (const std::string& text : {
+           std::string("\xef\xbb\xbf") + kClean,
+           utf16,
+           With("\n", "\r\n"),
+           With("0.001", "1e-3"),
+           With("10000", "10_000"),
+           With("10000", "1e4"),
+           With("128", "'128'"),
+           With("true", "yes"),
+           With("gpu", "GPU"),
+           With("{min: 2, max: 2}", "2"),
+           With("[ballast-train, --data=my data]", "ballast-train --data='my data'"),
+           "x-base: &base {kind: sgd, lr: 5}\n" + With("kind: sgd", "<<: *base"),
+           ToJson(clean, /*all_fields=*/false),
+       }) {
+    EXPECT_EQ(ToJson(Must(Read(text))), ToJson(clean)) << text;
+  }
+}
+
+TEST(JobFile, AMistakeGetsItsLineAndField) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {With("steps", "stpes"), "7: training.stpes: unknown field. Did you mean steps?"},
+      {With("device: gpu", "seed: 1"), "4: seed: unknown field. Did you mean training.seed?"},
+      {With("gpu", "tpu"), "4: device: must be one of auto, cpu, gpu"},
+      {With("128", "12.5"), "6: training.global_batch: must be a whole number"},
+      {With("128", "1"), "6: training.global_batch: must be at least replicas x accumulation"},
+      {With("128", "1e12"), "6: training.global_batch: is out of range"},
+      {With("10000", "10.000"), "7: training.steps: must be a whole number with no point"},
+      {With("10000", "10,000"), "7: training.steps: must be a number with a decimal point"},
+      {With("0.001", "0,01"), "9: training.optimizer.01: is not a field. Write numbers"},
+      {With("0.001", "-1"), "9: training.optimizer.lr: must be at least 0"},
+      {With("0.001", ".nan"), "9: training.optimizer.lr: must be a number"},
+      {With("lr: 0.001", "momentum: 0.9"), "9: training.optimizer.lr: is required"},
+      {With("sgd", "adam, momentum: 0.9"), "9: training.optimizer.momentum: is for sgd only"},
+      {With("shuffle: true", "steps: 5"), "8: training.steps: is given twice"},
+      {With("shuffle: true", "epochs: 5"),
+       "8: training.epochs: cannot be given together with steps"},
+      {With("  shuffle", "\tshuffle"), "8: indented with a tab"},
+      {With("max: 2", "max: 1"), "3: workers.max: must be at least 2"},
+      {With("[ballast-train, --data=my data]", "a | b"), "2: command: has |, which needs a shell"},
+      {With("fashion", "caf\xe9"), "1: name: is not UTF-8"},
+      {kClean + std::string("---\nname: b"), "11: a second document"},
+      {"[", "1: not valid YAML"},
+  };
+  for (const auto& [text, error] : cases) {
+    EXPECT_THAT(ErrorOf(Read(text).status()), StartsWith("job.yaml:" + error));
+  }
+}
+
+TEST(JobFile, RefusesWhatWouldNeverEnd) {
+  EXPECT_THAT(ErrorOf(Read("env: &a {<<: *a}").status()), HasSubstr("limit"));
+  EXPECT_THAT(ErrorOf(Read(std::string(100'000, '[')).status()), HasSubstr("not valid YAML"));
+}
+
+TEST(JobFile, OverridesReachAnyField) {
+  const v1::JobSpec spec =
+      Must(Read(kClean, {"workers=1:3", "env.A.B=x: y", "training.epochs=2", "name=a: b",
+                         "training.shuffle=null", "training.optimizer.groups=[{match: ['*']}]",
+                         "training.optimizer.groups.0.lr=3"}));
+  EXPECT_EQ(spec.workers().max(), 3);
+  EXPECT_EQ(spec.env().at("A.B"), "x: y");
+  EXPECT_EQ(spec.name(), "a: b");
+  EXPECT_FALSE(spec.training().has_steps() || spec.training().has_shuffle());
+  EXPECT_EQ(spec.training().optimizer().groups(0).lr(), 3);
+  EXPECT_THAT(ErrorOf(Read(kClean, {"training.steps=0"}).status()),
+              StartsWith("--set: training.steps"));
+}
+
+TEST(JobFile, ExpandsTheHomeFolderInPaths) {
+  const std::string home = GetEnv("HOME", "~");
+  EXPECT_THAT(Must(Read("command: [~/x, --data=~/y, a~/b]")).command(),
+              ElementsAre(home + "/x", "--data=" + home + "/y", "a~/b"));
+}
+
+}  // namespace
+}  // namespace ballast

@@ -1,0 +1,39 @@
+import pytest
+from support import idx
+from support.cluster import Cluster, Faults
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """A cluster that the tests of one file share."""
+    shared = Cluster(tmp_path_factory.mktemp("cluster")).up(6)
+    yield shared
+    shared.close()
+
+
+@pytest.fixture
+def new_cluster(tmp_path):
+    """Makes clusters, not yet up, for a test that disturbs them."""
+    made = []
+
+    def make(**environment):
+        folder = tmp_path / f"c{len(made)}"
+        folder.mkdir()
+        made.append(Cluster(folder, **environment))
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.close()
+
+
+@pytest.fixture
+def faults(tmp_path):
+    return Faults(tmp_path / "faults")
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """A folder of IDX files, and the arrays in them."""
+    folder = tmp_path_factory.mktemp("data") / "idx"
+    return folder, idx.write(folder)

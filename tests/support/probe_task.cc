@@ -1,0 +1,224 @@
+#include "tests/support/probe_task.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/linear.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <filesystem>
+#include <format>
+#include <fstream>
+#include <thread>
+
+#include "common/worker_env.h"
+
+namespace ballast {
+namespace {
+
+namespace nn = torch::nn;
+
+constexpr int64_t kFeatures = 6;
+constexpr int64_t kClasses = 3;
+
+struct Options : ProbeOptions {
+  std::string Text(const std::string& name, const std::string& fallback = "") const {
+    return contains(name) ? at(name) : fallback;
+  }
+  int64_t Number(const std::string& name, int64_t fallback) const {
+    return contains(name) ? std::stoll(at(name)) : fallback;
+  }
+};
+
+// A test steers a running worker by creating files named POINT.ACTION, or POINT.ACTION.WORKER for
+// one worker. The points are forward, backward and eval. `slow`, `block` and `throw` act for as
+// long as the file exists. `kill`, `stop`, `term` and `hang` act once, and rename it to NAME.fired.
+class Faults {
+ public:
+  explicit Faults(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  void Reach(const std::string& point) const {
+    if (folder_.empty()) return;
+    if (Find(point + ".slow")) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    while (Find(point + ".block")) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    if (Find(point + ".throw")) throw std::runtime_error("the probe was told to throw");
+    if (Fire(point + ".kill")) raise(SIGKILL);
+    if (Fire(point + ".stop")) raise(SIGSTOP);
+    if (Fire(point + ".term")) raise(SIGTERM);
+    if (Fire(point + ".hang")) std::this_thread::sleep_for(std::chrono::hours(1));
+  }
+
+ private:
+  std::optional<std::string> Find(const std::string& name) const {
+    const char* worker = std::getenv(kWorkerVariable);
+    for (const std::string& each : {name, name + "." + (worker != nullptr ? worker : "")}) {
+      if (std::filesystem::exists(folder_ / each)) return folder_ / each;
+    }
+    return std::nullopt;
+  }
+
+  bool Fire(const std::string& name) const {
+    const std::optional<std::string> path = Find(name);
+    return path && rename(path->c_str(), (*path + ".fired").c_str()) == 0;
+  }
+
+  std::filesystem::path folder_;
+};
+
+// A batch is {features, labels, ids}.
+class ProbeData final : public Dataset {
+ public:
+  ProbeData(const Options& options, int64_t size, int64_t first_id)
+      : options_(options), size_(size), first_id_(first_id) {}
+
+  int64_t size() const override { return size_; }
+
+  Batch Load(std::span<const Sample> samples) const override {
+    if (options_.Text("misuse") == "global-generator") at::rand({1});
+    std::vector<int64_t> list;
+    for (const Sample& sample : samples) list.push_back(first_id_ + sample.index);
+    const at::Tensor ids = at::tensor(list);
+    const at::Tensor columns = at::arange(1, kFeatures + 1, at::kDouble);
+    // Whole numbers over 16, which every dtype and language agrees on.
+    at::Tensor features =
+        ((ids.unsqueeze(1) * (columns * 7 + 3) + columns).remainder(61) - 30) / 16;
+    if (options_.contains("poison")) {
+      const std::string range = options_.at("poison");
+      const int64_t end = std::stoll(range.substr(range.find(':') + 1));
+      features.masked_fill_(((ids >= int64_t{std::stoll(range)}) & (ids < end)).unsqueeze(1),
+                            INFINITY);
+    }
+    return {features.to(at::kFloat), ids.remainder(kClasses), ids};
+  }
+
+ private:
+  const Options& options_;
+  int64_t size_;
+  int64_t first_id_;
+};
+
+class ProbeModel final : public nn::Module {
+ public:
+  explicit ProbeModel(const Options& options) : options_(options) {
+    const int64_t width = options.Number("width", 8);
+    for (int64_t i = 0; i < options.Number("depth", 2); ++i) {
+      layers_.push_back(
+          register_module(std::format("fc{}", i), nn::Linear(i == 0 ? kFeatures : width, width)));
+      if (options.contains("no-batch-norm")) continue;
+      norms_.push_back(register_module(std::format("bn{}", i), nn::BatchNorm1d(width)));
+    }
+    out_ = register_module("out", nn::Linear(width, kClasses));
+    if (options.contains("tied")) register_parameter("tied", out_->weight);
+    if (options.contains("counter")) counter_ = register_buffer("counter", at::zeros({1}));
+    if (options.contains("detections")) head_ = register_module("head", nn::BatchNorm1d(width));
+    if (options.contains("unused")) {
+      register_parameter("never", at::ones({2}));
+      rare_ = register_parameter("rare", at::ones({kClasses}));
+    }
+  }
+
+  // Each sample's loss.
+  at::Tensor Forward(const Batch& batch, const Faults& faults) {
+    const at::Tensor place = batch[2].remainder(8);
+    at::Tensor x = batch[0];
+    for (size_t i = 0; i < layers_.size(); ++i) {
+      x = layers_[i](x);
+      if (i == 0 && x.requires_grad()) {
+        x.register_hook([&faults](const at::Tensor& /*grad*/) { faults.Reach("backward"); });
+      }
+      x = (norms_.empty() ? x : norms_[i](x)).tanh();
+    }
+    if (options_.contains("twice")) x = layers_.back()(x).tanh();
+    if (options_.contains("instance-norm")) {
+      x = at::instance_norm(x.view({x.size(0), 2, -1}), {}, {}, {}, {}, true, 0.1, 1e-5, false)
+              .flatten(1);
+    }
+    if (counter_.defined()) {
+      if (is_training()) counter_.add_(batch[0].sum() / 100);
+      x = x + counter_.clone();
+    }
+    at::Tensor logits =
+        out_(at::dropout(x, std::stod(options_.Text("dropout", "0")), is_training()));
+    if (rare_.defined() && (place == 0).any().item<bool>()) {
+      logits = logits + (place == 0).unsqueeze(1) * rare_;
+    }
+    const at::Tensor losses = at::cross_entropy_loss(logits, batch[1], {}, at::Reduction::None);
+    Misuse(losses);
+    if (head_.is_empty()) return losses;
+    const at::Tensor rows = (place < 3).nonzero().flatten();
+    if (rows.numel() == 0 && options_.contains("skip-empty")) return losses;
+    return losses.index_add(0, rows,
+                            head_(x.index_select(0, rows)).sin().sum(1).to(losses.dtype()));
+  }
+
+ private:
+  void Misuse(const at::Tensor& losses) {
+    const std::string misuse = options_.Text("misuse");
+    if (misuse == "max-norm") {
+      const at::NoGradGuard no_grad;
+      at::embedding_renorm_(layers_[0]->weight, at::arange(2), 0.01, 2);
+    } else if (misuse == "data-write") {
+      out_->bias.data().mul_(0.5);
+    } else if (misuse == "double-backward") {
+      torch::autograd::grad({losses.sum()}, {layers_[0]->weight}, {}, true, /*create_graph=*/true);
+    }
+  }
+
+  const Options& options_;
+  std::vector<nn::Linear> layers_;
+  std::vector<nn::BatchNorm1d> norms_;
+  nn::Linear out_{nullptr};
+  nn::BatchNorm1d head_{nullptr};
+  at::Tensor counter_;
+  at::Tensor rare_;
+};
+
+class ProbeTask final : public Task {
+ public:
+  explicit ProbeTask(const ProbeOptions& options)
+      : options_{options},
+        faults_(options_.Text("faults")),
+        training_(options_, options_.Number("samples", 100), 0),
+        evaluation_(options_, options_.Number("eval", 10), 1'000'000) {}
+
+  std::shared_ptr<nn::Module> MakeModel(const at::TensorOptions& /*options*/) const override {
+    return std::make_shared<ProbeModel>(options_);
+  }
+
+  const Dataset& training_data() const override { return training_; }
+  const Dataset* evaluation_data() const override { return &evaluation_; }
+
+  Loss ComputeLoss(nn::Module& model, const Batch& batch) const override {
+    faults_.Reach(model.is_training() ? "forward" : "eval");
+    TORCH_CHECK(batch[0].storage().nbytes() == batch[0].nbytes(), "the micro-batch is a view");
+    if (model.is_training() && options_.contains("trace")) Trace(batch[2].cpu());
+    const at::Tensor losses = static_cast<ProbeModel&>(model).Forward(batch, faults_);
+    if (!options_.contains("tokens"))
+      return {.total = losses.sum(), .metrics = {{"id", batch[2].sum()}}};
+    const at::Tensor tokens =
+        at::tensor({1, 3, 50, 200, 0, 0, 7, 2}).index_select(0, batch[2].remainder(8));
+    return {(losses * tokens).sum(), tokens.sum()};
+  }
+
+ private:
+  void Trace(const at::Tensor& ids) const {
+    std::string line = std::format("{}", at::rand({}, at::kDouble).item<double>());
+    for (int64_t i = 0; i < ids.numel(); ++i) line += std::format(" {}", ids[i].item<int64_t>());
+    std::ofstream(options_.at("trace"), std::ios::app) << line + "\n";
+  }
+
+  Options options_;
+  Faults faults_;
+  ProbeData training_;
+  ProbeData evaluation_;
+};
+
+}  // namespace
+
+std::unique_ptr<Task> MakeProbeTask(const ProbeOptions& options) {
+  return std::make_unique<ProbeTask>(options);
+}
+
+}  // namespace ballast

@@ -1,0 +1,76 @@
+#include <gmock/gmock.h>
+
+#include "worker/membership/outbox.h"
+#include "worker/run/pace.h"
+#include "worker/run/save_timer.h"
+
+namespace ballast {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+void AddStep(Outbox& outbox, int64_t step) {
+  v1::Point point;
+  point.set_step(step);
+  outbox.Add(point, {});
+}
+
+std::vector<int64_t> Send(Outbox& outbox, int64_t recorded_step) {
+  v1::ReportWorkerRequest report;
+  outbox.Fill(report);
+  v1::ReportWorkerResponse response;
+  response.set_recorded_step(recorded_step);
+  outbox.Acknowledge(report, response);
+  std::vector<int64_t> steps;
+  for (const v1::Point& point : report.points()) steps.push_back(point.step());
+  return steps;
+}
+
+TEST(Outbox, AFollowerKeepsWhatTheLeaderHasNotDelivered) {
+  Outbox outbox;
+  for (int step = 1; step <= 5; ++step) AddStep(outbox, step);
+  EXPECT_THAT(Send(outbox, 3), IsEmpty());
+  outbox.Flush();
+  EXPECT_TRUE(outbox.urgent());
+  EXPECT_THAT(Send(outbox, 5), ElementsAre(3, 4, 5));
+  EXPECT_FALSE(outbox.urgent());
+}
+
+TEST(Outbox, AReportThatIsLostIsSentAgain) {
+  Outbox outbox;
+  outbox.set_leader(true);
+  AddStep(outbox, 1);
+  v1::ReportWorkerRequest lost;
+  outbox.Fill(lost);
+  AddStep(outbox, 2);
+  EXPECT_THAT(Send(outbox, 2), ElementsAre(1, 2));
+  EXPECT_THAT(Send(outbox, 2), IsEmpty());
+}
+
+TEST(SaveTimer, ByDefaultSavesCostUnderOnePercent) {
+  const absl::Time start = absl::UnixEpoch();
+  SaveTimer timer({}, start);
+  EXPECT_FALSE(timer.IsDueAfter(1000, start + absl::Minutes(4)));
+  EXPECT_TRUE(timer.IsDueAfter(1001, start + absl::Minutes(5)));
+  timer.Began(start, /*stall=*/absl::Seconds(30));
+  EXPECT_FALSE(timer.IsDueAfter(1002, start + absl::Minutes(49)));
+  EXPECT_TRUE(timer.IsDueAfter(1003, start + absl::Minutes(50)));
+}
+
+TEST(Pace, ReportsASteadyStragglerOnceAndAPassingOneNever) {
+  Pace pace;
+  std::vector<int> reported;
+  for (int step = 0; step < 200; ++step) {
+    const bool steady = step >= 100;
+    const double slow = steady || step % 10 != 0 ? 3 : 1;
+    if (const auto straggler = pace.AddStep(absl::Seconds(1), {1, 1, slow})) {
+      reported.push_back(straggler->rank);
+      EXPECT_TRUE(steady);
+    }
+  }
+  EXPECT_THAT(reported, ElementsAre(2));
+}
+
+}  // namespace
+}  // namespace ballast
