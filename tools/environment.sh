@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154
 # Creates and enters the conda environment. Sourced by ./dev, which sets $root, $cache and $flavor.
 
 # Prints the path of micromamba, mamba or conda, fetching micromamba if there is none.

@@ -52,7 +52,8 @@ def toolchain_flags() -> list[str]:
         subprocess.check_output(["g++", flag], text=True).strip()
         for flag in ("-print-libgcc-file-name", "-print-sysroot")
     )
-    return [f"--gcc-install-dir={Path(gcc).resolve().parent}", f"--sysroot={sysroot}"]
+    install = Path(gcc).resolve().parent
+    return [f"--gcc-install-dir={install}", f"--sysroot={sysroot}", f"-isystem{sys.prefix}/include"]
 
 
 def main(build: Path, cache: Path, only: list[Path]) -> int:

@@ -5,6 +5,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
+#include <cmath>
 #include <iostream>
 
 #include "client/cli/commands.h"
@@ -78,7 +79,9 @@ std::string StepText(const v1::Job& job) {
 std::string MetricsText(const google::protobuf::Map<std::string, double>& metrics) {
   return absl::StrJoin(std::map(metrics.begin(), metrics.end()), "  ",
                        [](std::string* out, const auto& metric) {
-                         absl::StrAppendFormat(out, "%s %.4g", metric.first, metric.second);
+                         // Counts are shown whole.
+                         const int digits = metric.second == std::floor(metric.second) ? 12 : 4;
+                         absl::StrAppendFormat(out, "%s %.*g", metric.first, digits, metric.second);
                        });
 }
 

@@ -13,6 +13,8 @@ namespace {
 
 using Berths = std::vector<Berth*>;
 
+constexpr int kMostRounds = 16;
+
 int Size(const Tenant& tenant) { return static_cast<int>(tenant.berths.size()); }
 
 bool Outranks(const Tenant* a, const Tenant* b) {
@@ -39,24 +41,25 @@ class Search {
   // Prefers the nodes that the tenant is on, then the fullest node that has room for all it may
   // want, then the emptiest, so that it spans few nodes.
   void TakeFree() {
-    Berths free;
-    std::map<int, int> room;
-    for (Berth* berth : pool_) {
-      if (berth->owner != nullptr) continue;
-      free.push_back(berth);
-      ++room[berth->node];
-    }
     std::set<int> home;
     for (const Berth* berth : taker_.berths) home.insert(berth->node);
-    const auto node_rank = [&](int node) {
-      const bool fits = room[node] >= taker_.max - Size(taker_);
-      return std::tuple(!home.contains(node), !fits, fits ? room[node] : -room[node], node);
-    };
-    std::ranges::stable_sort(free, {}, [&](const Berth* berth) {
-      return std::pair(berth->occupied, node_rank(berth->node));
-    });
-    free.resize(std::min<size_t>(free.size(), need_));
-    found_ = std::move(free);
+    for (const bool occupied : {false, true}) {
+      std::map<int, Berths> by_node;
+      for (Berth* berth : pool_) {
+        if (berth->owner == nullptr && berth->occupied == occupied)
+          by_node[berth->node].push_back(berth);
+      }
+      while (!done() && !by_node.empty()) {
+        const auto best = std::ranges::min_element(by_node, {}, [&](const auto& entry) {
+          const auto room = std::ssize(entry.second);
+          const bool fits = room >= taker_.max - Size(taker_) - std::ssize(found_);
+          return std::tuple(!home.contains(entry.first), !fits, fits ? room : -room);
+        });
+        found_.insert(found_.end(), best->second.begin(), best->second.end());
+        by_node.erase(best);
+      }
+    }
+    if (done()) found_.resize(need_);
   }
 
   // A tenant of the taker's own priority is left at least `fair_share` slots that help it.
@@ -209,10 +212,7 @@ void Grow(std::span<Tenant* const> tenants, bool for_speed) {
   }
 }
 
-}  // namespace
-
-void Allocate(std::vector<Tenant*> tenants) {
-  std::ranges::sort(tenants, Outranks);
+void AllocateOnce(const std::vector<Tenant*>& tenants) {
   for (Tenant* tenant : tenants) {
     for (; Size(*tenant) > tenant->max; tenant->berths.pop_back()) {
       tenant->berths.back()->owner = nullptr;
@@ -230,6 +230,24 @@ void Allocate(std::vector<Tenant*> tenants) {
     level = end;
   }
   Grow(tenants, /*for_speed=*/false);
+}
+
+std::vector<int> Sizes(const std::vector<Tenant*>& tenants) {
+  std::vector<int> sizes(tenants.size());
+  std::ranges::transform(tenants, sizes.begin(), [](const Tenant* each) { return Size(*each); });
+  return sizes;
+}
+
+}  // namespace
+
+void Allocate(std::vector<Tenant*> tenants) {
+  std::ranges::sort(tenants, Outranks);
+  // One move can make room for another that was passed over. A few rounds find them all.
+  for (int round = 0; round < kMostRounds; ++round) {
+    const std::vector<int> before = Sizes(tenants);
+    AllocateOnce(tenants);
+    if (Sizes(tenants) == before) return;
+  }
 }
 
 }  // namespace ballast

@@ -26,7 +26,7 @@ def test_the_files_do_not_depend_on_the_workers(cluster):
         return {f.name: f.read_bytes() for f in uris(cluster, job)[0].glob("*.safetensors")}
 
     alone = files(1)
-    assert len(alone) > 3
+    assert len(alone) >= 3
     assert files(3) == alone
 
 

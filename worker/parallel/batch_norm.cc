@@ -144,6 +144,11 @@ at::Tensor BatchNormKernel(const at::Tensor& input, const OptionalTensor& weight
                            const OptionalTensor& bias, const OptionalTensor& running_mean,
                            const OptionalTensor& running_var, bool training, double momentum,
                            double eps, bool cudnn) {
+  if (current_peers != nullptr && !training && running_mean) {
+    const std::optional<double> own = current_peers->TrainAnyway(*running_mean);
+    training = own.has_value();
+    momentum = own.value_or(momentum);
+  }
   if (current_peers == nullptr || !training) {
     return at::compositeimplicitautograd::batch_norm(input, weight, bias, running_mean, running_var,
                                                      training, momentum, eps, cudnn);

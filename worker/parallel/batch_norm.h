@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 
 namespace ballast {
 
@@ -17,6 +18,10 @@ class BatchNormPeers {
 
   // A number for the layer that owns `tensor`, the same in every replica.
   virtual int LayerOf(const at::Tensor& tensor) const = 0;
+
+  // For a call in evaluation mode: the momentum, if the layer is to be trained anyway. See
+  // SingleRows.
+  virtual std::optional<double> TrainAnyway(const at::Tensor& running_mean) const = 0;
 
   // Waits for the group. `row` is a float64 vector, and the result is MergeRows of all their rows.
   virtual at::Tensor Combine(int layer, Direction direction, const at::Tensor& row) = 0;

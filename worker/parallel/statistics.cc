@@ -30,6 +30,11 @@ class StatisticsExchange::Seat final : public BatchNormPeers {
     return found == exchange_.layers_.end() ? 0 : found->second;
   }
 
+  std::optional<double> TrainAnyway(const at::Tensor& running_mean) const override {
+    const std::optional<SingleRows>& layers = exchange_.single_rows_;
+    return layers ? layers->BeginBatch(running_mean) : std::nullopt;
+  }
+
   at::Tensor Combine(int layer, Direction direction, const at::Tensor& posted) override {
     tag = TagOf(layer, direction);
     row = posted;
@@ -49,8 +54,9 @@ class StatisticsExchange::Seat final : public BatchNormPeers {
 };
 
 StatisticsExchange::StatisticsExchange(Replicas& replicas, const Layout& layout,
-                                       const Device& device, Turns& turns)
+                                       const Device& device, Turns& turns, bool single_rows)
     : layout_(layout), generators_(device), turns_(turns) {
+  if (single_rows && layout.group_size > 1) single_rows_.emplace(replicas.hosted());
   int64_t row_width = kLeastRowWidth;
   const auto add_layers = [&](const NamedTensors& named, std::vector<at::Tensor> Replica::* own) {
     for (size_t i = 0; i < named.size(); ++i) {

@@ -9,6 +9,7 @@
 #include "worker/parallel/layout.h"
 #include "worker/parallel/replicas.h"
 #include "worker/parallel/rounds.h"
+#include "worker/parallel/single_rows.h"
 #include "worker/parallel/turns.h"
 
 namespace ballast {
@@ -18,7 +19,8 @@ namespace ballast {
 // merged.
 class StatisticsExchange {
  public:
-  StatisticsExchange(Replicas& replicas, const Layout& layout, const Device& device, Turns& turns);
+  StatisticsExchange(Replicas& replicas, const Layout& layout, const Device& device, Turns& turns,
+                     bool single_rows);
 
   // The values that one round must carry for the model's widest BatchNorm.
   int64_t round_capacity() const { return round_capacity_; }
@@ -39,6 +41,7 @@ class StatisticsExchange {
   Layout layout_;
   Generators generators_;
   Turns& turns_;
+  std::optional<SingleRows> single_rows_;
   // Layer 0 stands for any that owns no registered tensor.
   std::vector<std::string> layer_names_ = {"(unnamed)"};
   std::map<const c10::TensorImpl*, int> layers_;

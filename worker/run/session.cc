@@ -68,6 +68,9 @@ void Session::ServeGeneration() {
     Train();
   } catch (const GroupBroken& error) {
     ReportBroken(v1::BREAK_KIND_COLLECTIVE, error.what());
+  } catch (const c10::Error& error) {
+    if (!SingleRows::IsRefusal(error) || std::exchange(workarounds_.single_rows, true)) throw;
+    ReportBroken(v1::BREAK_KIND_RETRY, MessageOf(error));
   }
   Disband();
 }
@@ -150,7 +153,8 @@ Votes Session::TakeStep() {
   link_.Doing(std::format("taking step {}", state_.progress.step + 1),
               trainer_ ? step_timeout_ : std::max(step_timeout_, startup_timeout_));
   if (!trainer_)
-    trainer_ = std::make_unique<Trainer>(task_, settings_, device_, *group_, state_, staging_);
+    trainer_ = std::make_unique<Trainer>(task_, settings_, device_, *group_, state_, staging_,
+                                         workarounds_);
   Votes votes = checkpointer_.Vote();
   votes.regroup = link_.Superseded();
   const StepResult result = trainer_->Step(votes);

@@ -53,6 +53,7 @@ class Session {
   ModelState state_;
   Holding holding_ = Holding::kInitialState;
   Checkpointer checkpointer_;
+  Workarounds workarounds_;
 
   // Of the current generation.
   Membership membership_;

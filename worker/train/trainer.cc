@@ -60,7 +60,7 @@ struct Trainer::Summary {
 };
 
 Trainer::Trainer(const Task& task, const Settings& settings, const Device& device, Group& group,
-                 ModelState& state, Staging& staging)
+                 ModelState& state, Staging& staging, Workarounds workarounds)
     : task_(task),
       settings_(settings),
       group_(group),
@@ -72,7 +72,7 @@ Trainer::Trainer(const Task& task, const Settings& settings, const Device& devic
               SampleStream(task.training_data().size(), settings.seed, settings.shuffle),
               settings.loader_workers, device, ParameterType(settings.precision)),
       reducer_(state.replicas(), layout_, group, settings.fast_reduction),
-      statistics_(state.replicas(), layout_, device, turns_) {}
+      statistics_(state.replicas(), layout_, device, turns_, workarounds.single_rows) {}
 
 StepResult Trainer::Step(Votes votes) {
   while (true) {

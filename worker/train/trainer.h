@@ -35,11 +35,17 @@ struct StepResult {
   std::vector<std::string> nondeterministic;
 };
 
+// Ways round a step that has failed. They change no bits, but have a price, so they start out off.
+struct Workarounds {
+  // See SingleRows.
+  bool single_rows = false;
+};
+
 // Takes steps with one group of workers.
 class Trainer {
  public:
   Trainer(const Task& task, const Settings& settings, const Device& device, Group& group,
-          ModelState& state, Staging& staging);
+          ModelState& state, Staging& staging, Workarounds workarounds = {});
 
   // Every worker of the group must call it. If it throws, the state is as it was, unless
   // updating().
