@@ -2,7 +2,6 @@
 channels: [conda-forge]
 dependencies:
   # Build
-  - cxx-compiler=2.0
   - cmake=4
   - ninja=1
   - ccache=4
@@ -27,9 +26,10 @@ dependencies:
   - protobuf=6.33.5
   - safetensors=0.7
   - packaging
-  - torchvision=0.25
   # Linters
   - clang-tools=22
+  # For its built-in headers, which clang-tidy needs.
+  - clang-22
   - buf=1.66
   - shellcheck=0.11
   - ruff=0.16

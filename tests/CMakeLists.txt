@@ -31,18 +31,26 @@ ballast_test(worker_test LABEL unit
   DEPS ballast_worker
   HEADERS_OF ballast_torch_headers)
 
-ballast_library(ballast_probe
-  SOURCES support/probe_task.cc
-  DEPS ballast_train
+add_subdirectory(gpu)
+
+add_library(fake_nvml MODULE)
+ballast_configure(fake_nvml SOURCES support/fake_nvml.cc)
+set_target_properties(fake_nvml PROPERTIES
+  OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/fake_nvml)
+
+ballast_library(ballast_sim
+  SOURCES support/sim_device.cc support/sim_memory.cc
+  DEPS ballast_device
   HEADERS_OF ballast_torch_headers)
 add_executable(probe-worker)
-ballast_configure(probe-worker SOURCES support/probe_main.cc DEPS ballast_probe ballast_worker
+ballast_configure(probe-worker SOURCES support/probe_main.cc DEPS ballast_probe ballast_sim ballast_worker
   HEADERS_OF ballast_torch_headers)
 
+set(BALLAST_TEST_PYTHON python CACHE STRING "The Python with pytest, PyTorch and torchvision")
 file(GLOB suites CONFIGURE_DEPENDS e2e/test_*.py)
 foreach(suite IN LISTS suites)
   cmake_path(GET suite STEM name)
   string(REPLACE test_ e2e_ name ${name})
-  add_test(NAME ${name} COMMAND python -m pytest -q ${suite} WORKING_DIRECTORY ${BALLAST_ROOT})
+  add_test(NAME ${name} COMMAND ${BALLAST_TEST_PYTHON} -m pytest -q ${suite} WORKING_DIRECTORY ${BALLAST_ROOT})
   set_tests_properties(${name} PROPERTIES LABELS e2e TIMEOUT 1200)
 endforeach()

@@ -38,7 +38,8 @@ ensure_environment() {
     [[ -d $prefix/conda-meta ]] && verb=install
     mapfile -t wanted < <(packages)
     say "installing the $flavor environment in $prefix"
-    "$installer" "$verb" --yes --quiet --prefix "$prefix" \
+    # The override lets the CUDA packages install on a machine without a driver.
+    CONDA_OVERRIDE_CUDA=12.9 "$installer" "$verb" --yes --quiet --prefix "$prefix" \
       --override-channels --channel conda-forge "${wanted[@]}" >&2
     packages >"$prefix/.packages"
   ) 9>"$cache/env-$flavor.lock"

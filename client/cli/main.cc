@@ -134,7 +134,8 @@ class Grammar {
 
   void DeclareCluster() {
     Add(&app_, "up", Up, "Start a local cluster under $BALLAST_HOME", "up --cpu-slots 4")
-        ->add_option("--cpu-slots", arguments_.cpu_slots, "CPU workers (default: one per core)")
+        ->add_option("--cpu-slots", arguments_.cpu_slots,
+                     "CPU workers (default: one per core, or none with GPUs)")
         ->check(CLI::Range(0, 4096));
     Add(&app_, "down", Down, "Stop the local cluster; running jobs save first", "down");
     Add(&app_, "nodes", Nodes, "List the nodes, their slots and the jobs on them", "nodes");

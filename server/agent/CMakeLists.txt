@@ -1,6 +1,6 @@
 ballast_library(ballast_agent
-  SOURCES agent.cc guarded_process.cc inventory.cc log_tail.cc roster.cc
-  DEPS ballast_common
+  SOURCES agent.cc guarded_process.cc inventory.cc log_tail.cc nvml.cc roster.cc
+  DEPS ballast_common ${CMAKE_DL_LIBS}
   HEADERS_OF ballast_rpc_headers)
 
 ballast_program(ballast-agent SOURCES main.cc DEPS ballast_agent CLI11::CLI11)

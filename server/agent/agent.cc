@@ -134,7 +134,7 @@ void Agent::Start(const v1::Assignment& assignment) {
         roster_.Update(key, news);
         has_news_ = true;
       });
-  children_.emplace(key, Child{std::move(process), std::move(log)});
+  children_.emplace(key, Child{std::move(process), std::move(log), assignment.slot()});
 }
 
 void Agent::ReportUntilStopped() {
@@ -162,6 +162,14 @@ absl::Status Agent::Report() {
     for (v1::Process& process : roster_.Processes()) *report.add_processes() = std::move(process);
   }
   inventory_->Describe(*report.mutable_node());
+  std::map<int, std::vector<std::string>> gpus = inventory_->GpusByProcessGroup();
+  for (v1::Process& process : *report.mutable_processes()) {
+    const absl::MutexLock lock(mutex_);
+    const auto child = children_.find(KeyOf(process.key()));
+    for (const std::string& gpu : gpus[process.pid()]) {
+      if (child != children_.end() && gpu != child->second.slot) process.add_stray_gpus(gpu);
+    }
+  }
   RETURN_IF_ERROR(SendLogs(report));
   return connection_.Call(*stub_, &Stub::ReportNode, report).status();
 }

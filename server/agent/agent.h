@@ -39,6 +39,7 @@ class Agent {
   struct Child {
     std::unique_ptr<GuardedProcess> process;
     LogTail log;
+    std::string slot;
   };
 
   void PollUntilStopped();

@@ -1,20 +1,88 @@
 #include "server/agent/inventory.h"
 
-#include <absl/strings/str_cat.h>
+#include <absl/log/log.h>
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
+#include <unistd.h>
 
+#include <array>
 #include <thread>
 
+#include "common/proto.h"
+#include "common/status.h"
 #include "common/worker_env.h"
 
 namespace ballast {
+namespace {
 
-absl::StatusOr<std::unique_ptr<Inventory>> Inventory::Discover(std::optional<int> cpu_slots) {
-  auto inventory = std::make_unique<Inventory>();
-  inventory->cpu_slots_ = cpu_slots.value_or(std::thread::hardware_concurrency());
-  return inventory;
+constexpr char kVisibleDevices[] = "CUDA_VISIBLE_DEVICES";
+constexpr char kModelLabel[] = "gpu_model";
+// These report a fault of the program, not of the GPU. NVIDIA's device plugin ignores the same
+// ones.
+constexpr std::array<uint64_t, 6> kHarmlessXids = {13, 31, 43, 45, 68, 109};
+
+// An entry is an index as nvidia-smi shows it, or the start of a UUID.
+absl::StatusOr<std::vector<Nvml::Gpu>> Visible(const std::vector<Nvml::Gpu>& all,
+                                               const char* list) {
+  if (list == nullptr) return all;
+  std::vector<Nvml::Gpu> visible;
+  for (std::string_view entry : absl::StrSplit(list, ',', absl::SkipWhitespace())) {
+    entry = absl::StripAsciiWhitespace(entry);
+    if (entry == "-1" || entry == "NoDevFiles") break;  // The customary ways to say "no more".
+    const auto matches = [&](const Nvml::Gpu& gpu) {
+      return entry == absl::StrCat(gpu.index) || gpu.uuid.starts_with(entry);
+    };
+    if (std::ranges::count_if(all, matches) != 1 || std::ranges::any_of(visible, matches)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(kVisibleDevices, ": \"", entry,
+                       "\" does not name one further usable GPU. See nvidia-smi -L"));
+    }
+    visible.push_back(*std::ranges::find_if(all, matches));
+  }
+  return visible;
 }
 
-void Inventory::Describe(v1::Node& node) const {
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Inventory>> Inventory::Discover(std::optional<int> cpu_slots) {
+  auto self = std::make_unique<Inventory>();
+  const char* list = std::getenv(kVisibleDevices);
+  if (list == nullptr || *list != '\0') {
+    absl::StatusOr<std::unique_ptr<Nvml>> nvml = Nvml::Open();
+    // A broken driver must not turn a GPU node into a CPU node without a word.
+    if (!absl::IsNotFound(nvml.status())) {
+      ASSIGN_OR_RETURN(self->nvml_, std::move(nvml));
+      ASSIGN_OR_RETURN(self->gpus_, Visible(self->nvml_->gpus(), list));
+    }
+  }
+  self->cpu_slots_ =
+      cpu_slots.value_or(self->gpus_.empty() ? std::thread::hardware_concurrency() : 0);
+  return self;
+}
+
+void Inventory::Describe(v1::Node& node) {
+  std::map<Nvml::Handle, std::string> faults;
+  while (const std::optional<Nvml::Xid> xid = nvml_ ? nvml_->NextXid() : std::nullopt) {
+    if (!Contains(kHarmlessXids, xid->code))
+      faults.emplace(xid->handle, absl::StrCat("Xid ", xid->code));
+  }
+  for (const Nvml::Gpu& gpu : gpus_) {
+    v1::Slot& slot = *node.add_slots();
+    slot.set_id(gpu.uuid);
+    slot.set_device(v1::DEVICE_GPU);
+    slot.set_model(gpu.model);
+    node.mutable_labels()->emplace(kModelLabel, gpu.model);
+    const absl::StatusOr<Nvml::Memory> memory = nvml_->MemoryOf(gpu.handle);
+    if (absl::IsDataLoss(memory.status())) faults.emplace(gpu.handle, "the GPU is lost");
+    slot.set_memory_total_bytes(static_cast<int64_t>(memory.value_or(Nvml::Memory()).total));
+    slot.set_memory_used_bytes(static_cast<int64_t>(memory.value_or(Nvml::Memory()).used));
+
+    const absl::MutexLock lock(mutex_);
+    if (faults_.insert(faults.extract(gpu.handle)).inserted) {
+      LOG(ERROR) << "withdrawing " << gpu.uuid << ": " << faults_[gpu.handle];
+    }
+    if (faults_.contains(gpu.handle)) slot.set_fault(faults_[gpu.handle]);
+  }
   for (int i = 0; i < cpu_slots_; ++i) {
     v1::Slot& slot = *node.add_slots();
     slot.set_id(absl::StrCat("cpu", i));
@@ -22,8 +90,29 @@ void Inventory::Describe(v1::Node& node) const {
   }
 }
 
+std::map<int, std::vector<std::string>> Inventory::GpusByProcessGroup() const {
+  std::map<int, std::vector<std::string>> used;
+  for (const Nvml::Gpu& gpu : gpus_) {
+    for (const int pid : nvml_->ProcessesOn(gpu.handle)) {
+      // In a container NVML may give the host's pids, or 0. Those are of no group here.
+      if (const int group = pid > 0 ? getpgid(pid) : -1; group > 0) used[group].push_back(gpu.uuid);
+    }
+  }
+  return used;
+}
+
 Environment Inventory::EnvironmentFor(const std::string& slot) const {
-  return {{kSlotVariable, slot}, {kDeviceVariable, "cpu"}, {"CUDA_VISIBLE_DEVICES", ""}};
+  if (std::ranges::count(gpus_, slot, &Nvml::Gpu::uuid) == 0) {
+    return {{kSlotVariable, slot}, {kDeviceVariable, "cpu"}, {kVisibleDevices, ""}};
+  }
+  // Its own GPU is first, so that whatever says cuda:0 lands there. The others follow, because NCCL
+  // checks peer access through them, and the list cannot change when its peers do.
+  std::string visible = slot;
+  const absl::MutexLock lock(mutex_);
+  for (const Nvml::Gpu& gpu : gpus_) {
+    if (gpu.uuid != slot && !faults_.contains(gpu.handle)) absl::StrAppend(&visible, ",", gpu.uuid);
+  }
+  return {{kSlotVariable, slot}, {kDeviceVariable, "gpu"}, {kVisibleDevices, visible}};
 }
 
 }  // namespace ballast

@@ -1,31 +1,44 @@
 #pragma once
 
 #include <absl/status/statusor.h>
+#include <absl/synchronization/mutex.h>
 
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "ballast/v1/node.pb.h"
 #include "common/spawn.h"
+#include "server/agent/nvml.h"
 
 namespace ballast {
 
-// The slots of this machine. Thread-safe.
+// The slots of this machine: its GPUs, as far as this process's CUDA_VISIBLE_DEVICES allows, and
+// CPU slots. Thread-safe.
 class Inventory {
  public:
-  // Without a count, there is one CPU slot per core.
+  // Without a count, a machine with no GPU gets one CPU slot per core.
   static absl::StatusOr<std::unique_ptr<Inventory>> Discover(std::optional<int> cpu_slots);
 
-  // Adds the slots, as they are now, to `node`.
-  void Describe(v1::Node& node) const;
+  // Adds the slots, as they are now, and the GPU model's label. A GPU that has been lost or has
+  // shown a fatal Xid stays withdrawn for the agent's life.
+  void Describe(v1::Node& node);
+
+  // By process group, the GPUs on which its processes hold memory.
+  std::map<int, std::vector<std::string>> GpusByProcessGroup() const;
 
   // What a worker must have in its environment to run on the slot.
   Environment EnvironmentFor(const std::string& slot) const;
 
  private:
   int cpu_slots_ = 0;
+  std::unique_ptr<Nvml> nvml_;
+  std::vector<Nvml::Gpu> gpus_;
+
+  mutable absl::Mutex mutex_;
+  std::map<Nvml::Handle, std::string> faults_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ballast

@@ -75,7 +75,8 @@ int main(int argc, char** argv) {
   app.add_option("--name", flags.name, "The node's name");
   app.add_option("--address", flags.address, "Where other nodes' workers reach this one's");
   app.add_option("--label", flags.labels, "NAME=VALUE, for jobs' node_selector");
-  app.add_option("--cpu-slots", flags.cpu_slots, "CPU workers (default: one per core)")
+  app.add_option("--cpu-slots", flags.cpu_slots,
+                 "CPU workers (default: one per core, or none with GPUs)")
       ->check(CLI::Range(0, 4096));
   app.add_option("--grace", flags.grace, "Seconds that workers get to leave after SIGTERM")
       ->check(CLI::NonNegativeNumber);

@@ -60,7 +60,7 @@ def test_verify_diff_and_export_need_no_server(cluster, new_cluster, tmp_path):
     damage(first)
     out = tmp_path / "out.safetensors"
     for words in (["verify", first], ["diff", first, first], ["export", first, out]):
-        if words[0] == "export":
+        if words[0] == "export":  # It reads the model's bytes only, which the flip has missed.
             (first / "part-00000.safetensors").write_bytes(b"")
         message = offline.cli("checkpoint", *words, status=1).stderr
         assert "is damaged" in message

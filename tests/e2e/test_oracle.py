@@ -106,4 +106,4 @@ def test_an_exported_model_loads_strictly_and_scores_what_the_job_reported(
         model.load_state_dict(load_file(out), strict=True)
         right = (model(pixels.unsqueeze(1) / 255).argmax(1) == labels).sum().item()
         assert right / len(labels) == job["metrics"][metric]
-        assert right / len(labels) > 0.2
+        assert 0.5 < right / len(labels) < 1

@@ -155,16 +155,12 @@ def test_a_run_of_bad_steps_fails_the_job_and_saves_nothing_bad(cluster):
 
 
 def test_weights_that_overflow_never_push_out_a_good_checkpoint(cluster):
-    job = cluster.train(probe(steps=2, checkpoint={"keep": 1}))
-    sets = (
-        "training.steps=3",
-        "training.optimizer.lr=1e15",
-        "training.optimizer.weight_decay=1e15",
-    )
-    words = [word for setting in (*sets, "training.steps=4") for word in ("--set", setting)]
-    cluster.cli("resume", job["id"], *words)
+    job = cluster.train(probe("no-batch-norm", steps=2, checkpoint={"keep": 1}))
+    # This bias feeds a tanh, so the loss stays finite while it overflows.
+    groups = "training.optimizer.groups=[{match: fc0.bias, lr: 1e15, weight_decay: 1e15}]"
+    cluster.cli("resume", job["id"], "--set", "training.steps=4", "--set", groups)
     failed = cluster.json("wait", job["id"], status=1)
-    assert "is not finite" in failed["message"]
+    assert "fc0.bias is not finite" in failed["message"]
     assert digest(failed) == digest(job)
 
 
@@ -177,3 +173,8 @@ def test_fast_reduction_trains_and_ends_the_promise(cluster):
     exact, fast = (cluster.train(probe(workers=3, reduction=kind)) for kind in ("exact", "fast"))
     assert fast["metrics"]["loss"] == pytest.approx(exact["metrics"]["loss"], abs=1e-4)
     assert "reduction: fast" in fast["same_bits_ended_by"][0]
+
+
+def test_an_operator_without_a_deterministic_kernel_is_named(cluster):
+    job = cluster.train(probe("misuse=nondeterministic", workers=2))
+    assert job["same_bits_ended_by"] == ["the operator put_ has no deterministic kernel"]

@@ -59,6 +59,7 @@ class Cluster:
         self.home = self.folder / "home"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("BALLAST_")}
         self.env |= {"BALLAST_HOME": str(self.home), "CUDA_VISIBLE_DEVICES": ""} | environment
+        self.agents = []
         self.names = (f"job{i}" for i in itertools.count())
 
     def popen(self, *words, **options):
@@ -81,6 +82,21 @@ class Cluster:
     def up(self, cpu_slots):
         self.info = self.json("up", "--cpu-slots", cpu_slots)
         return self
+
+    def add_node(self, name, *flags, **environment):
+        """Starts another agent, and returns its process once its node is ready."""
+        words = ["--server", self.info["address"], "--token-file", self.info["token_file"]]
+        words += ["--state", self.folder / name, "--name", name, *map(str, flags)]
+        with open(self.folder / f"{name}.log", "a") as log:
+            agent = subprocess.Popen(
+                ["ballast-agent", *words], env=self.env | environment, stderr=log
+            )
+        self.agents.append(agent)
+        until(lambda: self.nodes().get(name, {}).get("agent_pid") == agent.pid, f"node {name}")
+        return agent
+
+    def nodes(self):
+        return {node["name"]: node for node in self.json("nodes")["nodes"]}
 
     def write(self, spec):
         path = self.folder / f"{next(self.names)}.json"
@@ -150,6 +166,9 @@ class Cluster:
             for job in self.json("list")["jobs"]:
                 if job["state"] in ACTIVE:
                     self.cli("cancel", job["id"])
+        for agent in self.agents:
+            agent.kill()
+            agent.wait()
         self.cli("down")
 
 

@@ -10,8 +10,9 @@ def make(count, seed):
     random = np.random.default_rng(seed)
     labels = (np.arange(count) % 10).astype(np.uint8)
     random.shuffle(labels)
-    patterns = np.random.default_rng(0).integers(0, 56, (10, 28, 28))
-    return (patterns[labels] + random.integers(0, 200, (count, 28, 28))).astype(np.uint8), labels
+    patterns = np.random.default_rng(0).integers(0, 2, (10, 7, 7)).repeat(4, 1).repeat(4, 2) * 127
+    shown = np.where(random.random(count) < 0.8, labels, random.integers(0, 10, count))
+    return (patterns[shown] + random.integers(0, 128, (count, 28, 28))).astype(np.uint8), labels
 
 
 def encode(array):

@@ -3,13 +3,20 @@
 //   own-training    supplies the training fields itself
 //   children=FILE   starts a child, and a grandchild in a session of its own, and appends their
 //   pids
+//   load-on-0=BYTES holds that much on device 0, as loading tensors to their recorded device would
+//
+// Given a GPU, $SIM_LEDGER and $SIM_CAPACITY, it runs on the simulated device of that number.
 
+#include <ATen/ATen.h>
 #include <absl/strings/str_split.h>
 #include <unistd.h>
 
 #include <fstream>
 
+#include "common/text.h"
+#include "common/worker_env.h"
 #include "tests/support/probe_task.h"
+#include "tests/support/sim_device.h"
 #include "worker/run/main.h"
 
 namespace {
@@ -19,6 +26,15 @@ void StartChildren(const std::string& pid_file) {
   if (fork() == 0) setsid();
   std::ofstream(pid_file, std::ios::app) << std::to_string(getpid()) + "\n";
   while (true) pause();
+}
+
+std::unique_ptr<ballast::Device> OpenFirstVisible() {
+  const std::string visible = ballast::GetEnv("CUDA_VISIBLE_DEVICES");
+  return ballast::OpenSimulatedGpu(
+      {.index = std::stoi(visible.substr(std::strlen("GPU-fake-"))),
+       .capacity = std::stoll(ballast::GetEnv("SIM_CAPACITY")),
+       .ledger = ballast::GetEnv("SIM_LEDGER"),
+       .account = std::stoi(ballast::GetEnv(ballast::kWorkerVariable))});
 }
 
 }  // namespace
@@ -34,5 +50,18 @@ int main(int argc, char** argv) {
     options.training.set_steps(5);
     options.training.mutable_optimizer()->set_kind(ballast::v1::OPTIMIZER_KIND_ADAM);
   }
-  ballast::RunWorker([&] { return ballast::MakeProbeTask(probe); }, options);
+  if (ballast::GetEnv(ballast::kDeviceVariable) == "gpu" &&
+      !ballast::GetEnv("SIM_LEDGER").empty()) {
+    options.open_device = OpenFirstVisible;
+  }
+  at::Tensor misplaced;
+  ballast::RunWorker(
+      [&] {
+        if (probe.contains("load-on-0")) {
+          const at::TensorOptions recorded(at::Device(at::kPrivateUse1, 0));
+          misplaced = at::empty({std::stoll(probe["load-on-0"])}, recorded.dtype(at::kByte));
+        }
+        return ballast::MakeProbeTask(probe);
+      },
+      options);
 }

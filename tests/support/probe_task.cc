@@ -101,7 +101,7 @@ class ProbeData final : public Dataset {
 
 class ProbeModel final : public nn::Module {
  public:
-  explicit ProbeModel(const Options& options) : options_(options) {
+  ProbeModel(const Options& options, const at::TensorOptions& placement) : options_(options) {
     const int64_t width = options.Number("width", 8);
     for (int64_t i = 0; i < options.Number("depth", 2); ++i) {
       layers_.push_back(
@@ -110,6 +110,8 @@ class ProbeModel final : public nn::Module {
       norms_.push_back(register_module(std::format("bn{}", i), nn::BatchNorm1d(width)));
     }
     out_ = register_module("out", nn::Linear(width, kClasses));
+    if (options.contains("priors")) priors_ = at::arange(kClasses).to(placement);
+    if (options.Text("misuse") == "stray-layer") stray_ = nn::Linear(width, width);
     if (options.contains("tied")) register_parameter("tied", out_->weight);
     if (options.contains("counter")) counter_ = register_buffer("counter", at::zeros({1}));
     if (options.contains("detections")) head_ = register_module("head", nn::BatchNorm1d(width));
@@ -130,6 +132,7 @@ class ProbeModel final : public nn::Module {
       }
       x = (norms_.empty() ? x : norms_[i](x)).tanh();
     }
+    if (!stray_.is_empty()) x = stray_(x);
     if (options_.contains("twice")) x = layers_.back()(x).tanh();
     if (options_.contains("instance-norm")) {
       x = at::instance_norm(x.view({x.size(0), 2, -1}), {}, {}, {}, {}, true, 0.1, 1e-5, false)
@@ -141,6 +144,7 @@ class ProbeModel final : public nn::Module {
     }
     at::Tensor logits =
         out_(at::dropout(x, std::stod(options_.Text("dropout", "0")), is_training()));
+    if (priors_.defined()) logits = logits + priors_;
     if (rare_.defined() && (place == 0).any().item<bool>()) {
       logits = logits + (place == 0).unsqueeze(1) * rare_;
     }
@@ -161,6 +165,8 @@ class ProbeModel final : public nn::Module {
       at::embedding_renorm_(layers_[0]->weight, at::arange(2), 0.01, 2);
     } else if (misuse == "data-write") {
       out_->bias.data().mul_(0.5);
+    } else if (misuse == "nondeterministic") {
+      at::zeros({2}).put_(at::tensor({int64_t{0}, int64_t{0}}), at::ones({2}));
     } else if (misuse == "double-backward") {
       torch::autograd::grad({losses.sum()}, {layers_[0]->weight}, {}, true, /*create_graph=*/true);
     }
@@ -171,6 +177,8 @@ class ProbeModel final : public nn::Module {
   std::vector<nn::BatchNorm1d> norms_;
   nn::Linear out_{nullptr};
   nn::BatchNorm1d head_{nullptr};
+  nn::Linear stray_{nullptr};
+  at::Tensor priors_;
   at::Tensor counter_;
   at::Tensor rare_;
 };
@@ -183,8 +191,8 @@ class ProbeTask final : public Task {
         training_(options_, options_.Number("samples", 100), 0),
         evaluation_(options_, options_.Number("eval", 10), 1'000'000) {}
 
-  std::shared_ptr<nn::Module> MakeModel(const at::TensorOptions& /*options*/) const override {
-    return std::make_shared<ProbeModel>(options_);
+  std::shared_ptr<nn::Module> MakeModel(const at::TensorOptions& options) const override {
+    return std::make_shared<ProbeModel>(options_, options);
   }
 
   const Dataset& training_data() const override { return training_; }

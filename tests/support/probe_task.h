@@ -23,8 +23,10 @@ namespace ballast {
 //   skip-empty          skips that head on a replica that has none of them
 //   unused              adds a parameter that no sample uses, and one for sample 0 of every 8
 //   tokens              weighs samples by 1, 3, 50, 200, 0, 0, 7, 2 in turn
+//   priors              adds a plain tensor attribute, as a detector's priors are
 //   poison=A:B          makes the inputs of samples A to B - 1 infinite
-//   misuse=WHAT         max-norm, data-write, double-backward or global-generator
+//   misuse=WHAT         max-norm, data-write, double-backward, global-generator, stray-layer or
+//                       nondeterministic
 //   trace=FILE          appends each training batch's sample ids and one random number to FILE
 //   faults=FOLDER       see Faults in probe_task.cc
 using ProbeOptions = std::map<std::string, std::string>;

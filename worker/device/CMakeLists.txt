@@ -15,3 +15,10 @@ foreach(header algorithm common/error context rendezvous/store transport/device)
   file(CONFIGURE OUTPUT include/gloo/${header}.h CONTENT "")
 endforeach()
 target_include_directories(ballast_device SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
+
+# The only sources that need CUDA's headers.
+if(TARGET torch_cuda)
+  ballast_library(ballast_gpu SOURCES cuda.cc nccl.cc DEPS ballast_device)
+else()
+  ballast_library(ballast_gpu SOURCES no_cuda.cc DEPS ballast_device HEADERS_OF ballast_torch_headers)
+endif()

@@ -41,4 +41,8 @@ class Device {
 
 std::unique_ptr<Device> OpenCpu();
 
+// The first GPU in CUDA_VISIBLE_DEVICES. Throws PermanentError if there is none, or no CUDA in this
+// build.
+std::unique_ptr<Device> OpenGpu();
+
 }  // namespace ballast

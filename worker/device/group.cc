@@ -22,38 +22,43 @@ void Group::Guard(const std::function<void()>& action) const {
   }
 }
 
-Group::Pending Group::Issue(const std::function<Work()>& collective) {
+Group::Pending Group::Issue(std::vector<at::Tensor> tensors,
+                            const std::function<Work()>& collective) {
   Work work;
   Guard([&] { work = Launch(collective); });
-  return [this, work] { Guard([&] { Await(work); }); };
+  // The tensors are in use until the collective has been awaited.
+  return [this, work, tensors = std::move(tensors)] { Guard([&] { Await(work); }); };
 }
 
 Group::Pending Group::AllGather(const at::Tensor& out, const at::Tensor& in) {
   at::Tensor wire_out = Wire(out);
   at::Tensor wire_in = Wire(in);
-  return Issue([&] { return backend_->_allgather_base(wire_out, wire_in); });
+  return Issue({out, in}, [&] { return backend_->_allgather_base(wire_out, wire_in); });
 }
 
 Group::Pending Group::AllToAll(const at::Tensor& out, const at::Tensor& in,
                                std::vector<int64_t> out_splits, std::vector<int64_t> in_splits) {
   at::Tensor wire_out = Wire(out);
   at::Tensor wire_in = Wire(in);
-  return Issue([&] { return backend_->alltoall_base(wire_out, wire_in, out_splits, in_splits); });
+  return Issue({out, in},
+               [&] { return backend_->alltoall_base(wire_out, wire_in, out_splits, in_splits); });
 }
 
 Group::Pending Group::AllReduce(const at::Tensor& tensor) {
   std::vector<at::Tensor> tensors = {Wire(tensor)};
-  return Issue([&] { return backend_->allreduce(tensors); });
+  return Issue({tensor}, [&] { return backend_->allreduce(tensors); });
 }
 
 Group::Pending Group::Broadcast(const at::Tensor& tensor, int root) {
   std::vector<at::Tensor> tensors = {Wire(tensor)};
-  return Issue([&] { return backend_->broadcast(tensors, {.rootRank = root}); });
+  return Issue({tensor}, [&] { return backend_->broadcast(tensors, {.rootRank = root}); });
 }
 
 at::Tensor Group::ToHost(const at::Tensor& tensor) {
   Guard([this] { Drain(); });
-  return tensor.cpu();
+  at::Tensor copy = tensor.cpu();
+  alarm().ThrowIfRaised();
+  return copy;
 }
 
 std::vector<std::string> Group::GatherBytes(const std::string& bytes) {

@@ -71,7 +71,7 @@ class Group {
   c10::intrusive_ptr<c10d::Backend>& backend() { return backend_; }
 
  private:
-  Pending Issue(const std::function<Work()>& collective);
+  Pending Issue(std::vector<at::Tensor> tensors, const std::function<Work()>& collective);
   void Guard(const std::function<void()>& action) const;
 
   GroupOptions options_;

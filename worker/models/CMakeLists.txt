@@ -1,9 +1,11 @@
 find_package(ZLIB REQUIRED)
+find_package(PNG REQUIRED)
+find_package(libjpeg-turbo CONFIG REQUIRED)
 
 # The stock models are a user of the worker library like any other: they see only task.h and main.h.
 ballast_library(ballast_models
-  SOURCES classifier.cc idx.cc small_models.cc
-  DEPS torch ZLIB::ZLIB
+  SOURCES classifier.cc idx.cc image_file.cc image_folder.cc resnet.cc small_models.cc
+  DEPS torch ZLIB::ZLIB PNG::PNG libjpeg-turbo::turbojpeg
   HEADERS_OF ballast_torch_headers)
 
 ballast_program(ballast-train SOURCES main.cc DEPS ballast_models ballast_worker CLI11::CLI11)

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "worker/models/idx.h"
+#include "worker/models/image_folder.h"
 #include "worker/models/networks.h"
 
 namespace ballast {
@@ -14,7 +15,7 @@ ImageData ReadData(const ClassifierOptions& options) {
   if (!std::filesystem::is_directory(folder, error)) {
     throw PermanentError("--data: there is no folder " + folder.string());
   }
-  return ReadIdx(folder);
+  return HasIdxFiles(folder) ? ReadIdx(folder) : ReadImageFolder(folder, options.image_size);
 }
 
 class Classifier final : public Task {
@@ -24,6 +25,7 @@ class Classifier final : public Task {
 
   std::shared_ptr<torch::nn::Module> MakeModel(
       const at::TensorOptions& /*options*/) const override {
+    if (options_.model == "resnet18") return MakeResNet18(data_.shape);
     return options_.model == "mlp" ? MakeMlp(data_.shape) : MakeCnn(data_.shape, options_.dropout);
   }
 

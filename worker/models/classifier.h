@@ -11,6 +11,7 @@ struct ClassifierOptions {
   std::string model;
   std::string data;
   double dropout = 0.25;
+  int image_size = 224;
 };
 
 // Image classification with a stock model: cross-entropy loss, and accuracy as a metric.

@@ -15,8 +15,13 @@ int main(int argc, char** argv) {
                "ballast-train");
   app.option_defaults()->always_capture_default();
   app.set_version_flag("--version", ballast::kVersion);
-  app.add_option("--model", options.model)->required()->check(CLI::IsMember({"mlp", "cnn"}));
-  app.add_option("--data", options.data, "A folder of IDX files")->required();
+  app.add_option("--model", options.model)
+      ->required()
+      ->check(CLI::IsMember({"mlp", "cnn", "resnet18"}));
+  app.add_option("--data", options.data, "A folder of IDX files, or of class folders of images")
+      ->required();
+  app.add_option("--image-size", options.image_size, "For class folders")
+      ->check(CLI::Range(4, 4096));
   app.add_option("--dropout", options.dropout, "For cnn")->check(CLI::Range(0.0, 1.0));
   try {
     app.parse(argc, argv);

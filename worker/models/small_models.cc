@@ -43,10 +43,9 @@ class Cnn final : public Network {
   }
 
  private:
-  // With its weight channels-last, so are its outputs, on which the CPU's kernels are much faster.
   static nn::Conv2d Convolution(int64_t in, int64_t out) {
     nn::Conv2d layer(nn::Conv2dOptions(in, out, 3).padding(1));
-    layer->weight.set_data(layer->weight.detach().clone(at::MemoryFormat::ChannelsLast));
+    MakeChannelsLast(layer->weight);
     return layer;
   }
 

@@ -92,7 +92,11 @@ void RunWorker(const std::function<std::unique_ptr<Task>()>& make_task,
   std::unique_ptr<Task> task;
   std::optional<Session> session;
   ExitAfter([&] {
-    device = options.open_device ? options.open_device() : OpenCpu();
+    if (options.open_device) {
+      device = options.open_device();
+    } else {
+      device = GetEnv(kDeviceVariable) == "gpu" ? OpenGpu() : OpenCpu();
+    }
     link.emplace(LinkOptions(*device));
     v1::JoinRequest request;
     *request.mutable_training() = options.training;

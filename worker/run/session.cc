@@ -62,12 +62,15 @@ void Session::ServeGeneration() {
   link_.Doing("waiting for a generation", absl::InfiniteDuration());
   membership_ = link_.EnterNextGeneration();
   settings_ = ToSettings(membership_.generation.training());
+  if (membership_.size() > parking_since_size_) workarounds_.parking = false;
   try {
     Connect();
     AgreeOnState();
     Train();
   } catch (const GroupBroken& error) {
     ReportBroken(v1::BREAK_KIND_COLLECTIVE, error.what());
+  } catch (const c10::OutOfMemoryError& error) {
+    HandleOutOfMemory(MessageOf(error));
   } catch (const c10::Error& error) {
     if (!SingleRows::IsRefusal(error) || std::exchange(workarounds_.single_rows, true)) throw;
     ReportBroken(v1::BREAK_KIND_RETRY, MessageOf(error));
@@ -216,6 +219,21 @@ void Session::Record(const Metrics& values) {
   point.set_workers(membership_.size());
   CopyMetrics(values, *point.mutable_values());
   link_.Record(std::move(point), Standing());
+}
+
+void Session::HandleOutOfMemory(const std::string& cause) {
+  const int64_t step = state_.progress.step + 1;
+  if (!trainer_ || !trainer_->has_waiting_replicas() || std::exchange(workarounds_.parking, true)) {
+    ReportBroken(v1::BREAK_KIND_OUT_OF_MEMORY,
+                 std::format("step {} does not fit in memory ({})", step, cause.substr(0, 200)));
+    return;
+  }
+  parking_since_size_ = membership_.size();
+  link_.Notify(v1::EVENT_KIND_WARNING,
+               std::format("worker {} ran out of memory in step {}, and now parks its replicas' "
+                           "activations in host memory. That is slower, and gives the same bits",
+                           link_.worker(), step));
+  ReportBroken(v1::BREAK_KIND_RETRY, cause);
 }
 
 void Session::ReportBroken(v1::BreakKind kind, const std::string& cause) {

@@ -37,6 +37,7 @@ class Session {
   void Record(const Metrics& values);
   v1::Standing Standing() const;
   bool Finished() const;
+  void HandleOutOfMemory(const std::string& cause);
   void ReportBroken(v1::BreakKind kind, const std::string& cause);
   void Disband();
 
@@ -54,6 +55,8 @@ class Session {
   Holding holding_ = Holding::kInitialState;
   Checkpointer checkpointer_;
   Workarounds workarounds_;
+  // The size of the group in which it began to park. With more workers it tries without again.
+  int parking_since_size_ = 0;
 
   // Of the current generation.
   Membership membership_;

@@ -6,10 +6,12 @@
 #include <cmath>
 
 #include "worker/data/seeds.h"
+#include "worker/parallel/parking.h"
 #include "worker/train/buffer_broadcast.h"
 #include "worker/train/bytes.h"
 #include "worker/train/model_checks.h"
 #include "worker/train/pass_scope.h"
+#include "worker/train/stray_layers.h"
 
 namespace ballast {
 namespace {
@@ -63,6 +65,8 @@ Trainer::Trainer(const Task& task, const Settings& settings, const Device& devic
                  ModelState& state, Staging& staging, Workarounds workarounds)
     : task_(task),
       settings_(settings),
+      device_(device),
+      workarounds_(workarounds),
       group_(group),
       state_(state),
       staging_(staging),
@@ -127,14 +131,14 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Votes votes) {
   reducer_.Reset();
   for (const Replica& replica : state_.replicas().hosted())
     replica.LoadBuffers(state_.weights().buffers);
-  const ParameterWatch watch(state_.replicas(),
-                             std::exchange(first_step_, false) ? &staging_ : nullptr);
+  const ParameterWatch watch(state_.replicas(), first_step_ ? &staging_ : nullptr);
 
   Rounds rounds(group_, statistics_.round_capacity(), [this] { reducer_.BeforeRound(); });
   Tallies tallies(layout_.hosted().size());
   statistics_.Run(rounds, [&](int replica) { RunReplica(replica, tallies); });
   Summary mine{.votes = votes, .tallies = tallies.Read(group_)};
   watch.Check();
+  first_step_ = false;
   const std::chrono::duration<double> busy =
       Alarm::Clock::now() - group_.alarm().waits().total - start;
   mine.pace = busy.count() / static_cast<double>(layout_.hosted().size());
@@ -161,16 +165,25 @@ void Trainer::RunReplica(int replica, Tallies& tallies) {
 
   for (int pass = 0; pass < settings_.accumulation; ++pass) {
     const Share range = MicroBatch(state_.progress.position, replica, pass);
-    const Loss loss = [&] {
-      const Batch batch = loader_.Take(range);
-      const AutocastScope autocast(group_.device(), settings_.precision);
-      return task_.ComputeLoss(*model.module, batch);
-    }();
+    const Loss loss = Forward(model, range);
     tallies.Add(slot, loss, range.size());
     if (pass == settings_.accumulation - 1) reducer_.BeginLastPass(replica);
     if (loss.total.requires_grad()) (scale == 1 ? loss.total : loss.total * scale).backward();
   }
   reducer_.EndLastPass(replica);
+}
+
+Loss Trainer::Forward(const Replica& replica, Share range) {
+  std::optional<ParkingScope> parking;
+  if (workarounds_.parking) parking.emplace(device_, replica);
+  Loss loss;
+  const auto forward = [&] {
+    const Batch batch = loader_.Take(range);
+    const AutocastScope autocast(group_.device(), settings_.precision);
+    loss = task_.ComputeLoss(*replica.module, batch);
+  };
+  first_step_ ? RefuseStrayLayers(state_.replicas().parameters(), replica, forward) : forward();
+  return loss;
 }
 
 void Trainer::Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buffers,

@@ -39,6 +39,8 @@ struct StepResult {
 struct Workarounds {
   // See SingleRows.
   bool single_rows = false;
+  // See ParkingScope.
+  bool parking = false;
 };
 
 // Takes steps with one group of workers.
@@ -51,6 +53,11 @@ class Trainer {
   // updating().
   StepResult Step(Votes votes);
 
+  // Whether some of this worker's replicas hold their activations while others run.
+  bool has_waiting_replicas() const {
+    return layout_.group_size > 1 && layout_.hosted().size() > 1;
+  }
+
   // Whether a step has begun to change the state and not finished.
   bool updating() const { return updating_; }
 
@@ -62,11 +69,14 @@ class Trainer {
   void Prefetch();
   std::vector<Summary> RunReplicas(Votes votes);
   void RunReplica(int replica, Tallies& tallies);
+  Loss Forward(const Replica& replica, Share range);
   void Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buffers, const Tally& tally,
              StepResult& result);
 
   const Task& task_;
   const Settings settings_;
+  const Device& device_;
+  const Workarounds workarounds_;
   Group& group_;
   ModelState& state_;
   Staging& staging_;

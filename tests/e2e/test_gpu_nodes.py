@@ -1,0 +1,115 @@
+"""Discovery, placement and failing GPUs, against a stand-in NVML."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.cluster import digest, members, probe
+from support.gpus import Machine, on_gpus
+
+
+@pytest.fixture
+def empty(new_cluster):
+    return new_cluster().up(0)
+
+
+def slots(cluster, node):
+    return [slot["id"] for slot in cluster.nodes()[node]["slots"]]
+
+
+def test_gpus_are_found_by_uuid_with_their_memory(empty, tmp_path):
+    machine = Machine(tmp_path / "m", ["Model A"] * 4)
+    machine.write("3.mig")
+    del empty.env["CUDA_VISIBLE_DEVICES"], machine.env["CUDA_VISIBLE_DEVICES"]
+    empty.add_node("a", **machine.env)
+    assert slots(empty, "a") == ["GPU-fake-0", "GPU-fake-1", "GPU-fake-2"]
+    assert empty.nodes()["a"]["labels"] == {"gpu_model": "Model A"}
+    assert "2.0 GiB of 16.0 GiB" in empty.cli("nodes").stdout
+
+    empty.add_node("b", **machine.env, CUDA_VISIBLE_DEVICES="2, GPU-fake-0")
+    assert slots(empty, "b") == ["GPU-fake-2", "GPU-fake-0"]
+
+
+@pytest.mark.parametrize(("visible", "cause"), [("0,7", '"7"'), ("0", "version mismatch")])
+def test_an_agent_that_cannot_find_its_gpus_says_so(empty, tmp_path, visible, cause):
+    machine = Machine(tmp_path / "m", ["Model A"])
+    if cause == "version mismatch":
+        (machine.folder / "gpus").unlink()
+    words = ["--server", empty.info["address"], "--token-file", empty.info["token_file"]]
+    env = empty.env | machine.env | {"CUDA_VISIBLE_DEVICES": visible}
+    command = ["ballast-agent", *words, "--state", tmp_path / "state"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert cause in result.stderr
+
+
+def test_device_gpu_on_a_cluster_without_one_says_so(cluster):
+    job = cluster.submit(probe(spec={"device": "gpu"}))
+    cluster.await_job(job, lambda s: "no ready node has a GPU" in s["message"], "the reason")
+
+
+def test_a_workers_own_gpu_is_first_and_a_stray_context_is_reported(empty, tmp_path, faults):
+    machine = Machine(tmp_path / "m", ["Model A"] * 3)
+    empty.add_node("a", "--cpu-slots", 4, **machine.env)
+    spec = on_gpus(tmp_path / "l", faults.option, workers=3, steps=9999, spec={"device": "auto"})
+    job = empty.submit(spec)
+    workers = empty.await_training(job, 3)["workers"]
+    for worker in workers:
+        pairs = Path(f"/proc/{worker['pid']}/environ").read_text().split("\0")
+        visible = dict(p.split("=", 1) for p in pairs if p)["CUDA_VISIBLE_DEVICES"].split(",")
+        assert visible[0] == worker["slot"]
+        assert sorted(visible) == slots(empty, "a")[:3]
+        assert 0 < worker["memory_bytes"] <= worker["peak_memory_bytes"] < 1 << 20
+
+    # More than one call's worth, with each worker on its own GPU and worker 2 on GPU 0 as well.
+    for index, worker in enumerate(workers):
+        machine.write(f"{index}.pids", worker["pid"])
+    machine.write("0.pids", "0 " * 20 + f"{workers[0]['pid']} {workers[2]['pid']}")
+    assert empty.await_event(job, "not its own GPU").startswith(
+        "worker 2 on a holds memory on GPU-fake-0"
+    )
+    assert len([event for event in empty.events(job) if "not its own GPU" in event]) == 1
+
+
+def test_a_lost_gpu_or_a_fatal_xid_withdraws_the_slot_and_costs_no_restart(empty, tmp_path, faults):
+    machine = Machine(tmp_path / "m", ["Model A"] * 4)
+    empty.add_node("a", **machine.env)
+
+    def spec(*options):
+        fields = {"workers": {"min": 1, "max": 4}, "steps": 300, "spec": {"max_restarts": 0}}
+        return on_gpus(tmp_path / f"l{len(options)}", *options, **fields)
+
+    job = empty.submit(spec(faults.option))
+    empty.await_training(job, 4)
+    machine.write("xid", "3 31")  # The program's fault, not the GPU's.
+    machine.write("0.lost")
+    empty.await_training(job, 3)
+    assert not (machine.folder / "xid").exists()
+    machine.write("xid", "2 79")
+    left = members(empty.await_training(job, 2))
+    assert [worker["slot"] for worker in left] == ["GPU-fake-1", "GPU-fake-3"]
+    faults_shown = [slot["fault"] for slot in empty.nodes()["a"]["slots"]]
+    assert faults_shown == ["the GPU is lost", "", "Xid 79", ""]
+    faults.clear()
+    assert digest(empty.wait(job)) == digest(empty.train(spec()))
+
+
+def test_selectors_and_gpu_models(empty, tmp_path, faults):
+    empty.add_node("a", "--label", "rack=1", **Machine(tmp_path / "a", ["Model A"] * 2).env)
+    empty.add_node("b", "--label", "rack=2", **Machine(tmp_path / "b", ["Model B"] * 2).env)
+
+    def nodes_used(workers, **spec):
+        fields = {"workers": {"min": 1, "max": 4}, "steps": 9999, "spec": spec}
+        job = empty.submit(on_gpus(tmp_path / "l", faults.option, **fields))
+        used = {worker["node"] for worker in empty.await_training(job, workers)["workers"]}
+        empty.cli("pause", job)
+        return job, used
+
+    assert nodes_used(4, mix_gpu_models=True)[1] == {"a", "b"}
+    assert nodes_used(2, node_selector={"rack": "2"})[1] == {"b"}
+    assert nodes_used(2, node_selector={"gpu_model": "Model B"})[1] == {"b"}
+    job, used = nodes_used(2)
+    assert used == {"a"}
+    empty.cli("drain", "a")
+    empty.cli("resume", job)
+    empty.await_job(job, lambda s: "kind of slot (Model A)" in s["message"], "the reason")

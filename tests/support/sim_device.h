@@ -1,0 +1,25 @@
+// Eight simulated GPUs, as a PrivateUse1 back end, on which the real worker code runs. Kernels are
+// the CPU's. What is simulated is what goes wrong on real ones: each has a capacity that all
+// processes share, and an operator refuses tensors on different devices.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "worker/device/device.h"
+
+namespace ballast {
+
+struct SimOptions {
+  int index = 0;
+  int64_t capacity = 0;
+  // A file of int64 [32 processes][8 devices][current, peak], in which this process has the row
+  // `account`.
+  std::string ledger;
+  int account = 0;
+};
+
+// At most once in a process.
+std::unique_ptr<Device> OpenSimulatedGpu(const SimOptions& options);
+
+}  // namespace ballast

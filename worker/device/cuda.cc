@@ -1,0 +1,65 @@
+#include <ATen/ATen.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDAGeneratorImpl.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+
+#include <cstdlib>
+
+#include "worker/device/device.h"
+#include "worker/device/nccl.h"
+#include "worker/task.h"
+
+namespace ballast {
+namespace {
+
+// The agent puts a worker's own GPU first in CUDA_VISIBLE_DEVICES.
+constexpr c10::DeviceIndex kOwn = 0;
+
+class Gpu final : public Device {
+ public:
+  Gpu() {
+    // Starts CUDA and its allocator, so that a GPU that cannot be used fails here.
+    at::zeros({1}, id()).cpu();
+  }
+
+  at::Device id() const override { return {at::kCUDA, kOwn}; }
+
+  std::string Kind() const override { return at::cuda::getDeviceProperties(kOwn)->name; }
+
+  MemoryUse Memory() const override {
+    const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    const auto tensors = c10::cuda::CUDACachingAllocator::getDeviceStats(kOwn).allocated_bytes[all];
+    return {tensors.current, tensors.peak};
+  }
+
+  at::Tensor HostBuffer(int64_t bytes) const override {
+    return at::empty({bytes}, at::TensorOptions(at::kByte).pinned_memory(true));
+  }
+
+  std::optional<at::Generator> Generator() const override {
+    return at::cuda::detail::getDefaultCUDAGenerator(kOwn);
+  }
+
+  std::unique_ptr<Group> Connect(const GroupOptions& options) const override {
+    if (options.size == 1) return std::make_unique<Group>(options, id());
+    // NCCL allocates outside Torch's cache, which a step that ran out of memory has left full.
+    c10::cuda::CUDACachingAllocator::emptyCache();
+    return ConnectNccl(options, id());
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> OpenGpu() {
+  // Deterministic cuBLAS needs it, before CUDA starts.
+  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
+  PrepareNccl();
+  if (c10::cuda::device_count() == 0) {
+    throw PermanentError(
+        "there is no GPU that CUDA can use. Check nvidia-smi and the driver's version");
+  }
+  return std::make_unique<Gpu>();
+}
+
+}  // namespace ballast
