@@ -3,6 +3,7 @@ project(ballast VERSION 0.1.0 LANGUAGES CXX)
 
 option(BALLAST_WORKER "Build the worker, the only part that needs LibTorch" ON)
 option(BALLAST_TESTS "Build the tests" ON)
+set(BALLAST_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize")
 
 include(cmake/Targets.cmake)
 

@@ -22,6 +22,13 @@ function(ballast_configure target)
   target_link_libraries(${target} PUBLIC ${arg_DEPS})
   target_include_directories(${target} PUBLIC ${BALLAST_ROOT})
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Werror)
+  if(BALLAST_SANITIZE)
+    # The libraries are not instrumented, and their headers would change their types' layouts if they
+    # could tell that this code is.
+    target_compile_options(${target} PRIVATE -O1 -g1 -fsanitize=${BALLAST_SANITIZE}
+      -fno-sanitize-recover=undefined -U__SANITIZE_ADDRESS__ -U__SANITIZE_THREAD__)
+    target_link_options(${target} PRIVATE -fsanitize=${BALLAST_SANITIZE})
+  endif()
   if(arg_HEADERS_OF)
     target_precompile_headers(${target} REUSE_FROM ${arg_HEADERS_OF})
     # CMake builds programs with -fPIE, which a header precompiled with -fPIC does not match.

@@ -11,11 +11,17 @@ function(ballast_test target)
 endfunction()
 
 ballast_test(server_test LABEL unit
-  SOURCES server/allocation_test.cc server/core_test.cc server/guarded_process_test.cc
+  SOURCES server/allocation_test.cc server/core_test.cc server/faults_test.cc
+          server/guarded_process_test.cc
           server/sqlite_test.cc support/core_fixture.cc
   DEPS ballast_agent ballast_sqlite
   HEADERS_OF ballast_rpc_headers)
 add_dependencies(server_test ballast-guard)
+
+ballast_test(simulation LABEL sim
+  SOURCES sim/processes.cc sim/simulation_test.cc sim/world.cc
+  DEPS ballast_agent ballast_core
+  HEADERS_OF ballast_rpc_headers)
 
 ballast_test(client_test LABEL unit
   SOURCES checkpoint/checkpoint_test.cc client/job_file_test.cc common/text_test.cc
@@ -43,7 +49,8 @@ ballast_library(ballast_sim
   DEPS ballast_device
   HEADERS_OF ballast_torch_headers)
 add_executable(probe-worker)
-ballast_configure(probe-worker SOURCES support/probe_main.cc DEPS ballast_probe ballast_sim ballast_worker
+ballast_configure(probe-worker SOURCES support/faulty_machine.cc support/probe_main.cc
+  DEPS ballast_probe ballast_sim ballast_worker
   HEADERS_OF ballast_torch_headers)
 
 set(BALLAST_TEST_PYTHON python CACHE STRING "The Python with pytest, PyTorch and torchvision")

@@ -1,8 +1,9 @@
-"""Trains one job undisturbed and again through a pause and a resize, and compares the bits."""
+"""Trains one job undisturbed and again through a kill, a pause and a resize, and compares the bits."""
 
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -38,9 +39,13 @@ def train_twice() -> None:
     print("\n== On 1 worker, undisturbed")
     ballast("run", JOB.name, "--set", "name=steady", "--workers", "1")
 
-    print("\n== On 4 workers, paused, then resumed on 3")
+    print("\n== On 4 workers, one of them killed, then paused and resumed on 3")
     ballast("submit", JOB.name, "--set", "name=moved", "--workers", "4")
-    await_step("moved", 150)
+    victim = await_step("moved", 120)["workers"][0]["pid"]
+    print(f"$ kill -9 {victim}", flush=True)
+    os.kill(victim, signal.SIGKILL)
+    await_step("moved", 200)
+    ballast("events", "moved")
     ballast("status", "moved")
     ballast("pause", "moved")
     ballast("resume", "moved", "--workers", "3", "--follow")

@@ -73,8 +73,8 @@ def test_a_checkpoint_from_devices_0_to_3_resumes_on_5_alone_and_on_the_cpu(
 @pytest.mark.parametrize("device", ["gpu", "cpu"])
 def test_no_layer_is_left_on_another_device(gpus, tmp_path, device):
     job = gpus.fail(on_gpus(tmp_path / "l", "misuse=stray-layer", spec={"device": device}))
-    assert "aten::linear layer with a parameter of shape [8, 8]" in job["message"]
-    assert "after bn1.bias, is registered nowhere" in job["message"]
+    assert "the layer after bn1.bias (a parameter of shape [8, 8]" in job["message"]
+    assert "is registered nowhere" in job["message"]
 
 
 def test_the_simulated_devices_refuse_mixed_operands(gpus, tmp_path):

@@ -37,7 +37,7 @@ def on_gpus(ledger, *options, capacity=PLENTY, spec=None, **fields):
 
 def peaks(ledger):
     """By worker id, the most bytes that it ever had on each device that it touched."""
-    values = list(struct.iter_unpack("qq", ledger.read_bytes()))
+    values = list(struct.iter_unpack("qq", ledger.read_bytes()))[: 32 * 8]
     used = {}
     for position, (_, peak) in enumerate(values):
         if peak:

@@ -15,6 +15,7 @@
 
 #include "common/text.h"
 #include "common/worker_env.h"
+#include "tests/support/faulty_machine.h"
 #include "tests/support/probe_task.h"
 #include "tests/support/sim_device.h"
 #include "worker/run/main.h"
@@ -53,7 +54,10 @@ int main(int argc, char** argv) {
   if (ballast::GetEnv(ballast::kDeviceVariable) == "gpu" &&
       !ballast::GetEnv("SIM_LEDGER").empty()) {
     options.open_device = OpenFirstVisible;
+  } else if (probe.contains("faults")) {
+    options.open_device = ballast::OpenFaultyCpu;
   }
+  if (probe.contains("faults")) ballast::InjectMachineFaults(ballast::Faults(probe["faults"]));
   at::Tensor misplaced;
   ballast::RunWorker(
       [&] {

@@ -4,16 +4,11 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
-#include <unistd.h>
 
-#include <array>
-#include <csignal>
-#include <filesystem>
 #include <format>
 #include <fstream>
-#include <thread>
 
-#include "common/worker_env.h"
+#include "tests/support/faults.h"
 
 namespace ballast {
 namespace {
@@ -30,41 +25,6 @@ struct Options : ProbeOptions {
   int64_t Number(const std::string& name, int64_t fallback) const {
     return contains(name) ? std::stoll(at(name)) : fallback;
   }
-};
-
-// A test steers a running worker by creating files named POINT.ACTION, or POINT.ACTION.WORKER for
-// one worker. The points are forward, backward and eval. `slow`, `block` and `throw` act for as
-// long as the file exists. `kill`, `stop`, `term` and `hang` act once, and rename it to NAME.fired.
-class Faults {
- public:
-  explicit Faults(std::filesystem::path folder) : folder_(std::move(folder)) {}
-
-  void Reach(const std::string& point) const {
-    if (folder_.empty()) return;
-    if (Find(point + ".slow")) std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    while (Find(point + ".block")) std::this_thread::sleep_for(std::chrono::milliseconds(5));
-    if (Find(point + ".throw")) throw std::runtime_error("the probe was told to throw");
-    if (Fire(point + ".kill")) raise(SIGKILL);
-    if (Fire(point + ".stop")) raise(SIGSTOP);
-    if (Fire(point + ".term")) raise(SIGTERM);
-    if (Fire(point + ".hang")) std::this_thread::sleep_for(std::chrono::hours(1));
-  }
-
- private:
-  std::optional<std::string> Find(const std::string& name) const {
-    const char* worker = std::getenv(kWorkerVariable);
-    for (const std::string& each : {name, name + "." + (worker != nullptr ? worker : "")}) {
-      if (std::filesystem::exists(folder_ / each)) return folder_ / each;
-    }
-    return std::nullopt;
-  }
-
-  bool Fire(const std::string& name) const {
-    const std::optional<std::string> path = Find(name);
-    return path && rename(path->c_str(), (*path + ".fired").c_str()) == 0;
-  }
-
-  std::filesystem::path folder_;
 };
 
 // A batch is {features, labels, ids}.

@@ -28,7 +28,7 @@ namespace ballast {
 //   misuse=WHAT         max-norm, data-write, double-backward, global-generator, stray-layer or
 //                       nondeterministic
 //   trace=FILE          appends each training batch's sample ids and one random number to FILE
-//   faults=FOLDER       see Faults in probe_task.cc
+//   faults=FOLDER       see faults.h
 using ProbeOptions = std::map<std::string, std::string>;
 
 std::unique_ptr<Task> MakeProbeTask(const ProbeOptions& options);

@@ -13,8 +13,8 @@ namespace ballast {
 struct SimOptions {
   int index = 0;
   int64_t capacity = 0;
-  // A file of int64 [32 processes][8 devices][current, peak], in which this process has the row
-  // `account`.
+  // A file that begins with int64 [32 processes][8 devices][current, peak], in which this process
+  // has the row `account`.
   std::string ledger;
   int account = 0;
 };

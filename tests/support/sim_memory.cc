@@ -9,25 +9,31 @@
 
 #include <array>
 #include <atomic>
+#include <csignal>
 #include <cstring>
 
 namespace ballast {
 namespace {
 
 constexpr int kDevices = 8;
+constexpr int kAccounts = 32;
 
 struct Counter {
   std::atomic<int64_t> current;
   std::atomic<int64_t> peak;
 };
-using Ledger = std::array<std::array<Counter, kDevices>, 32>;
+
+struct Ledger {
+  std::array<std::array<Counter, kDevices>, kAccounts> counters;
+  std::array<int64_t, kAccounts> pids;
+};
 
 SimOptions settings;
 Ledger* ledger = nullptr;
 // As with CUDA, a thread that has not chosen a device is on device 0.
 thread_local c10::DeviceIndex current_device = 0;
 
-Counter& OwnCounter(int index) { return ledger->at(settings.account).at(index); }
+Counter& OwnCounter(int index) { return ledger->counters.at(settings.account).at(index); }
 
 struct Block {
   std::shared_ptr<c10::DataPtr> bytes;
@@ -40,7 +46,7 @@ class SimAllocator final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     const auto size = static_cast<int64_t>(bytes);
     int64_t used = size;
-    for (const auto& process : *ledger) used += process[current_device].current;
+    for (const auto& process : ledger->counters) used += process[current_device].current;
     TORCH_CHECK_WITH(OutOfMemoryError, used <= settings.capacity, "sim:", int{current_device},
                      " is out of memory");
     Counter& counter = OwnCounter(current_device);
@@ -93,6 +99,12 @@ void InstallSimMemory(const SimOptions& options) {
   ledger = static_cast<Ledger*>(
       mmap(nullptr, sizeof(Ledger), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   close(file);
+  ledger->pids.at(options.account) = getpid();
+  // A process that has ended holds no memory.
+  for (int account = 0; account < kAccounts; ++account) {
+    if (kill(static_cast<pid_t>(ledger->pids[account]), 0) == 0) continue;
+    for (Counter& counter : ledger->counters[account]) counter.current = 0;
+  }
   c10::register_privateuse1_backend("sim");
   c10::SetAllocator(kSim, new SimAllocator);
   static const c10::impl::DeviceGuardImplRegistrar kGuard(kSim, new SimGuard);

@@ -1,5 +1,7 @@
 #include "worker/run/session.h"
 
+#include <sys/statvfs.h>
+
 #include <algorithm>
 #include <format>
 
@@ -19,11 +21,24 @@ namespace {
 
 // In float16 each skip halves the loss scale, so this is far more than finding a good one takes.
 constexpr int64_t kMostSkipsInARow = 25;
+constexpr int64_t kSmallSharedMemory = 256 << 20;
 constexpr absl::Duration kDisbandTimeout = absl::Seconds(30);
 
 int64_t SizeOf(const Dataset& data) {
   if (data.size() < 1) throw PermanentError("the training data is empty");
   return data.size();
+}
+
+// A container gets 64 MiB unless it asks, and NCCL then fails without saying why.
+void WarnOfSmallSharedMemory(Link& link) {
+  struct statvfs info{};
+  if (statvfs("/dev/shm", &info) != 0) return;
+  const auto bytes = static_cast<int64_t>(info.f_blocks * info.f_frsize);
+  if (bytes == 0 || bytes > kSmallSharedMemory) return;
+  link.Notify(v1::EVENT_KIND_WARNING,
+              std::format("/dev/shm has only {} where worker {} runs. NCCL needs about 1 GiB; in a "
+                          "container, set --shm-size or mount a memory volume there",
+                          HumanBytes(bytes), link.worker()));
 }
 
 }  // namespace
@@ -90,6 +105,7 @@ void Session::Train() {
 }
 
 void Session::Connect() {
+  if (holding_ == Holding::kInitialState && membership_.size() > 1) WarnOfSmallSharedMemory(link_);
   // Its peers may be in the middle of a step or an evaluation, so this can take as long as those.
   link_.Doing("connecting to its peers", startup_timeout_);
   const absl::Duration last_resort =

@@ -26,9 +26,9 @@ struct Search {
       last_registered = known->second;
     } else if (storage != nullptr && finding.empty() && tensor.requires_grad() &&
                tensor.is_leaf() && !made.contains(storage)) {
-      finding =
-          c10::str("the ", op, " layer with a parameter of shape ", tensor.sizes(), ", which runs ",
-                   last_registered.empty() ? "first" : "after " + last_registered);
+      finding = c10::str("the layer ",
+                         last_registered.empty() ? "that runs first" : "after " + last_registered,
+                         " (a parameter of shape ", tensor.sizes(), ", read by ", op, ")");
     }
   }
 };
@@ -81,7 +81,7 @@ void RefuseStrayLayers(const NamedTensors& names, const Replica& replica,
   }
   if (state.finding.empty()) return;
   throw PermanentError(state.finding +
-                       ", is registered nowhere in the model, so it would not be trained or saved. "
+                       " is registered nowhere in the model, so it would not be trained or saved. "
                        "Pass it to register_module or register_parameter");
 }
 

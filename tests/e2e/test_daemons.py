@@ -1,0 +1,143 @@
+"""Losing agents and the coordinator."""
+
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+from support.cluster import is_alive, members, until
+from support.elastic import Reference, elastic, pids
+
+
+@pytest.fixture(scope="module")
+def reference(cluster):
+    return Reference(cluster)
+
+
+@pytest.fixture
+def pair(new_cluster):
+    """Two nodes of two slots, and the second one's agent."""
+    cluster = new_cluster(BALLAST_HEARTBEAT_TIMEOUT="4").up(2)
+    return cluster, cluster.add_node("b", "--cpu-slots", 2)
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: not is_alive(pid), "the process to die")
+
+
+def saved_steps(cluster, job):
+    return {
+        int(path.parent.name.split("-")[1])
+        for path in cluster.home.glob(f"*/{job}/*/manifest.json")
+    }
+
+
+def test_a_killed_agent_is_a_lost_node_and_leaves_no_process(pair, reference, faults, tmp_path):
+    (cluster, agent), children = pair, tmp_path / "children"
+    job = cluster.submit(elastic(faults.option, f"children={children}", spec={"max_restarts": 0}))
+    workers = members(cluster.await_training(job, 4))
+    kill(agent.pid)
+    left = pids(cluster.await_training(job, 2))
+    assert left == {w["id"]: w["pid"] for w in workers if w["node"] != "b"}
+    assert not any(is_alive(w["pid"]) for w in workers if w["node"] == "b")
+    assert sum(map(is_alive, children.read_text().split())) == 4
+    assert cluster.nodes()["b"]["state"] == "NODE_STATE_LOST"
+    cluster.add_node("b", "--cpu-slots", 2)
+    cluster.await_training(job, 4)
+    reference.check(cluster, job, faults)
+
+
+@pytest.mark.parametrize("how", ["drain", "sigterm"])
+def test_a_node_leaves_at_a_step_boundary(pair, reference, faults, how):
+    cluster, agent = pair
+    job = cluster.submit(elastic(faults.option))
+    cluster.await_training(job, 4)
+    if how == "drain":
+        cluster.cli("drain", "b")
+    else:
+        agent.terminate()
+        assert agent.wait(timeout=60) == 0
+    assert "b" not in {worker["node"] for worker in cluster.status(job)["workers"]}
+    cluster.await_training(job, 2)
+    reference.check(cluster, job, faults)
+    assert cluster.events(job, "WORKER_LOST") == []
+
+
+def test_training_and_saving_go_on_without_the_coordinator(pair, reference, faults):
+    cluster, _ = pair
+    job = cluster.submit(elastic(faults.option, checkpoint={"every_steps": 10}))
+    before = cluster.await_training(job, 4)
+    waiter, logs = cluster.popen("wait", job), cluster.popen("logs", "-f", job)
+    assert logs.stdout.readline()
+    cluster.await_training(job, 4)
+    kill(cluster.info["server_pid"])
+    until(lambda: max(saved_steps(cluster, job), default=0) > before["step"] + 50, "later saves")
+
+    # A worker lost meanwhile: the survivors keep their state and wait.
+    kill(pids(before)[3])
+    cluster.cli("up")
+    cluster.await_job(job, lambda status: 3 not in pids(status), "the loss")
+    after = cluster.await_training(job, 4)
+    assert [pids(after)[i] for i in range(3)] == [pids(before)[i] for i in range(3)]
+    assert after["latest_checkpoint"]["step"] > before["step"] + 50
+    reference.check(cluster, job, faults)
+    assert waiter.wait(timeout=60) == logs.wait(timeout=60) == 0
+
+
+def test_survivors_that_wait_too_long_save_and_exit_and_the_save_is_adopted(
+    new_cluster, reference, faults
+):
+    cluster = new_cluster(BALLAST_WORKER_PATIENCE="2").up(2)
+    job = cluster.submit(elastic(faults.option, spec={"max_restarts": 1}))
+    before = pids(cluster.await_training(job, 2))
+    kill(cluster.info["server_pid"])
+    kill(before[1])
+    until(lambda: not is_alive(before[0]), "the survivor to give up")
+    (step,) = saved_steps(cluster, job)
+    cluster.cli("up")
+    assert cluster.await_event(job, "restored").startswith(f"restored step {step} ")
+    faults.clear()
+    assert cluster.wait(job)["latest_checkpoint"]["digest"] == reference.digest
+
+
+def test_a_frozen_coordinator_declares_nobody_lost(new_cluster, reference, faults):
+    cluster = new_cluster(BALLAST_HEARTBEAT_TIMEOUT="4").up(2)
+    job = cluster.submit(elastic(faults.option, checkpoint={"every_steps": 10}))
+    step = cluster.await_training(job, 2)["step"]
+    os.kill(cluster.info["server_pid"], signal.SIGSTOP)
+    try:
+        # Each step takes at least 40 ms, so this outlasts the timeout.
+        until(lambda: max(saved_steps(cluster, job), default=0) > step + 130, "later saves")
+    finally:
+        os.kill(cluster.info["server_pid"], signal.SIGCONT)
+    reference.check(cluster, job, faults)
+    assert cluster.events(job, "WORKER_LOST") == []
+
+
+def test_all_workers_start_from_one_checkpoint_even_if_another_appears(cluster, reference, faults):
+    job = cluster.train(elastic(faults.option, workers=2, steps=4))
+    later = cluster.train(elastic(workers=2, steps=8))["latest_checkpoint"]["uri"]
+    faults.set("connect.block")
+    cluster.cli("resume", job["id"], "--workers", 3, "--set", "training.steps=600")
+    faults.await_fired("connect.block")
+    shutil.copytree(later, cluster.home / "checkpoints" / job["id"] / "step-000000008-g2")
+    faults.clear("connect.block")
+    assert cluster.await_event(job["id"], "restored").startswith("restored step 8 ")
+    faults.clear()
+    assert cluster.wait(job["id"])["latest_checkpoint"]["digest"] == reference.digest
+
+
+def test_a_second_coordinator_on_one_database_is_refused(cluster):
+    words = [
+        "--state",
+        cluster.home,
+        "--token-file",
+        cluster.home / "token",
+        "--listen",
+        "127.0.0.1:0",
+    ]
+    result = subprocess.run(["ballast-server", *words], capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert "another coordinator" in result.stderr

@@ -1,0 +1,89 @@
+// The core's answers to the faults that are hard to time with real processes.
+
+#include "tests/support/core_fixture.h"
+
+namespace ballast {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::SizeIs;
+
+class FaultsTest : public CoreTest {
+ protected:
+  FaultsTest() {
+    AddNode("a", 2);
+    AddNode("b", 2);
+    Queue("j", "workers { min: 1 max: 4 } max_restarts: 1");
+    Settle();
+  }
+};
+
+TEST_F(FaultsTest, AStaleWorkerCannotCommit) {
+  silent_ = {"j/3"};
+  Pass(absl::Seconds(11));
+  EXPECT_THAT(Members("j"), ElementsAre(0, 1, 2));
+  EXPECT_TRUE(absl::IsAborted(Commit("j", 3, 50)));
+
+  Do(FromText<v1::ResizeJobRequest>("job: 'j' workers { min: 1 }"));
+  Do(Tick{});
+  EXPECT_TRUE(absl::IsFailedPrecondition(Commit("j", 2, 50)));
+  EXPECT_TRUE(job("j").checkpoints().empty());
+}
+
+TEST_F(FaultsTest, ASlotIsNotReusedUntilItsProcessIsReaped) {
+  silent_ = {"j/3"};
+  Pass(absl::Seconds(20));
+  EXPECT_EQ(job("j").next_worker_id(), 4);
+  silent_.clear();
+  Settle();
+  EXPECT_THAT(Members("j"), ElementsAre(0, 1, 2, 4));
+}
+
+TEST_F(FaultsTest, ACutOffNodeCostsNoRestartEvenIfCollectivesFailFirst) {
+  silent_ = {"b"};
+  Report("j", 0, "broken_generation: 1 break_kind: BREAK_KIND_COLLECTIVE");
+  Pass(absl::Seconds(9));
+  EXPECT_THAT(Members("j"), SizeIs(4));
+  Pass(absl::Seconds(2));
+  EXPECT_THAT(Members("j"), ElementsAre(0, 1));
+  EXPECT_EQ(job("j").failures(), 0);
+}
+
+TEST_F(FaultsTest, ACollectiveThatFailsWithEveryoneAliveIsRedoneAsAFailure) {
+  Report("j", 1, "broken_generation: 1 break_kind: BREAK_KIND_COLLECTIVE break_cause: 'reset'");
+  Pass(absl::Seconds(3));
+  EXPECT_EQ(job("j").generation().number(), 2);
+  EXPECT_THAT(job("j").failure().cause(), HasSubstr("worker 1 on a: reset"));
+}
+
+TEST_F(FaultsTest, ARestartedCoordinatorAllowsOneTimeout) {
+  silent_ = {"a", "b"};
+  now_ += absl::Hours(1);
+  Do(Restart{});
+  Pass(absl::Seconds(9));
+  EXPECT_THAT(Members("j"), SizeIs(4));
+  Pass(absl::Seconds(2));
+  EXPECT_EQ(job("j").state(), v1::JOB_STATE_QUEUED);
+}
+
+TEST_F(FaultsTest, AJobThatTrainsDoesNotFailBecauseItCannotGrow) {
+  Exit("j", 3, "signal: 15");
+  for (int joiner = 4; joiner < 10; ++joiner) {
+    silent_ = {absl::StrCat("j/", joiner)};
+    while (job("j").next_worker_id() == joiner) Pass(absl::Seconds(1));
+    Exit("j", joiner, "code: 1 note { kind: EXIT_KIND_PERMANENT cause: 'no data on this node' }");
+  }
+  EXPECT_THAT(Members("j"), ElementsAre(0, 1, 2));
+  EXPECT_EQ(job("j").failures(), 0);
+}
+
+TEST_F(FaultsTest, AnOlderAgentOfTheSameNameIsRefused) {
+  Do(FromText<v1::ReportNodeRequest>("node { name: 'b' state: NODE_STATE_READY } incarnation: 2"));
+  EXPECT_THAT(Members("j"), ElementsAre(0, 1));
+  EXPECT_TRUE(
+      absl::IsAborted(Try(FromText<v1::ReportNodeRequest>("node { name: 'b' } incarnation: 1"))));
+}
+
+}  // namespace
+}  // namespace ballast

@@ -1,0 +1,156 @@
+// The simulation's agents and workers. As over gRPC, a reply is read only by the call that it
+// answers.
+
+#include <absl/strings/str_cat.h>
+
+#include <csignal>
+
+#include "common/proto.h"
+#include "server/core/job.h"
+#include "server/core/views.h"
+#include "tests/sim/world.h"
+
+namespace ballast::sim {
+namespace {
+
+void Save(Worker& worker, bool parked) {
+  v1::CommitCheckpointRequest& commit = worker.commit.emplace();
+  *commit.mutable_key() = worker.key;
+  commit.set_generation(worker.generation.number());
+  commit.mutable_checkpoint()->set_step(worker.step);
+  commit.mutable_checkpoint()->set_uri(
+      absl::StrCat("/s/", worker.key.job_id(), "/", worker.generation.number(), "-", worker.step));
+  commit.set_parked(parked);
+  commit.set_finished(worker.step == kSteps);
+  worker.parked = parked;
+}
+
+}  // namespace
+
+Worker* World::FindWorker(const ProcessKey& key) {
+  for (auto& [name, agent] : agents_) {
+    if (const auto found = agent.workers.find(key); found != agent.workers.end())
+      return &found->second;
+  }
+  return nullptr;
+}
+
+void World::End(Agent& agent, const ProcessKey& key, int signal) {
+  v1::Process process;
+  process.mutable_exit()->set_signal(signal);
+  process.set_reaped(true);
+  agent.roster.Update(key, process);
+  agent.workers.erase(key);
+}
+
+void World::RunAgent(Agent& agent) {
+  v1::ReportNodeRequest report;
+  *report.mutable_node() = agent.node;
+  report.set_incarnation(agent.incarnation);
+  for (const v1::Process& process : agent.roster.Processes()) *report.add_processes() = process;
+  Send([this, report] { Process(report).IgnoreError(); });
+
+  const int64_t call = ++agent.poll;
+  Send([this, &agent, call, incarnation = agent.incarnation] {
+    const auto wanted = ViewAssignments(*cluster_, agent.node.name(), incarnation);
+    if (!coordinator_up_ || !wanted.ok()) return;
+    Send([&agent, call, incarnation, wanted] {
+      if (agent.incarnation != incarnation || agent.poll != call) return;
+      ++agent.poll;
+      const Roster::Actions actions = agent.roster.Reconcile(*wanted);
+      for (const ProcessKey& key : actions.kill) End(agent, key, SIGKILL);
+      for (const v1::Assignment& each : actions.start) {
+        for (const auto& [key, other] : agent.workers) {
+          if (other.slot == each.slot()) throw std::logic_error("no slot runs two workers");
+        }
+        agent.workers[KeyOf(each.key())] = {each.key(), each.slot()};
+      }
+    });
+  });
+  for (auto next = agent.workers.begin(); next != agent.workers.end();)
+    RunWorker(agent, (next++)->second);
+}
+
+void World::RunWorker(Agent& agent, Worker& worker) {
+  if (worker.frozen) return;
+  const v1::Generation& offered = worker.directive.generation();
+  const bool newer = offered.number() > worker.generation.number();
+  const bool member = Contains(offered.members(), worker.key.worker());
+  if (worker.dismissed || (newer && !member && worker.generation.number() > 0)) {
+    End(agent, KeyOf(worker.key), 0);
+    return;
+  }
+  if (newer && member && offered.number() > worker.directive.broken_through()) {
+    worker.generation = offered;
+    worker.status.set_generation(offered.number());
+    worker.parked = false;
+  }
+  if (worker.generation.number() > worker.directive.broken_through() && !worker.parked)
+    Train(worker);
+  Talk(worker);
+}
+
+// The first member acts for the group, when all of it is there.
+void World::Train(Worker& worker) {
+  const v1::Generation& generation = worker.generation;
+  std::vector<Worker*> group;
+  for (const int id : generation.members()) {
+    Worker* peer = FindWorker({worker.key.job_id(), id});
+    if (peer == nullptr) worker.status.set_broken_generation(generation.number());
+    if (peer == nullptr || peer->frozen || peer->generation.number() != generation.number()) return;
+    group.push_back(peer);
+  }
+  if (group[0] != &worker) return;
+  int64_t step = std::ranges::max(group, {}, &Worker::step)->step;
+  if (step < 0)
+    step = generation.checkpoints().empty() ? 0 : generation.checkpoints().rbegin()->step();
+  if (!generation.hold() && step < kSteps) ++step;
+  for (Worker* peer : group) {
+    peer->step = step;
+    peer->status.set_settled_generation(generation.number());
+    const bool park = generation.hold() || step == kSteps;
+    if (park || step % 4 == 0) Save(*peer, park);
+  }
+}
+
+void World::Talk(Worker& worker) {
+  const ProcessKey key = KeyOf(worker.key);
+  const auto call = [this, key](const ClusterEvent& event,
+                                const std::function<void(Worker&)>& on_ok) {
+    Send([=, this] {
+      const absl::Status status = Process(event);
+      Send([=, this] {
+        Worker* caller = FindWorker(key);
+        if (caller != nullptr && status.ok()) on_ok(*caller);
+        if (caller != nullptr && absl::IsAborted(status)) caller->dismissed = true;
+      });
+    });
+  };
+  if (!worker.status.ready()) {
+    v1::JoinRequest join;
+    *join.mutable_key() = worker.key;
+    call(join, [](Worker& caller) { caller.status.set_ready(true); });
+  }
+  v1::ReportWorkerRequest report;
+  *report.mutable_key() = worker.key;
+  *report.mutable_status() = worker.status;
+  call(report, [](Worker&) {});
+  if (worker.commit) {
+    call(*worker.commit, [sent = worker.commit->checkpoint().uri()](Worker& caller) {
+      if (caller.commit && caller.commit->checkpoint().uri() == sent) caller.commit.reset();
+    });
+  }
+  Send([this, key, poll = ++worker.poll] {
+    if (!coordinator_up_) return;
+    const JobRecord& job = *cluster_->job(key.first);
+    Send([this, key, poll, generation = job.generation(), broken = job.broken_through()] {
+      Worker* caller = FindWorker(key);
+      if (caller == nullptr || caller->poll != poll) return;
+      ++caller->poll;
+      *caller->directive.mutable_generation() = generation;
+      caller->directive.set_broken_through(broken);
+    });
+  });
+}
+
+}  // namespace ballast::sim

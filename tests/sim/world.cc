@@ -1,0 +1,188 @@
+#include "tests/sim/world.h"
+
+#include <absl/strings/str_format.h>
+
+#include <csignal>
+
+#include "common/proto.h"
+#include "common/status.h"
+#include "server/core/job.h"
+#include "tests/support/helpers.h"
+
+namespace ballast::sim {
+namespace {
+
+constexpr absl::Duration kTick = absl::Milliseconds(250);
+constexpr int kJobs = 4;
+
+void Require(bool holds, const std::string& invariant) {
+  if (!holds) throw std::logic_error(invariant);
+}
+
+int64_t SavedStep(const JobRecord& job) {
+  return job.checkpoints().empty() ? -1 : job.checkpoints().rbegin()->step();
+}
+
+}  // namespace
+
+std::map<std::string, int>& World::Fired() {
+  static std::map<std::string, int> fired;
+  return fired;
+}
+
+World::World(int seed) : random_(seed) {
+  RestartCoordinator();
+  for (const char* name : {"a", "b", "c"}) {
+    v1::Node& node = agents_[name].node;
+    node.set_name(name);
+    node.set_state(v1::NODE_STATE_READY);
+    for (int i = 1 + Pick(2); i > 0; --i) node.add_slots()->set_id(absl::StrCat("cpu", i));
+  }
+}
+
+bool World::Fires(const char* fault, int one_in) {
+  if (!faults_ || Pick(one_in) != 0) return false;
+  ++Fired()[fault];
+  return true;
+}
+
+void World::Send(const std::function<void()>& delivery) {
+  if (Fires("lost message", 10)) return;
+  in_flight_.emplace(now_ + (Fires("late message", 15) ? kTick * Pick(20) : absl::ZeroDuration()),
+                     delivery);
+  if (Fires("repeated message", 15)) in_flight_.emplace(now_ + (kTick * Pick(20)), delivery);
+}
+
+absl::Status World::Process(const ClusterEvent& event) {
+  if (!coordinator_up_) return absl::UnavailableError("down");
+  ASSIGN_OR_RETURN(const Change change, Decide(*cluster_, event, now_));
+  CheckChange(event, change);
+  for (const auto& [id, job] : change.jobs) saved_.jobs[id] = job;
+  for (const auto& [name, node] : change.nodes) saved_.nodes[name] = node;
+  cluster_->Apply(change);
+  if (std::holds_alternative<Submit>(event)) accepted_.insert(change.subject);
+  CheckSlots();
+  for (const std::string& id : accepted_)
+    Require(cluster_->job(id) != nullptr, "accepted jobs survive");
+  return absl::OkStatus();
+}
+
+void World::CheckChange(const ClusterEvent& event, const Change& change) const {
+  for (const auto& [id, after] : change.jobs) {
+    const JobRecord* before = cluster_->job(id);
+    if (before == nullptr) continue;
+    Require(IsActive(*before) || after.state() == before->state() ||
+                before->state() == v1::JOB_STATE_PAUSED,
+            "finished jobs stay finished");
+    Require(after.generation().number() >= before->generation().number(), "generations only rise");
+    Require(SavedStep(after) >= SavedStep(*before), "an acknowledged checkpoint survives");
+    Require(after.state() != v1::JOB_STATE_SUCCEEDED || SavedStep(after) == kSteps,
+            "success is saved");
+    if (SavedStep(after) == SavedStep(*before)) continue;
+    const auto* commit = std::get_if<v1::CommitCheckpointRequest>(&event);
+    Require(commit != nullptr && Contains(before->generation().members(), commit->key().worker()),
+            "only the current generation commits");
+  }
+}
+
+void World::CheckSlots() const {
+  std::set<std::pair<std::string_view, std::string_view>> given;
+  for (const auto& [serial, job] : cluster_->jobs()) {
+    for (const WorkerRecord& worker : job->workers()) {
+      Require(given.emplace(worker.node(), worker.slot()).second, "no slot is given twice");
+    }
+  }
+}
+
+void World::RestartCoordinator() {
+  cluster_ = std::make_unique<Cluster>(
+      ClusterOptions{.store = "/s", .heartbeat_timeout = absl::Seconds(2)});
+  cluster_->Apply(saved_);
+  coordinator_up_ = true;
+  Must(Process(Restart{}));
+}
+
+void World::Disturb() {
+  if (Fires("coordinator killed", 40)) coordinator_up_ = false;
+  if (!coordinator_up_ && Pick(6) == 0) RestartCoordinator();
+  for (auto& [name, agent] : agents_) {
+    if (agent.up && Fires("agent killed", 100)) {
+      agent = {agent.node, agent.incarnation + 1};
+      agent.up = false;
+    }
+    agent.up = agent.up || Pick(8) == 0;
+    if (agent.workers.empty()) continue;
+    const auto victim =
+        std::next(agent.workers.begin(), Pick(static_cast<int>(agent.workers.size())));
+    if (Fires("worker frozen", 100)) victim->second.frozen = true;
+    if (Fires("worker thawed", 10)) victim->second.frozen = false;
+    if (Fires("worker terminated", 100)) victim->second.status.set_wants_to_leave(true);
+    if (Fires("worker killed", 50)) End(agent, ProcessKey(victim->first), SIGKILL);
+  }
+}
+
+void World::Interfere() {
+  const std::string job = absl::StrCat("j", Pick(kJobs));
+  const std::string about = absl::StrFormat("job: '%s' ", job);
+  const std::string range =
+      absl::StrFormat("workers { min: %d max: %d }", 1 + Pick(3), 3 + Pick(2));
+  const auto ask = [this](const ClusterEvent& event) {
+    Send([this, event] { Process(event).IgnoreError(); });
+  };
+  if (Fires("submit", 5)) {
+    ask(Submit{
+        FromText<v1::SubmitJobRequest>(absl::StrFormat(
+            "request_id: '%s' spec { command: 'x' %s priority: %d max_restarts: 1000 training { "
+            "replicas: 4 global_batch: 8 steps: %d optimizer { kind: 2 } } }",
+            job, range, Pick(2), kSteps)),
+        job});
+  }
+  if (Fires("resize", 15)) ask(FromText<v1::ResizeJobRequest>(about + range));
+  if (Fires("cancel", 150)) ask(FromText<v1::CancelJobRequest>(about));
+  if (Fires("pause", 25)) ask(FromText<v1::PauseJobRequest>(about));
+  const JobRecord* record = cluster_->job(job);
+  if (record != nullptr && record->state() == v1::JOB_STATE_PAUSED && Fires("resume", 3)) {
+    Process(FromText<v1::ResumeJobRequest>(about)).IgnoreError();
+  }
+  if (Fires("drain", 30)) {
+    Process(FromText<v1::DrainNodeRequest>(absl::StrCat("node: 'a' undo: ", Pick(2))))
+        .IgnoreError();
+  }
+}
+
+void World::Advance(bool faults) {
+  faults_ = faults;
+  now_ += kTick;
+  if (faults) {
+    Disturb();
+    Interfere();
+  }
+  for (auto& [name, agent] : agents_) {
+    if (agent.up) RunAgent(agent);
+  }
+  while (!in_flight_.empty() && in_flight_.begin()->first <= now_) {
+    in_flight_.extract(in_flight_.begin()).mapped()();
+  }
+  Process(Tick{}).IgnoreError();
+}
+
+void World::Heal() {
+  if (!coordinator_up_) RestartCoordinator();
+  for (auto& [name, agent] : agents_) agent.up = true;
+  Process(FromText<v1::DrainNodeRequest>("node: 'a' undo: true")).IgnoreError();
+  for (const std::string& id : accepted_) {
+    if (cluster_->job(id)->state() != v1::JOB_STATE_PAUSED) continue;
+    Must(Process(FromText<v1::ResumeJobRequest>("job: '" + id + "'")));
+  }
+}
+
+bool World::AllFinished() const {
+  return std::ranges::all_of(agents_,
+                             [](const auto& each) { return each.second.workers.empty(); }) &&
+         std::ranges::all_of(cluster_->jobs(), [](const auto& each) {
+           const v1::JobState state = each.second->state();
+           return state == v1::JOB_STATE_SUCCEEDED || state == v1::JOB_STATE_CANCELLED;
+         });
+}
+
+}  // namespace ballast::sim

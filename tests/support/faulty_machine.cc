@@ -1,0 +1,80 @@
+#include "tests/support/faulty_machine.h"
+
+#include <dlfcn.h>
+#include <sys/statvfs.h>
+#include <sys/syscall.h>
+
+#include "worker/device/gloo.h"
+
+namespace ballast {
+namespace {
+
+Faults& Injected() {
+  static Faults faults;
+  return faults;
+}
+
+class FaultyGroup final : public GlooGroup {
+ public:
+  using GlooGroup::GlooGroup;
+  ~FaultyGroup() override { Injected().Reach("disband"); }
+
+ private:
+  // The buffers are broadcast as bytes once a step's rounds are closed, and the next read of the
+  // device decides the step. Rounds travel as float64.
+  at::Tensor Wire(const at::Tensor& tensor) const override {
+    if (tensor.scalar_type() != at::kFloat) {
+      closed_ = tensor.scalar_type() == at::kByte && in_rounds_;
+      in_rounds_ = tensor.scalar_type() == at::kDouble;
+    }
+    return tensor;
+  }
+
+  void Drain() override {
+    if (std::exchange(closed_, false)) Injected().Reach("commit");
+  }
+
+  mutable bool in_rounds_ = false;
+  mutable bool closed_ = false;
+};
+
+class FaultyCpu final : public Device {
+ public:
+  at::Device id() const override { return cpu_->id(); }
+  std::string Kind() const override { return cpu_->Kind(); }
+  MemoryUse Memory() const override { return cpu_->Memory(); }
+
+  std::unique_ptr<Group> Connect(const GroupOptions& options) const override {
+    Injected().Reach("connect");
+    if (options.size == 1) return cpu_->Connect(options);
+    return std::make_unique<FaultyGroup>(options, id());
+  }
+
+ private:
+  std::unique_ptr<Device> cpu_ = OpenCpu();
+};
+
+}  // namespace
+
+void InjectMachineFaults(Faults faults) { Injected() = std::move(faults); }
+
+std::unique_ptr<Device> OpenFaultyCpu() { return std::make_unique<FaultyCpu>(); }
+
+}  // namespace ballast
+
+// These take the place of the C library's in this program.
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" int fsync(int file) {
+  ballast::Injected().Reach("save");
+  if (!ballast::Injected().Find("save.full")) return static_cast<int>(syscall(SYS_fsync, file));
+  errno = ENOSPC;
+  return -1;
+}
+
+extern "C" int statvfs(const char* path, struct statvfs* info) noexcept {
+  const int result = reinterpret_cast<decltype(&statvfs)>(dlsym(RTLD_NEXT, "statvfs"))(path, info);
+  if (result == 0 && ballast::Injected().Find("shm.small"))
+    info->f_blocks = (64 << 20) / info->f_frsize;
+  return result;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

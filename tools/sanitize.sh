@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# sanitize.sh BUILD_FOLDER runs the unit tests, the simulation and the chaos test on a sanitized server,
+# agent and guard. The CLI and the workers are the ordinary ones. Called by ./dev.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# The CLI starts the daemons that are beside it.
+cp "$(command -v ballast)" "$1/bin/ballast"
+export PATH=$1/bin:$PATH
+
+# A daemon's output is not the test's, so reports go to files.
+reports=$(mktemp -d)
+trap 'rm -rf "$reports"' EXIT
+export ASAN_OPTIONS=log_path=$reports/address
+export UBSAN_OPTIONS=log_path=$reports/undefined:print_stacktrace=1
+export TSAN_OPTIONS=log_path=$reports/thread:ignore_noninstrumented_modules=1
+
+status=0
+server_test --gtest_brief=1 || status=1
+SIM_SEEDS=50 simulation --gtest_brief=1 || status=1
+CHAOS_FAULTS=7 python -m pytest -q tests/e2e/test_api.py tests/e2e/test_chaos.py || status=1
+for report in "$reports"/*; do
+  if [[ -f $report ]]; then
+    cat "$report"
+    status=1
+  fi
+done
+exit "$status"
