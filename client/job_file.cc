@@ -25,7 +25,7 @@ absl::Status RefuseTabIndent(const std::string& text, const std::string& source)
   for (const std::string_view line : absl::StrSplit(text, '\n')) {
     ++number;
     const size_t content = line.find_first_not_of(" \t\r");
-    if (line.starts_with('\t') && content != line.npos && line[content] != '#') {
+    if (line.starts_with('\t') && content != std::string_view::npos && line[content] != '#') {
       return absl::InvalidArgumentError(
           absl::StrFormat("%s:%d: indented with a tab. YAML needs spaces", source, number));
     }

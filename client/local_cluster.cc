@@ -52,7 +52,8 @@ LocalCluster::LocalCluster() {
 std::string LocalCluster::Address() const {
   const std::string path = home_ / "server.sock";
   // A socket's path is short, and gRPC reads the address as a URI.
-  if (path.size() < sizeof(sockaddr_un::sun_path) && path.find_first_of("%?#,") == path.npos) {
+  if (path.size() < sizeof(sockaddr_un::sun_path) &&
+      path.find_first_of("%?#,") == std::string::npos) {
     return "unix:" + path;
   }
   const std::string name = ReadFile(home_ / "socket-name", 64).value_or("none");

@@ -134,7 +134,8 @@ void CheckCommand(const v1::JobSpec& spec, Checker& check) {
     check.Require(!absl::StrContains(word, '\0'), "command", "holds a NUL character");
   }
   for (const auto& [name, value] : spec.env()) {
-    check.Require(!name.empty() && name.find_first_of(std::string_view("=\0", 2)) == name.npos &&
+    check.Require(!name.empty() &&
+                      name.find_first_of(std::string_view("=\0", 2)) == std::string::npos &&
                       !absl::StrContains(value, '\0'),
                   absl::StrCat("env.", name), "is not a valid environment variable");
   }

@@ -1,6 +1,9 @@
 import pytest
-from support import idx
-from support.cluster import Cluster, Faults
+
+pytest.register_assert_rewrite("support")
+
+from support import idx  # noqa: E402
+from support.cluster import Cluster, Faults  # noqa: E402
 
 
 @pytest.fixture(scope="module")

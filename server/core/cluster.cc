@@ -10,7 +10,7 @@ namespace ballast {
 namespace {
 
 template <typename Map, typename Key>
-const typename Map::mapped_type* Lookup(const Map& map, const Key& key) {
+const Map::mapped_type* Lookup(const Map& map, const Key& key) {
   const auto found = map.find(key);
   return found == map.end() ? nullptr : &found->second;
 }

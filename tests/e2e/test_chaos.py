@@ -83,7 +83,7 @@ def test_chaos_ends_on_the_undisturbed_digest(new_cluster, faults):
     cluster = new_cluster(BALLAST_HEARTBEAT_TIMEOUT="3").up(2)
     fields = {"ema_decay": 0.9, "eval_every_steps": 7, "global_batch": 19, "accumulation": 2}
     policy = {"checkpoint": {"every_steps": 5}, "spec": {"max_restarts": 10}}
-    job = cluster.submit(elastic(faults.option, steps=10**9, **fields, **policy))
+    job = cluster.submit(elastic(faults.option, **fields, **policy))
     chaos, fired = Chaos(cluster, job), Counter()
     kinds = [chaos.kill_worker, chaos.stop_worker, chaos.kill_agent, chaos.kill_coordinator]
     kinds += [chaos.resize, chaos.pause, chaos.preempt]

@@ -7,12 +7,7 @@ import subprocess
 
 import pytest
 from support.cluster import is_alive, members, until
-from support.elastic import Reference, elastic, pids
-
-
-@pytest.fixture(scope="module")
-def reference(cluster):
-    return Reference(cluster)
+from support.elastic import assert_undisturbed, elastic, pids
 
 
 @pytest.fixture
@@ -34,7 +29,7 @@ def saved_steps(cluster, job):
     }
 
 
-def test_a_killed_agent_is_a_lost_node_and_leaves_no_process(pair, reference, faults, tmp_path):
+def test_a_killed_agent_is_a_lost_node_and_leaves_no_process(pair, faults, tmp_path):
     (cluster, agent), children = pair, tmp_path / "children"
     job = cluster.submit(elastic(faults.option, f"children={children}", spec={"max_restarts": 0}))
     workers = members(cluster.await_training(job, 4))
@@ -46,11 +41,11 @@ def test_a_killed_agent_is_a_lost_node_and_leaves_no_process(pair, reference, fa
     assert cluster.nodes()["b"]["state"] == "NODE_STATE_LOST"
     cluster.add_node("b", "--cpu-slots", 2)
     cluster.await_training(job, 4)
-    reference.check(cluster, job, faults)
+    assert_undisturbed(cluster, job)
 
 
 @pytest.mark.parametrize("how", ["drain", "sigterm"])
-def test_a_node_leaves_at_a_step_boundary(pair, reference, faults, how):
+def test_a_node_leaves_at_a_step_boundary(pair, faults, how):
     cluster, agent = pair
     job = cluster.submit(elastic(faults.option))
     cluster.await_training(job, 4)
@@ -61,11 +56,11 @@ def test_a_node_leaves_at_a_step_boundary(pair, reference, faults, how):
         assert agent.wait(timeout=60) == 0
     assert "b" not in {worker["node"] for worker in cluster.status(job)["workers"]}
     cluster.await_training(job, 2)
-    reference.check(cluster, job, faults)
+    assert_undisturbed(cluster, job)
     assert cluster.events(job, "WORKER_LOST") == []
 
 
-def test_training_and_saving_go_on_without_the_coordinator(pair, reference, faults):
+def test_training_and_saving_go_on_without_the_coordinator(pair, faults):
     cluster, _ = pair
     job = cluster.submit(elastic(faults.option, checkpoint={"every_steps": 10}))
     before = cluster.await_training(job, 4)
@@ -82,13 +77,12 @@ def test_training_and_saving_go_on_without_the_coordinator(pair, reference, faul
     after = cluster.await_training(job, 4)
     assert [pids(after)[i] for i in range(3)] == [pids(before)[i] for i in range(3)]
     assert after["latest_checkpoint"]["step"] > before["step"] + 50
-    reference.check(cluster, job, faults)
-    assert waiter.wait(timeout=60) == logs.wait(timeout=60) == 0
+    assert_undisturbed(cluster, job)
+    assert "paused at step" in waiter.communicate(timeout=60)[1]
+    assert logs.wait(timeout=60) == 0
 
 
-def test_survivors_that_wait_too_long_save_and_exit_and_the_save_is_adopted(
-    new_cluster, reference, faults
-):
+def test_survivors_that_wait_too_long_save_and_exit_and_the_save_is_adopted(new_cluster, faults):
     cluster = new_cluster(BALLAST_WORKER_PATIENCE="2").up(2)
     job = cluster.submit(elastic(faults.option, spec={"max_restarts": 1}))
     before = pids(cluster.await_training(job, 2))
@@ -98,11 +92,11 @@ def test_survivors_that_wait_too_long_save_and_exit_and_the_save_is_adopted(
     (step,) = saved_steps(cluster, job)
     cluster.cli("up")
     assert cluster.await_event(job, "restored").startswith(f"restored step {step} ")
-    faults.clear()
-    assert cluster.wait(job)["latest_checkpoint"]["digest"] == reference.digest
+    # The metrics that no coordinator heard went with the workers.
+    assert_undisturbed(cluster, job, restores=1, gaps=True)
 
 
-def test_a_frozen_coordinator_declares_nobody_lost(new_cluster, reference, faults):
+def test_a_frozen_coordinator_declares_nobody_lost(new_cluster, faults):
     cluster = new_cluster(BALLAST_HEARTBEAT_TIMEOUT="4").up(2)
     job = cluster.submit(elastic(faults.option, checkpoint={"every_steps": 10}))
     step = cluster.await_training(job, 2)["step"]
@@ -112,21 +106,20 @@ def test_a_frozen_coordinator_declares_nobody_lost(new_cluster, reference, fault
         until(lambda: max(saved_steps(cluster, job), default=0) > step + 130, "later saves")
     finally:
         os.kill(cluster.info["server_pid"], signal.SIGCONT)
-    reference.check(cluster, job, faults)
+    assert_undisturbed(cluster, job)
     assert cluster.events(job, "WORKER_LOST") == []
 
 
-def test_all_workers_start_from_one_checkpoint_even_if_another_appears(cluster, reference, faults):
+def test_all_workers_start_from_one_checkpoint_even_if_another_appears(cluster, faults):
     job = cluster.train(elastic(faults.option, workers=2, steps=4))
     later = cluster.train(elastic(workers=2, steps=8))["latest_checkpoint"]["uri"]
     faults.set("connect.block")
-    cluster.cli("resume", job["id"], "--workers", 3, "--set", "training.steps=600")
+    cluster.cli("resume", job["id"], "--workers", 3, "--set", "training.steps=1e9")
     faults.await_fired("connect.block")
     shutil.copytree(later, cluster.home / "checkpoints" / job["id"] / "step-000000008-g2")
     faults.clear("connect.block")
     assert cluster.await_event(job["id"], "restored").startswith("restored step 8 ")
-    faults.clear()
-    assert cluster.wait(job["id"])["latest_checkpoint"]["digest"] == reference.digest
+    assert_undisturbed(cluster, job["id"], restores=1, gaps=True)
 
 
 def test_a_second_coordinator_on_one_database_is_refused(cluster):

@@ -53,7 +53,10 @@ def test_a_workers_own_gpu_is_first_and_a_stray_context_is_reported(empty, tmp_p
     empty.add_node("a", "--cpu-slots", 4, **machine.env)
     spec = on_gpus(tmp_path / "l", faults.option, workers=3, steps=9999, spec={"device": "auto"})
     job = empty.submit(spec)
-    workers = empty.await_training(job, 3)["workers"]
+    empty.await_training(job, 3)
+    workers = empty.await_job(
+        job, lambda s: all(w["memory_bytes"] for w in s["workers"]), "memory"
+    )["workers"]
     for worker in workers:
         pairs = Path(f"/proc/{worker['pid']}/environ").read_text().split("\0")
         visible = dict(p.split("=", 1) for p in pairs if p)["CUDA_VISIBLE_DEVICES"].split(",")

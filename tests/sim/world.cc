@@ -130,12 +130,12 @@ void World::Interfere() {
     Send([this, event] { Process(event).IgnoreError(); });
   };
   if (Fires("submit", 5)) {
-    ask(Submit{
-        FromText<v1::SubmitJobRequest>(absl::StrFormat(
-            "request_id: '%s' spec { command: 'x' %s priority: %d max_restarts: 1000 training { "
-            "replicas: 4 global_batch: 8 steps: %d optimizer { kind: 2 } } }",
-            job, range, Pick(2), kSteps)),
-        job});
+    ask(Submit{FromText<v1::SubmitJobRequest>(absl::StrFormat(
+                   "request_id: '%s' spec { command: 'x' %s priority: %d max_restarts: 1000 "
+                   "timeouts { startup_seconds: 20 } training { "
+                   "replicas: 4 global_batch: 8 steps: %d optimizer { kind: 2 } } }",
+                   job, range, Pick(2), kSteps)),
+               job});
   }
   if (Fires("resize", 15)) ask(FromText<v1::ResizeJobRequest>(about + range));
   if (Fires("cancel", 150)) ask(FromText<v1::CancelJobRequest>(about));

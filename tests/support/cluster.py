@@ -161,11 +161,14 @@ class Cluster:
             lambda: [e for e in self.events(job) if text in e][count - 1 :], f"the event {text!r}"
         )[0]
 
+    def cancel_all(self):
+        for job in self.json("list")["jobs"]:
+            if job["state"] in ACTIVE:
+                self.cli("cancel", job["id"])
+
     def close(self):
         with contextlib.suppress(AssertionError):
-            for job in self.json("list")["jobs"]:
-                if job["state"] in ACTIVE:
-                    self.cli("cancel", job["id"])
+            self.cancel_all()
         for agent in self.agents:
             agent.kill()
             agent.wait()

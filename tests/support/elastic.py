@@ -2,35 +2,28 @@
 
 from support.cluster import digest, members, probe
 
-STEPS = 600
-RANGE = {"min": 1, "max": 4}
 
-
-def elastic(*options, workers=RANGE, **fields):
-    return probe("dropout=0.2", *options, workers=workers, **{"steps": STEPS} | fields)
+def elastic(*options, **fields):
+    """It has no end of its own, so that no test races with it."""
+    return probe("dropout=0.2", *options, **{"workers": "1:4", "steps": 10**9} | fields)
 
 
 def pids(status):
     return {worker["id"]: worker["pid"] for worker in members(status)}
 
 
-class Reference:
-    """An undisturbed run of `elastic` on one worker."""
+def losses(cluster, job):
+    return [(step, values["loss"]) for step, values in cluster.values(job)]
 
-    def __init__(self, cluster):
-        job = cluster.train(elastic(workers=1))
-        self.digest = digest(job)
-        self.losses = self.losses_of(cluster, job["id"])
 
-    @staticmethod
-    def losses_of(cluster, job):
-        return [(step, values["loss"]) for step, values in cluster.values(job)]
-
-    def check(self, cluster, job, faults, restores=0):
-        """Lets the job finish. It must have every step's loss once, and end on the same bits."""
-        faults.clear()
-        status = cluster.wait(job)
-        assert digest(status) == self.digest
-        assert status["same_bits"]
-        assert self.losses_of(cluster, job) == self.losses
-        assert len(cluster.events(job, "RESTORE")) == restores
+def assert_undisturbed(cluster, job, restores=0, gaps=False):
+    """Pauses the job after a further step, and compares it with one worker's run to that step."""
+    step = cluster.status(job)["step"]
+    cluster.await_job(job, lambda s: s["stepping"] and s["step"] > step, "a step")
+    status = cluster.json("pause", job)
+    reference = cluster.train(elastic(workers=1, steps=status["step"]))
+    assert digest(status) == digest(reference)
+    assert status["same_bits"]
+    ours, expected = losses(cluster, job), losses(cluster, reference["id"])
+    assert set(ours) <= set(expected) if gaps else ours == expected
+    assert len(cluster.events(job, "RESTORE")) == restores

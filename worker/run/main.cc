@@ -11,6 +11,7 @@
 #include <cstdio>
 #include <fstream>
 #include <iostream>
+#include <thread>
 
 #include "common/text.h"
 #include "common/version.h"
@@ -40,7 +41,19 @@ std::atomic<bool> asked_to_leave = false;
   Exit(1);
 }
 
-Link::Options LinkOptions(const Device& device) {
+// Heartbeats read these and not the device, whose allocator can block behind a stuck collective.
+std::atomic<int64_t> memory_now = 0;
+std::atomic<int64_t> memory_peak = 0;
+
+[[noreturn]] void SampleMemory(const Device& device) {
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
+    const MemoryUse memory = device.Memory();
+    memory_peak = memory.peak;
+    memory_now = memory.current;
+  }
+}
+
+Link::Options LinkOptions() {
   Link::Options options{GetEnv(kServerVariable), GetEnv(kTokenVariable)};
   int worker = 0;
   if (!absl::SimpleAtoi(GetEnv(kWorkerVariable), &worker)) {
@@ -51,10 +64,9 @@ Link::Options LinkOptions(const Device& device) {
   }
   options.key.set_job_id(GetEnv(kJobVariable));
   options.key.set_worker(worker);
-  options.add_to_status = [&device](v1::WorkerStatus& status) {
-    const MemoryUse memory = device.Memory();
-    status.set_memory_bytes(memory.current);
-    status.set_peak_memory_bytes(memory.peak);
+  options.add_to_status = [](v1::WorkerStatus& status) {
+    status.set_memory_bytes(memory_now);
+    status.set_peak_memory_bytes(memory_peak);
     status.set_wants_to_leave(asked_to_leave);
   };
   return options;
@@ -97,7 +109,8 @@ void RunWorker(const std::function<std::unique_ptr<Task>()>& make_task,
     } else {
       device = GetEnv(kDeviceVariable) == "gpu" ? OpenGpu() : OpenCpu();
     }
-    link.emplace(LinkOptions(*device));
+    std::thread(SampleMemory, std::cref(*device)).detach();
+    link.emplace(LinkOptions());
     v1::JoinRequest request;
     *request.mutable_training() = options.training;
     request.set_platform(
