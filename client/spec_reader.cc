@@ -114,7 +114,7 @@ absl::Status SpecReader::Error(const std::string& path, std::string_view problem
 }
 
 absl::StatusOr<const Field*> SpecReader::FindField(const Message& message, const std::string& name,
-                                                   const std::string& path) {
+                                                   const std::string& path) const {
   const auto& type = *message.GetDescriptor();
   std::vector<std::string> names;
   for (int i = 0; i < type.field_count(); ++i) {
@@ -190,7 +190,7 @@ absl::Status SpecReader::ReadMessage(const YAML::Node& node, Message& message,
 }
 
 absl::Status SpecReader::ReadWorkerCount(const std::string& text, Message& range,
-                                         const std::string& path) {
+                                         const std::string& path) const {
   const std::vector<std::string> ends = absl::StrSplit(text, absl::MaxSplits(':', 1));
   const auto& type = *range.GetDescriptor();
   if (!SetScalar(ends.front(), range, *type.FindFieldByName("min")).ok() ||

@@ -29,7 +29,7 @@ class SpecReader {
 
   // An unknown name gets the nearest known one.
   absl::StatusOr<const Field*> FindField(const Message& message, const std::string& name,
-                                         const std::string& path);
+                                         const std::string& path) const;
 
   // Where the field was written, or else the nearest field around it, or "".
   std::string PlaceOf(std::string path) const;
@@ -42,7 +42,8 @@ class SpecReader {
 
   // A mapping's entries, with those that `<<` merges in.
   absl::StatusOr<Entries> EntriesOf(const YAML::Node& node, const std::string& path, int depth = 0);
-  absl::Status ReadWorkerCount(const std::string& text, Message& range, const std::string& path);
+  absl::Status ReadWorkerCount(const std::string& text, Message& range,
+                               const std::string& path) const;
   absl::Status ReadMap(const YAML::Node& node, Message& message, const Field& field,
                        const std::string& path);
   // Sets a singular field, or adds to a repeated one.

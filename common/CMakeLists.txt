@@ -5,3 +5,9 @@ ballast_library(ballast_common
   HEADERS_OF ballast_rpc_headers)
 configure_file(version.h.in ${CMAKE_BINARY_DIR}/generated/common/version.h)
 target_include_directories(ballast_common PUBLIC ${CMAKE_BINARY_DIR}/generated)
+
+if(BALLAST_SANITIZE STREQUAL thread)
+  add_library(ballast_tsan OBJECT ${BALLAST_ROOT}/tests/support/tsan_mutex.cc)
+  target_link_libraries(ballast_common INTERFACE $<TARGET_OBJECTS:ballast_tsan>)
+  add_dependencies(ballast_common ballast_tsan)
+endif()

@@ -7,13 +7,12 @@ find_installer() {
   for name in micromamba mamba conda "$cache/bin/micromamba"; do
     command -v "$name" && return
   done
-  local arch=64 release=https://github.com/mamba-org/micromamba-releases/releases/latest/download
-  [[ $(uname -m) == aarch64 ]] && arch=aarch64
+  local release=https://github.com/mamba-org/micromamba-releases/releases/latest/download
   say "fetching micromamba"
   mkdir -p "$cache/bin"
   local file=$cache/bin/micromamba sum
-  if ! curl -fsSL --retry 3 -o "$file.part" "$release/micromamba-linux-$arch" ||
-    ! sum=$(curl -fsSL --retry 3 "$release/micromamba-linux-$arch.sha256"); then
+  if ! curl -fsSL --retry 3 -o "$file.part" "$release/micromamba-linux-64" ||
+    ! sum=$(curl -fsSL --retry 3 "$release/micromamba-linux-64.sha256"); then
     die "could not download micromamba; install micromamba, mamba or conda and try again"
   fi
   [[ $(sha256sum <"$file.part") == "${sum%% *} "* ]] || die "the micromamba download is damaged"
@@ -30,6 +29,7 @@ packages() {
 # Makes the environment match the files in env/. One that already does costs nothing.
 ensure_environment() {
   local prefix=$cache/env-$flavor installer verb=create wanted
+  [[ $(uname -sm) == "Linux x86_64" ]] || die "the LibTorch packages in env/ are for Linux on x86-64"
   mkdir -p "$cache"
   (
     flock 9

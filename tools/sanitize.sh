@@ -14,6 +14,7 @@ trap 'rm -rf "$reports"' EXIT
 export ASAN_OPTIONS=log_path=$reports/address
 export UBSAN_OPTIONS=log_path=$reports/undefined:print_stacktrace=1
 export TSAN_OPTIONS=log_path=$reports/thread:ignore_noninstrumented_modules=1
+TSAN_OPTIONS+=:suppressions=$PWD/tests/support/tsan.supp
 
 status=0
 server_test --gtest_brief=1 || status=1

@@ -89,8 +89,8 @@ void PauseOnInterrupt(const std::stop_token& stop, const Client& client, const s
     signal(SIGINT, SIG_DFL);
     pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
     const absl::Status status = client.Pause(id).status();
-    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     if (!status.ok()) display.Line(status.message(), /*to_stdout=*/false);
+    while (!stop.stop_requested()) nanosleep(&period, nullptr);
   }
 }
 

@@ -74,7 +74,11 @@ void Evolve(JobRecord& job, const std::vector<int>& members, Draft& draft) {
   std::erase_if(next, [&](int id) { return FindWorker(job, id)->leaving(); });
   if (next.empty() || job.target() == v1::JOB_STATE_PAUSED) {
     // Nobody will carry the state on in memory, so all stay until it is saved.
-    if (job.parked()) {
+    const bool save_failed = std::ranges::any_of(members, [&](int id) {
+      return FindWorker(job, id)->failed_save_generation() == job.generation().number();
+    });
+    // If it cannot be saved the slots are still owed, and the job goes back to its last checkpoint.
+    if (job.parked() || save_failed) {
       for (const int id : members) StopWorker(*FindWorker(job, id), kExitGrace, draft.now());
       StartCold(job, draft);
       return;

@@ -36,6 +36,14 @@ std::string CheckpointFolder(const JobRecord& job, const ClusterOptions& options
   return (store / job.id()).lexically_normal();
 }
 
+// The part of a spec that says what is trained.
+std::string Recipe(const v1::JobSpec& spec) {
+  v1::JobSpec recipe;
+  *recipe.mutable_command() = spec.command();
+  *recipe.mutable_training() = spec.training();
+  return CanonicalBytes(recipe);
+}
+
 // Makes the job's replicas and its memory floor agree with a new worker range.
 absl::Status ApplyWorkerRange(JobRecord& job, Draft& draft) {
   RETURN_IF_ERROR(FitReplicasToWorkers(job, draft));
@@ -167,8 +175,11 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
                         job->spec().name(), ShortName(job->state())));
   }
   draft.Record(*job, v1::EVENT_KIND_REQUEST, "resumed");
-  // With no checkpoint the job starts over, and nothing about it is fixed yet.
-  if (job->checkpoints().empty()) {
+  // Saves that the coordinator never heard of count only for the training that made them.
+  const bool retrained = request.has_spec() && Recipe(request.spec()) != Recipe(job->spec());
+  if (retrained) job->set_adopt_from(job->generation().number() + 1);
+  // With no checkpoint to go on from, nothing about it is fixed yet.
+  if (retrained && job->checkpoints().empty()) {
     job->clear_training();
     job->clear_platform();
     job->clear_pool();
@@ -177,7 +188,6 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   if (request.has_spec()) RETURN_IF_ERROR(ReplaceSpec(*job, request.spec(), draft));
   job->set_target(v1::JOB_STATE_RUNNING);
   job->set_ticket(draft.cluster().next_ticket());
-  job->set_adopt_from(job->generation().number() + 1);
   job->clear_message();
   job->clear_wait_reason();
   job->clear_failures();

@@ -129,13 +129,14 @@ v1::JoinResponse ViewSettings(const Cluster& cluster, const JobRecord& job) {
 
 v1::CommitCheckpointResponse ViewKeptCheckpoints(const Cluster& cluster, const JobRecord& job) {
   v1::CommitCheckpointResponse response;
-  for (const v1::Checkpoint& checkpoint : job.checkpoints()) response.add_keep(checkpoint.uri());
-  for (const auto& [borrower, uri] : cluster.borrowed_checkpoints()) {
-    // The borrower may have reached the folder by another path, so match by the job's id.
+  // The job's folder may have been reached by another path, so URIs are matched from its id on.
+  const auto keep = [&](const std::string& uri) {
     const size_t at = uri.rfind("/" + job.id() + "/");
-    if (at == std::string::npos) continue;
+    if (at == std::string::npos) return;
     response.add_keep(job.checkpoint_folder() + uri.substr(at + 1 + job.id().size()));
-  }
+  };
+  for (const v1::Checkpoint& checkpoint : job.checkpoints()) keep(checkpoint.uri());
+  for (const auto& [borrower, uri] : cluster.borrowed_checkpoints()) keep(uri);
   return response;
 }
 

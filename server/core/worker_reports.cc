@@ -69,9 +69,6 @@ void NoteFailedSave(JobRecord& job, WorkerRecord& worker, const v1::WorkerStatus
   } else if (job.target() == v1::JOB_STATE_PAUSED) {
     job.set_target(v1::JOB_STATE_RUNNING);
     job.set_pause_error(cause);
-  } else if (std::ranges::none_of(job.workers(), IsStaying)) {
-    // The slots are owed to others. The job will go back to its last checkpoint.
-    job.set_parked(true);
   }
 }
 

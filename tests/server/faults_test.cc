@@ -78,6 +78,30 @@ TEST_F(FaultsTest, AJobThatTrainsDoesNotFailBecauseItCannotGrow) {
   EXPECT_EQ(job("j").failures(), 0);
 }
 
+TEST_F(FaultsTest, AJobThatCannotSaveStillGivesUpItsSlots) {
+  Do(FromText<v1::ResizeJobRequest>("job: 'j' workers { min: 4 }"));
+  Exit("j", 3, "signal: 15");
+  for (const int worker : {0, 1, 2})
+    Report("j", worker, "settled_generation: 2 failed_save_generation: 2");
+  EXPECT_THAT(Members("j"), SizeIs(3));
+  Do(FromText<v1::DrainNodeRequest>("node: 'a'"));
+  Do(Tick{});
+  EXPECT_THAT(Members("j"), SizeIs(0));
+}
+
+TEST_F(FaultsTest, UnrecordedSavesCountAfterAResumeUnlessTheTrainingChanged) {
+  for (const bool changed : {false, true}) {
+    Do(FromText<v1::CancelJobRequest>("job: 'j'"));
+    Settle();
+    auto resume = FromText<v1::ResumeJobRequest>("job: 'j'");
+    *resume.mutable_spec() = job("j").spec();
+    if (changed) resume.mutable_spec()->mutable_training()->set_seed(9);
+    Do(resume);
+    Settle();
+    EXPECT_EQ(job("j").generation().adopt_from(), changed ? 3 : 1);
+  }
+}
+
 TEST_F(FaultsTest, AnOlderAgentOfTheSameNameIsRefused) {
   Do(FromText<v1::ReportNodeRequest>("node { name: 'b' state: NODE_STATE_READY } incarnation: 2"));
   EXPECT_THAT(Members("j"), ElementsAre(0, 1));

@@ -18,6 +18,8 @@ Batch Loader::Load(Share range) const {
   Batch batch = dataset_.Load(stream_.Range(range));
   for (at::Tensor& tensor : batch) {
     if (dtype_ == at::kDouble && tensor.is_floating_point()) tensor = tensor.to(at::kDouble);
+    // An expanded tensor cannot be pinned. Every device gets the same layout.
+    if (!tensor.is_non_overlapping_and_dense()) tensor = tensor.contiguous();
     if (device_.id().is_cuda()) tensor = tensor.pin_memory();
   }
   return batch;

@@ -15,7 +15,7 @@ constexpr int kFewestHalfBits = 4;
 // A Feistel network permutes the values of 2 x `half` bits. Applying it until the result is in
 // range permutes any smaller set.
 uint64_t Permute(uint64_t value, uint64_t size, uint64_t key) {
-  const int half = std::max(kFewestHalfBits, (static_cast<int>(std::bit_width(size - 1)) + 1) / 2);
+  const int half = std::max(kFewestHalfBits, (std::bit_width(size - 1) + 1) / 2);
   const uint64_t mask = (uint64_t{1} << half) - 1;
   do {
     for (uint64_t round = 0; round < kRounds; ++round) {

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "worker/device/device.h"
+#include "worker/device/hidden_oom.h"
 #include "worker/device/nccl.h"
 #include "worker/task.h"
 
@@ -15,6 +16,16 @@ namespace {
 
 // The agent puts a worker's own GPU first in CUDA_VISIBLE_DEVICES.
 constexpr c10::DeviceIndex kOwn = 0;
+
+class GroupOfOne final : public Group {
+ public:
+  using Group::Group;
+
+ private:
+  void Drain() override { hidden_.Check(); }
+
+  HiddenOutOfMemory hidden_{kOwn};
+};
 
 class Gpu final : public Device {
  public:
@@ -42,9 +53,10 @@ class Gpu final : public Device {
   }
 
   std::unique_ptr<Group> Connect(const GroupOptions& options) const override {
-    if (options.size == 1) return std::make_unique<Group>(options, id());
-    // NCCL allocates outside Torch's cache, which a step that ran out of memory has left full.
+    // NCCL and cuBLAS allocate outside Torch's cache, which a step that ran out of memory left
+    // full.
     c10::cuda::CUDACachingAllocator::emptyCache();
+    if (options.size == 1) return std::make_unique<GroupOfOne>(options, id());
     return ConnectNccl(options, id());
   }
 };

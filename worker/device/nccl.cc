@@ -4,10 +4,13 @@
 #include <ATen/cuda/CUDAEvent.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
+#include <atomic>
 #include <cstdlib>
+#include <deque>
 #include <mutex>
 #include <thread>
 
+#include "worker/device/hidden_oom.h"
 #include "worker/task.h"
 
 namespace ballast {
@@ -16,6 +19,11 @@ namespace {
 using c10d::ProcessGroupNCCL;
 
 constexpr std::chrono::microseconds kPollPeriod{50};
+// How many collectives the host may be ahead of the device. With CUDA's launch queue full, it would
+// block inside NCCL, where it cannot be aborted.
+constexpr size_t kMostAhead = 8;
+// Per peer: large enough to use every channel.
+constexpr int64_t kWarmUpBytes = 2 << 20;
 
 c10::intrusive_ptr<c10d::Backend> Connect(const GroupOptions& options, at::Device device) {
   return ConnectUnlessAlarmed(options.alarm, [options, device] {
@@ -27,16 +35,23 @@ c10::intrusive_ptr<c10d::Backend> Connect(const GroupOptions& options, at::Devic
         c10::make_intrusive<ProcessGroupNCCL>(options.store, options.rank, options.size, settings);
     backend->setBoundDeviceId(device);
     backend->eagerConnectSingleDevice(device);
-    // That returns before the peers are connected, and an abort must wait for them to be. So the
-    // first collective is made here, on the thread that can be abandoned.
-    std::vector<at::Tensor> nothing = {at::zeros({1}, device)};
-    const auto work = backend->allreduce(nothing);
-    while (!work->isCompleted()) {
-      if (options.alarm->raised()) backend->abort();
-      options.alarm->ThrowIfRaised();
-      std::this_thread::sleep_for(kPollPeriod);
-    }
-    work->wait();
+    const auto await = [&](const c10::intrusive_ptr<c10d::Work>& work) {
+      while (!work->isCompleted()) {
+        if (options.alarm->raised()) backend->abort();
+        options.alarm->ThrowIfRaised();
+        std::this_thread::sleep_for(kPollPeriod);
+      }
+      work->wait();
+    };
+    // NCCL finishes connecting in the first collective of each kind, and cannot be aborted
+    // meanwhile. So those are made here, on the thread that can be abandoned.
+    std::vector<at::Tensor> one = {at::zeros({1}, device)};
+    await(backend->allreduce(one));
+    const int64_t each = kWarmUpBytes / std::max(1, options.size / 8);
+    at::Tensor out = at::zeros({options.size * each}, at::TensorOptions(device).dtype(at::kByte));
+    at::Tensor in = at::zeros_like(out);
+    std::vector<int64_t> splits(options.size, each);
+    await(backend->alltoall_base(out, in, splits, splits));
     return backend;
   });
 }
@@ -48,44 +63,53 @@ c10::intrusive_ptr<c10d::Backend> Connect(const GroupOptions& options, at::Devic
 class NcclGroup final : public Group {
  public:
   NcclGroup(const GroupOptions& options, at::Device device)
-      : Group(options, device, Connect(options, device)), watchdog_([this] {
-          if (!alarm().Watch(closing_)) return;
-          const std::scoped_lock lock(launch_mutex_);
-          backend()->abort();
-        }) {}
+      : Group(options, device, Connect(options, device)),
+        hidden_(device.index()),
+        watchdog_(&NcclGroup::AbortOnAlarm, this),
+        observer_([this](const std::stop_token& stop) { ObserveWaits(stop); }) {}
 
   // An abort can hang. The worker then misses its deadline for leaving the group, and is killed.
   ~NcclGroup() override {
-    try {
-      Drain();
-    } catch (const std::exception& error) {
-      alarm().Raise(MessageOf(error));
-    }
+    RaiseOnError([this] { Drain(); });
     alarm().Signal([this] { closing_ = true; });
     watchdog_.join();
     newest_.reset();
-    try {
+    // If an error here is sticky, the next use of the GPU throws it again and ends the worker.
+    RaiseOnError([this] {
       // The aborted kernels must have ended before their tensors' memory is used again.
       c10::cuda::device_synchronize();
       if (!alarm().raised()) backend()->shutdown();
+    });
+  }
+
+ private:
+  using Event = std::shared_ptr<at::cuda::CUDAEvent>;
+
+  void RaiseOnError(const std::function<void()>& action) const {
+    try {
+      action();
     } catch (const std::exception& error) {
-      // If the error is sticky, the next use of the GPU throws it again and ends the worker.
       alarm().Raise(MessageOf(error));
     }
   }
 
- private:
-  Work Launch(const std::function<Work()>& collective) override {
+  void AbortOnAlarm() {
+    if (!alarm().Watch(closing_)) return;
     const std::scoped_lock lock(launch_mutex_);
-    alarm().ThrowIfRaised();
-    return collective();
+    RaiseOnError([this] { backend()->abort(); });
   }
 
-  void Await(const Work& work) override {
-    work->synchronize();
-    // A Work keeps its output alive, so only the newest is kept. They run in order on one stream,
-    // and an error is the communicator's, so it speaks for the earlier ones.
-    newest_ = work;
+  // The host may be blocked behind a collective anywhere, as in the task's own item(). This makes
+  // that count as waiting for peers, so that the worker is not taken for the one that hangs.
+  void ObserveWaits(const std::stop_token& stop) {
+    while (!stop.stop_requested() && !alarm().raised()) {
+      const Event event = latest_.load();
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      RaiseOnError([&] {
+        if (event != nullptr && event == latest_.load() && !event->query())
+          AwaitEvent(*event, nullptr);
+      });
+    }
   }
 
   // isCompleted is also true after an error.
@@ -95,29 +119,55 @@ class NcclGroup final : public Group {
     return true;
   }
 
-  void Drain() override {
-    at::cuda::CUDAEvent done;
-    done.record();
+  void AwaitEvent(const at::cuda::CUDAEvent& event, const Work& work) const {
     std::exception_ptr error;
-    alarm().Await(
-        [&] {
-          try {
-            return (!newest_ || HasSucceeded(newest_)) && done.query();
-          } catch (const std::exception&) {
-            error = std::current_exception();
-            return true;
-          }
-        },
-        kPollPeriod);
-    newest_.reset();
+    const auto done = [&] {
+      try {
+        return (!work || HasSucceeded(work)) && event.query();
+      } catch (const std::exception&) {
+        error = std::current_exception();
+        return true;
+      }
+    };
+    alarm().Await(done, kPollPeriod);
     if (error) std::rethrow_exception(error);
   }
 
+  Work Launch(const std::function<Work()>& collective) override {
+    for (; ahead_.size() > kMostAhead; ahead_.pop_front()) {
+      if (!ahead_.front()->query()) AwaitEvent(*ahead_.front(), nullptr);
+    }
+    const std::scoped_lock lock(launch_mutex_);
+    alarm().ThrowIfRaised();
+    return collective();
+  }
+
+  void Await(const Work& work) override {
+    work->synchronize();
+    ahead_.emplace_back(std::make_shared<at::cuda::CUDAEvent>())->record();
+    latest_ = ahead_.back();
+    // A Work keeps its output alive, so only the newest is kept. They run in order on one stream,
+    // and an error is the communicator's, so it speaks for the earlier ones.
+    newest_ = work;
+  }
+
+  void Drain() override {
+    at::cuda::CUDAEvent done;
+    done.record();
+    AwaitEvent(done, std::exchange(newest_, nullptr));
+    hidden_.Check();
+  }
+
+  HiddenOutOfMemory hidden_;
   Work newest_;
+  // Each is recorded just after a collective.
+  std::deque<Event> ahead_;
+  std::atomic<Event> latest_;
   // NCCL may not be aborted while a thread is inside it.
   std::mutex launch_mutex_;
   bool closing_ = false;
   std::thread watchdog_;
+  std::jthread observer_;
 };
 
 }  // namespace

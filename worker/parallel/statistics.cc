@@ -138,10 +138,10 @@ PermanentError StatisticsExchange::Diverged(const std::string& first, int64_t fi
                        DirectionOf(tag) == Direction::kForward ? "forward" : "backward",
                        layer_names_.at((tag - TagOf(0, Direction::kForward)) / 2));
   };
-  return PermanentError(std::format(
+  return PermanentError{std::format(
       "replicas took different paths through the model: {} {} while {} {}. Every replica must run "
       "every BatchNorm, on an empty batch if need be; or set training.batch_norm_group: 1",
-      first, place(first_tag), other, place(other_tag)));
+      first, place(first_tag), other, place(other_tag))};
 }
 
 }  // namespace ballast

@@ -16,25 +16,27 @@ namespace {
 
 static_assert(Staging::kBytes >= kChunkBytes);
 
+bool IsDamage(const absl::Status& status) {
+  return absl::IsDataLoss(status) || absl::IsNotFound(status);
+}
+
 // What the job saved while the coordinator was away, if it is further on than what that knows.
 std::vector<std::string> FindUnrecorded(const v1::Generation& generation,
                                         const std::string& folder) {
+  // A store that cannot be read must not look like one with nothing in it.
+  absl::StatusOr<std::vector<SaveId>> saves = ListSaves(folder);
+  if (!saves.ok()) throw std::runtime_error(std::string(saves.status().message()));
+  std::ranges::stable_sort(*saves, {}, &SaveId::step);
   const auto& known = generation.checkpoints();
-  std::vector<SaveId> saves = ListSaves(folder).value_or(std::vector<SaveId>());
-  std::ranges::stable_sort(saves, {}, &SaveId::step);
   std::vector<std::string> uris;
-  for (const SaveId& id : saves) {
+  for (const SaveId& id : *saves) {
     if (id.generation >= generation.adopt_from() &&
         (known.empty() || id.step > known.rbegin()->step()) &&
-        CheckpointReader::Open(id.Uri(folder)).ok()) {
+        !absl::IsNotFound(CheckpointReader::Open(id.Uri(folder)).status())) {
       uris.push_back(id.Uri(folder));
     }
   }
   return uris;
-}
-
-bool IsDamage(const absl::Status& status) {
-  return absl::IsDataLoss(status) || absl::IsNotFound(status);
 }
 
 }  // namespace

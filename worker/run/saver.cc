@@ -105,7 +105,7 @@ void Saver::Write(const Save& save, std::vector<Part> parts) {
     absl::Duration pause = peer_wait = std::min(peer_wait * 1.5, absl::Milliseconds(500));
     if (!whole.ok()) {
       pause = std::min(kFirstRetry * (1 << std::min(errors, 10)), kLongestRetry);
-      if (++errors >= kErrorsBeforeTrouble) error_ = whole.status().message();
+      if (++errors >= kErrorsBeforeTrouble && !abandoned_) error_ = whole.status().message();
     }
     mutex_.AwaitWithTimeout(absl::Condition(&abandoned_), pause);
   }
@@ -130,6 +130,7 @@ std::optional<std::string> Saver::trouble() const {
 void Saver::Abandon() {
   const absl::MutexLock lock(mutex_);
   abandoned_ = true;
+  error_.reset();  // It must not be taken for the next save's.
 }
 
 void Saver::SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept) {

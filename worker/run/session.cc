@@ -1,5 +1,6 @@
 #include "worker/run/session.h"
 
+#include <absl/strings/match.h>
 #include <sys/statvfs.h>
 
 #include <algorithm>
@@ -27,6 +28,13 @@ constexpr absl::Duration kDisbandTimeout = absl::Seconds(30);
 int64_t SizeOf(const Dataset& data) {
   if (data.size() < 1) throw PermanentError("the training data is empty");
   return data.size();
+}
+
+// What cuBLAS and the driver allocate for themselves fails with no type of its own.
+bool IsOutOfMemory(const c10::Error& error) {
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         absl::StrContains(error.msg(), "_STATUS_ALLOC_FAILED") ||
+         absl::StrContains(error.msg(), "CUDA error: out of memory");
 }
 
 // A container gets 64 MiB unless it asks, and NCCL then fails without saying why.
@@ -84,11 +92,14 @@ void Session::ServeGeneration() {
     Train();
   } catch (const GroupBroken& error) {
     ReportBroken(v1::BREAK_KIND_COLLECTIVE, error.what());
-  } catch (const c10::OutOfMemoryError& error) {
-    HandleOutOfMemory(MessageOf(error));
   } catch (const c10::Error& error) {
-    if (!SingleRows::IsRefusal(error) || std::exchange(workarounds_.single_rows, true)) throw;
-    ReportBroken(v1::BREAK_KIND_RETRY, MessageOf(error));
+    if (IsOutOfMemory(error)) {
+      HandleOutOfMemory(MessageOf(error));
+    } else if (SingleRows::IsRefusal(error) && !std::exchange(workarounds_.single_rows, true)) {
+      ReportBroken(v1::BREAK_KIND_RETRY, MessageOf(error));
+    } else {
+      throw;
+    }
   }
   Disband();
 }

@@ -1,7 +1,7 @@
 // The encoding of what workers of one build send each other. It is never stored.
 #pragma once
 
-#include <cstring>
+#include <cstdint>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -53,7 +53,7 @@ class ByteReader {
     Value value{};
     if constexpr (std::is_trivially_copyable_v<Value>) {
       if (rest_.size() < sizeof value) throw std::runtime_error("a peer's message is cut short");
-      std::memcpy(&value, rest_.data(), sizeof value);
+      rest_.copy(reinterpret_cast<char*>(&value), sizeof value);
       rest_.remove_prefix(sizeof value);
     } else if constexpr (requires { typename Value::mapped_type; }) {
       for (auto count = Get<uint32_t>(); count > 0; --count) {

@@ -22,7 +22,7 @@ void CheckPatterns(const OptimizerSettings& settings, const NamedTensors& parame
         continue;
       }
       throw PermanentError(std::format(
-          "training.optimizer.groups: \"{}\" matches no parameter. Their names look like \"{}\"",
+          R"(training.optimizer.groups: "{}" matches no parameter. Their names look like "{}")",
           pattern, parameters.empty() ? "" : parameters.front().name));
     }
   }

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <ATen/Context.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include <utility>
+
+namespace ballast {
+
+// When a convolution's workspace does not fit, cuDNN's caller swallows the error and takes another
+// algorithm, so the bits would follow how full the GPU is. The allocator still counts the failure.
+class HiddenOutOfMemory {
+ public:
+  explicit HiddenOutOfMemory(c10::DeviceIndex device) : device_(device), seen_(Count()) {}
+
+  // Throws OutOfMemoryError if an allocation has failed since the last call.
+  void Check() {
+    const int64_t count = Count();
+    TORCH_CHECK_WITH(
+        OutOfMemoryError,
+        std::exchange(seen_, count) == count || !at::globalContext().deterministicAlgorithms(),
+        "a kernel's workspace did not fit");
+  }
+
+ private:
+  int64_t Count() const {
+    return c10::cuda::CUDACachingAllocator::getDeviceStats(device_).num_ooms;
+  }
+
+  c10::DeviceIndex device_;
+  int64_t seen_;
+};
+
+}  // namespace ballast
