@@ -1,4 +1,4 @@
-"""Trains one job undisturbed and again through a kill, a pause and a resize, and compares the bits."""
+"""Trains one job undisturbed, then through a kill and a resize, and compares the bits."""
 
 import argparse
 import json

@@ -11,7 +11,8 @@ export PATH=$1/bin:$PATH
 # A daemon's output is not the test's, so reports go to files.
 reports=$(mktemp -d)
 trap 'rm -rf "$reports"' EXIT
-export ASAN_OPTIONS=log_path=$reports/address
+# Protobuf's containers are also grown by code that is not instrumented, which leaves their marks stale.
+export ASAN_OPTIONS=log_path=$reports/address:detect_container_overflow=0
 export UBSAN_OPTIONS=log_path=$reports/undefined:print_stacktrace=1
 export TSAN_OPTIONS=log_path=$reports/thread:ignore_noninstrumented_modules=1
 TSAN_OPTIONS+=:suppressions=$PWD/tests/support/tsan.supp

@@ -1,4 +1,4 @@
-"""Times Ballast and torchrun in turn on the same work. docs/performance.md describes each measure."""
+"""Times Ballast and torchrun in turn on the same work. See docs/performance.md."""
 
 import argparse
 import contextlib
@@ -170,10 +170,8 @@ def main():
                     times[side].append(getattr(runner, name)())
             ours, theirs = times.values()
             ratio = statistics.median(theirs) / statistics.median(ours)
-            print(
-                f"{MEASURES[name]:42} ballast {summary(ours)}  torchrun {summary(theirs)}  {ratio:.1f}x",
-                flush=True,
-            )
+            print(f"{MEASURES[name]}: {ratio:.1f} times shorter")
+            print(f"  ballast  {summary(ours)}\n  torchrun {summary(theirs)}", flush=True)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2))
 

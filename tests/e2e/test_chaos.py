@@ -1,4 +1,4 @@
-"""Seeded faults against real processes. CHAOS_FAULTS and CHAOS_SEED choose a longer or another run."""
+"""Seeded faults against real processes. CHAOS_FAULTS and CHAOS_SEED choose another run."""
 
 import contextlib
 import os

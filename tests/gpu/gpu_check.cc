@@ -70,7 +70,9 @@ bool RunGroup(RankOptions options, const std::vector<std::string>& gpus,
   for (int status = 0; wait(&status) > 0;) {
     if (status == 0) continue;
     std::ofstream(options.folder + "/died").close();
-    WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL ? ++killed : passed = false;
+    const bool was_killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
+    if (was_killed) ++killed;
+    passed = passed && was_killed;
   }
   std::ifstream file(options.folder + "/hashes");
   for (std::string hash; file >> hash; hashes.insert(hash)) {

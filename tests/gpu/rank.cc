@@ -49,7 +49,7 @@ class Rank {
                              {"faults", options.folder}})),
         staging_(*device_) {
     ConfigureTorch(settings_);
-    state_.emplace(*task_, settings_, *device_);
+    state_ = std::make_unique<ModelState>(*task_, settings_, *device_);
   }
 
   void Train(int size, int until_step, Workarounds workarounds = {}) {
@@ -122,7 +122,7 @@ class Rank {
   const Settings settings_;
   const std::unique_ptr<Task> task_;
   Staging staging_;
-  std::optional<ModelState> state_;
+  std::unique_ptr<ModelState> state_;
   int generation_ = 0;
 };
 

@@ -64,10 +64,10 @@ class ProbeModel final : public nn::Module {
   ProbeModel(const Options& options, const at::TensorOptions& placement) : options_(options) {
     const int64_t width = options.Number("width", 8);
     for (int64_t i = 0; i < options.Number("depth", 2); ++i) {
-      layers_.push_back(
+      layers_.emplace_back(
           register_module(std::format("fc{}", i), nn::Linear(i == 0 ? kFeatures : width, width)));
       if (options.contains("no-batch-norm")) continue;
-      norms_.push_back(register_module(std::format("bn{}", i), nn::BatchNorm1d(width)));
+      norms_.emplace_back(register_module(std::format("bn{}", i), nn::BatchNorm1d(width)));
     }
     out_ = register_module("out", nn::Linear(width, kClasses));
     if (options.contains("priors")) priors_ = at::arange(kClasses).to(placement);
@@ -108,7 +108,7 @@ class ProbeModel final : public nn::Module {
     if (rare_.defined() && (place == 0).any().item<bool>()) {
       logits = logits + (place == 0).unsqueeze(1) * rare_;
     }
-    const at::Tensor losses = at::cross_entropy_loss(logits, batch[1], {}, at::Reduction::None);
+    at::Tensor losses = at::cross_entropy_loss(logits, batch[1], {}, at::Reduction::None);
     Misuse(losses);
     if (head_.is_empty()) return losses;
     const at::Tensor rows = (place < 3).nonzero().flatten();

@@ -15,18 +15,18 @@ namespace ballast {
 // io(members...).
 class ByteWriter {
  public:
+  explicit ByteWriter(std::string& bytes) : bytes_(bytes) {}
+
   template <typename... Values>
   void operator()(Values&... values) {
     (Put(values), ...);
   }
 
-  std::string bytes;
-
  private:
   template <typename Value>
   void Put(const Value& value) {
     if constexpr (std::is_trivially_copyable_v<Value>) {
-      bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+      bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
     } else if constexpr (requires { value.first; }) {
       Put(value.first);
       Put(value.second);
@@ -37,6 +37,8 @@ class ByteWriter {
       const_cast<Value&>(value).Fields(*this);
     }
   }
+
+  std::string& bytes_;
 };
 
 class ByteReader {
@@ -76,9 +78,10 @@ class ByteReader {
 
 template <typename Value>
 std::string Encode(const Value& value) {
-  ByteWriter writer;
+  std::string bytes;
+  ByteWriter writer(bytes);
   writer(value);
-  return std::move(writer.bytes);
+  return bytes;
 }
 
 template <typename Value>
