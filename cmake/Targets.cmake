@@ -26,7 +26,11 @@ function(ballast_configure target)
     # The libraries are not instrumented, and their headers would change their types' layouts if they
     # could tell that this code is.
     target_compile_options(${target} PRIVATE -O1 -g1 -fsanitize=${BALLAST_SANITIZE}
-      -fno-sanitize-recover=undefined -U__SANITIZE_ADDRESS__ -U__SANITIZE_THREAD__)
+      -fno-sanitize-recover=undefined -DNDEBUG_SANITIZER)
+    if(BALLAST_SANITIZE STREQUAL thread)
+      # Protobuf has no such switch. GCC warns of hiding __has_feature, with no flag to stop it.
+      target_compile_options(${target} PRIVATE -w -U__SANITIZE_THREAD__ -U__has_feature)
+    endif()
     target_link_options(${target} PRIVATE -fsanitize=${BALLAST_SANITIZE})
   endif()
   if(arg_HEADERS_OF)

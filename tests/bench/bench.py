@@ -21,6 +21,7 @@ WARM_STEPS = 10
 PEER_TUNING = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
+    "THP_MEM_ALLOC_ENABLE": "1",
     "OMP_NUM_THREADS": "1",
 }
 
