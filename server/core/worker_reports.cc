@@ -90,7 +90,8 @@ void AddCheckpoint(JobRecord& job, const v1::CommitCheckpointRequest& request, D
     kept.DeleteSubrange(0, excess);
   }
   // What survivors save while they wait to retry an error is no sign that the error is past.
-  if (checkpoint.step() > last_step && !job.has_train_after()) {
+  const bool retrying = job.has_train_after() || request.generation() != job.generation().number();
+  if (checkpoint.step() > last_step && (!request.parked() || !retrying)) {
     job.clear_failures();
     job.clear_failure();
   }

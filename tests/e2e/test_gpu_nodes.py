@@ -79,7 +79,7 @@ def test_a_lost_gpu_or_a_fatal_xid_withdraws_the_slot_and_costs_no_restart(empty
     empty.add_node("a", **machine.env)
 
     def spec(*options):
-        fields = {"workers": {"min": 1, "max": 4}, "steps": 300, "spec": {"max_restarts": 0}}
+        fields = {"workers": {"min": 1, "max": 4}, "steps": 900, "spec": {"max_restarts": 0}}
         return on_gpus(tmp_path / f"l{len(options)}", *options, **fields)
 
     job = empty.submit(spec(faults.option))
