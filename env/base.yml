@@ -18,12 +18,19 @@ dependencies:
   - zlib=1
   - libjpeg-turbo=3
   - libpng=1.6
-  # Tests
+  - libarchive=3.8
+  - libgit2=1.9
+  - libzip=1
+  - aws-sdk-cpp=1.11
+  # The Python package
   - python=3.13
-  - gtest=1
-  - pytest=9
+  - pybind11=3.0
+  - numpy=2
   - grpcio=1.80
   - protobuf=6.33.5
+  # Tests
+  - gtest=1
+  - pytest=9
   - safetensors=0.7
   - packaging
   # Linters
@@ -34,3 +41,4 @@ dependencies:
   - shellcheck=0.11
   - ruff=0.16
   - mypy=1.20
+  - types-protobuf

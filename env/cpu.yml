@@ -5,3 +5,9 @@ dependencies:
   - pytorch=2.10.0=cpu_mkl*
   # The end-to-end tests always run on this environment's Python.
   - torchvision=0.25
+  - transformers=5
+  - timm=1
+  - lightning=2
+  - minio-server
+  # libFuzzer
+  - compiler-rt=22
