@@ -39,6 +39,8 @@ bool IsPartOrDraft(const std::string& name) {
       [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; });
 }
 
+}  // namespace
+
 absl::Status DeleteSave(const std::string& uri) {
   const std::unique_ptr<Store> store = OpenStore(uri);
   RETURN_IF_ERROR(store->Delete(kManifestName));
@@ -48,8 +50,6 @@ absl::Status DeleteSave(const std::string& uri) {
   }
   return absl::OkStatus();
 }
-
-}  // namespace
 
 std::string SaveId::Uri(const std::string& folder) const {
   return absl::StrCat(folder, "/", NameOf(*this));
@@ -70,7 +70,10 @@ absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std
   for (const SaveId& id : saves) {
     if (id < newest && !Contains(keep, id.Uri(folder))) RETURN_IF_ERROR(DeleteSave(id.Uri(folder)));
   }
-  return absl::OkStatus();
+  return OpenStore(folder)->AbortUploads([&](const std::string& path) {
+    const std::optional<SaveId> id = Parse(path.substr(0, path.find('/')));
+    return id && *id < newest;
+  });
 }
 
 }  // namespace ballast

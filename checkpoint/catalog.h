@@ -26,8 +26,11 @@ struct SaveId {
 // Whole or not, oldest first. Anything else in the folder is left out.
 absl::StatusOr<std::vector<SaveId>> ListSaves(const std::string& folder);
 
-// Deletes the saves before `newest`, whole or abandoned, whose URIs are not in `keep`. The manifest
-// goes first, so that no half-deleted checkpoint looks whole. Files of other makers stay.
+// The manifest goes first, so that no half-deleted checkpoint looks whole. Files of other makers
+// stay.
+absl::Status DeleteSave(const std::string& uri);
+
+// Deletes the saves before `newest`, whole or abandoned, whose URIs are not in `keep`.
 absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std::string> keep);
 
 }  // namespace ballast

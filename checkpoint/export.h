@@ -14,4 +14,9 @@ namespace ballast {
 absl::StatusOr<int> ExportSafetensors(const CheckpointReader& checkpoint, std::string_view prefix,
                                       const std::filesystem::path& out);
 
+// The same, as a file that torch.load reads with weights_only. With `with_optimizer` it is a dict
+// of "model", "optimizer" and "step", and "ema" and "scheduler" if the job has them.
+absl::StatusOr<int> ExportTorch(const CheckpointReader& checkpoint, std::string_view prefix,
+                                bool with_optimizer, const std::filesystem::path& out);
+
 }  // namespace ballast

@@ -3,9 +3,11 @@
 #include <absl/strings/str_format.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "checkpoint/checksum.h"
 #include "checkpoint/manifest.h"
+#include "common/parallel.h"
 #include "common/status.h"
 
 namespace ballast {
@@ -35,12 +37,7 @@ absl::Status VerifyHeader(Store& store, const v1::FileEntry& file) {
 }  // namespace
 
 absl::StatusOr<v1::Manifest> ReadManifest(Store& store) {
-  ASSIGN_OR_RETURN(const int64_t size, store.Size(kManifestName));
-  if (size > kMaxManifestBytes) {
-    return absl::DataLossError(absl::StrCat(kManifestName, " is past the limit of 256 MiB"));
-  }
-  std::string text(size, '\0');
-  RETURN_IF_ERROR(store.Read(kManifestName, 0, text));
+  ASSIGN_OR_RETURN(std::string text, ReadObject(store, kManifestName, kMaxManifestBytes));
   return DecodeManifest(std::move(text));
 }
 
@@ -63,10 +60,9 @@ const v1::TensorEntry* CheckpointReader::Find(std::string_view name) const {
 }
 
 absl::Status CheckpointReader::VerifyHeaders() const {
-  for (const v1::FileEntry& file : manifest_.files()) {
-    RETURN_IF_ERROR(Explain(uri_, VerifyHeader(*store_, file)));
-  }
-  return absl::OkStatus();
+  return ParallelFor(manifest_.files_size(), store_->parallel_reads(), [&](int, int64_t file) {
+    return Explain(uri_, VerifyHeader(*store_, manifest_.files(static_cast<int>(file))));
+  });
 }
 
 absl::Status CheckpointReader::ReadChunk(const v1::TensorEntry& tensor, const v1::Chunk& chunk,
@@ -77,15 +73,33 @@ absl::Status CheckpointReader::ReadChunk(const v1::TensorEntry& tensor, const v1
                                                         " does not match its checksum")));
 }
 
-absl::Status CheckpointReader::VerifyAll() const {
+absl::Status CheckpointReader::ReadAll(Place place, Take take) const {
   RETURN_IF_ERROR(VerifyHeaders());
-  std::vector<char> buffer(kChunkBytes);
-  for (const v1::TensorEntry& tensor : manifest_.tensors()) {
-    for (const v1::Chunk& chunk : tensor.chunks()) {
-      RETURN_IF_ERROR(ReadChunk(tensor, chunk, std::span(buffer).first(chunk.size())));
-    }
+  std::vector<std::pair<int, const v1::Chunk*>> chunks;
+  for (int tensor = 0; tensor < manifest_.tensors_size(); ++tensor) {
+    for (const v1::Chunk& chunk : manifest_.tensors(tensor).chunks())
+      chunks.emplace_back(tensor, &chunk);
   }
-  return absl::OkStatus();
+  std::vector<std::vector<char>> buffers(store_->parallel_reads());
+  std::mutex callers_turn;
+  return ParallelFor(std::ssize(chunks), store_->parallel_reads(), [&](int lane, int64_t index) {
+    const auto [tensor, chunk] = chunks[index];
+    std::unique_lock lock(callers_turn);
+    std::span<char> into = place(tensor, *chunk);
+    lock.unlock();
+    if (!into.empty()) return ReadChunk(manifest_.tensors(tensor), *chunk, into);
+    buffers[lane].resize(std::max<size_t>(buffers[lane].size(), chunk->size()));
+    into = std::span(buffers[lane]).first(chunk->size());
+    RETURN_IF_ERROR(ReadChunk(manifest_.tensors(tensor), *chunk, into));
+    lock.lock();
+    take(tensor, *chunk, into);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status CheckpointReader::VerifyAll() const {
+  return ReadAll([](int, const v1::Chunk&) { return std::span<char>(); },
+                 [](int, const v1::Chunk&, std::span<const char>) {});
 }
 
 }  // namespace ballast

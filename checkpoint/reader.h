@@ -1,5 +1,6 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include <memory>
@@ -31,6 +32,12 @@ class CheckpointReader {
   // `into` has the chunk's size.
   absl::Status ReadChunk(const v1::TensorEntry& tensor, const v1::Chunk& chunk,
                          std::span<char> into) const;
+
+  // Reads and verifies every chunk, several at once, in a few chunks' worth of memory. A chunk goes
+  // to where `place` says, or if that is empty to `take`. These two are called one at a time.
+  using Place = absl::FunctionRef<std::span<char>(int tensor, const v1::Chunk&)>;
+  using Take = absl::FunctionRef<void(int tensor, const v1::Chunk&, std::span<const char>)>;
+  absl::Status ReadAll(Place place, Take take) const;
 
   absl::Status VerifyAll() const;
 

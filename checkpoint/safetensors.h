@@ -19,6 +19,8 @@ struct TensorInfo {
 
   // "F32 [64, 32, 3, 3]".
   std::string Type() const;
+
+  bool operator==(const TensorInfo&) const = default;
 };
 
 using Metadata = std::map<std::string, std::string>;

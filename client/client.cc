@@ -5,6 +5,8 @@
 #include "client/local_cluster.h"
 #include "common/text.h"
 #include "common/worker_env.h"
+#include "workdir/archive.h"
+#include "workdir/transfer.h"
 
 namespace ballast {
 namespace {
@@ -86,7 +88,22 @@ absl::Status Client::Reconnecting(absl::FunctionRef<grpc::Status()> attempt) con
   }
 }
 
+absl::Status Client::SendWorkdir(v1::JobSpec& spec, std::string archive) const {
+  if (spec.workdir().empty()) return absl::OkStatus();
+  if (archive.empty()) {
+    if (!spec.workdir_digest().empty()) return absl::OkStatus();
+    absl::StatusOr<std::string> packed = PackWorkdir(spec.workdir());
+    RETURN_IF_ERROR(Annotate(packed.status(), "workdir " + spec.workdir()));
+    archive = *std::move(packed);
+  }
+  const absl::StatusOr<std::string> digest = UploadWorkdir(connection_, archive);
+  RETURN_IF_ERROR(Explain(digest.status()));
+  spec.set_workdir_digest(*digest);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::SubmitJobResponse> Client::Submit(v1::SubmitJobRequest request) const {
+  RETURN_IF_ERROR(SendWorkdir(*request.mutable_spec()));
   if (request.request_id().empty()) request.set_request_id(RandomHex(32));
   absl::StatusOr<v1::SubmitJobResponse> response = Call(&Stub::SubmitJob, request);
   for (int retry = 0; retry < 3 && absl::IsUnavailable(response.status()); ++retry) {
@@ -96,7 +113,8 @@ absl::StatusOr<v1::SubmitJobResponse> Client::Submit(v1::SubmitJobRequest reques
   return response;
 }
 
-absl::StatusOr<v1::ResumeJobResponse> Client::Resume(const v1::ResumeJobRequest& request) const {
+absl::StatusOr<v1::ResumeJobResponse> Client::Resume(v1::ResumeJobRequest request) const {
+  if (request.has_spec()) RETURN_IF_ERROR(SendWorkdir(*request.mutable_spec()));
   return Call(&Stub::ResumeJob, request);
 }
 

@@ -21,9 +21,15 @@ class Client {
   // $BALLAST_SERVER with $BALLAST_TOKEN, or else the local cluster.
   static Client FromEnvironment();
 
+  const Connection& connection() const { return connection_; }
+
+  // Sends the job's code and sets `workdir_digest`, as Submit and Resume do. It sends `archive` if
+  // there is one, and else packs the spec's `workdir`, unless that has a digest already.
+  absl::Status SendWorkdir(v1::JobSpec& spec, std::string archive = "") const;
+
   // Gives the request an id if it has none, so that it is safe to retry, and retries it.
   absl::StatusOr<v1::SubmitJobResponse> Submit(v1::SubmitJobRequest request) const;
-  absl::StatusOr<v1::ResumeJobResponse> Resume(const v1::ResumeJobRequest& request) const;
+  absl::StatusOr<v1::ResumeJobResponse> Resume(v1::ResumeJobRequest request) const;
   absl::StatusOr<v1::ResizeJobResponse> Resize(const v1::ResizeJobRequest& request) const;
   absl::StatusOr<v1::Job> Get(const std::string& job) const;
   absl::StatusOr<v1::Job> Cancel(const std::string& job) const;

@@ -3,6 +3,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_split.h>
+#include <yaml-cpp/depthguard.h>
 #include <yaml-cpp/yaml.h>
 
 #include "client/scalars.h"
@@ -46,18 +47,28 @@ absl::StatusOr<YAML::Node> ParseYaml(const std::string& text, const std::string&
                           documents[1].Mark().line + 1));
     }
     return documents.empty() ? YAML::Node() : documents[0];
+  } catch (const YAML::DeepRecursion& error) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s:%d: is nested past the limit of %d levels", source, error.mark.line + 1,
+                        error.depth()));
   } catch (const YAML::Exception& error) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%s:%d: not valid YAML: %s", source, error.mark.line + 1, error.msg));
   }
 }
 
-// The spec's maps are its own fields, from strings to strings.
-void SetMapEntry(v1::JobSpec& spec, const Field& field, const std::string& key,
+// The spec's maps are from strings to strings.
+void SetMapEntry(Message& message, const Field& field, const std::string& key,
                  const std::string& value) {
-  auto& map = field.name() == "env" ? *spec.mutable_env() : *spec.mutable_node_selector();
-  map[key] = value;
-  if (value == "null") map.erase(key);
+  auto* const spec = google::protobuf::DynamicCastMessage<v1::JobSpec>(&message);
+  google::protobuf::Map<std::string, std::string>* map = nullptr;
+  if (spec == nullptr) {
+    map = google::protobuf::DynamicCastMessage<v1::InitFrom>(message).mutable_rename();
+  } else {
+    map = field.name() == "env" ? spec->mutable_env() : spec->mutable_node_selector();
+  }
+  (*map)[key] = value;
+  if (value == "null") map->erase(key);
 }
 
 }  // namespace
@@ -103,7 +114,7 @@ absl::Status JobFile::Set(const std::string& assignment, const std::string& sour
   while (!rest.empty()) {
     const auto& reflection = *message->GetReflection();
     if (field->is_map()) {
-      SetMapEntry(spec_, *field, rest, value);
+      SetMapEntry(*message, *field, rest, value);
       return absl::OkStatus();
     }
     if (field->message_type() == nullptr) return reader_->Error(path, "goes past a plain value");
@@ -120,12 +131,18 @@ absl::Status JobFile::Set(const std::string& assignment, const std::string& sour
   ASSIGN_OR_RETURN(const YAML::Node node,
                    text&& value != "null" ? YAML::Node(value) : ParseYaml(value, source));
   RETURN_IF_ERROR(reader_->ReadField(node, *message, *field, path));
+  if (path == "workdir") spec_.clear_workdir_digest();  // So that it is packed anew.
   ExpandHomes();
   return absl::OkStatus();
 }
 
 void JobFile::ExpandHomes() {
   for (std::string& word : *spec_.mutable_command()) word = ExpandHome(word);
+  spec_.set_workdir(ExpandHome(spec_.workdir()));
+  if (spec_.training().has_init_from()) {
+    v1::InitFrom& from = *spec_.mutable_training()->mutable_init_from();
+    from.set_path(ExpandHome(from.path()));
+  }
   if (!spec_.checkpoint().store().empty()) {
     spec_.mutable_checkpoint()->set_store(ExpandHome(spec_.checkpoint().store()));
   }

@@ -43,11 +43,7 @@ std::optional<v1::Node> ReadyNode(const Client& client, int agent_pid) {
 
 }  // namespace
 
-LocalCluster::LocalCluster() {
-  std::error_code ignored;
-  const fs::path home = GetEnv("BALLAST_HOME", GetEnv("HOME", ".") + "/.ballast");
-  home_ = fs::weakly_canonical(fs::absolute(home, ignored), ignored);
-}
+LocalCluster::LocalCluster() : home_(BallastHome()) {}
 
 std::string LocalCluster::Address() const {
   const std::string path = home_ / "server.sock";

@@ -172,6 +172,12 @@ absl::Status SpecReader::ReadMessage(const YAML::Node& node, Message& message,
   if (node.IsScalar() && message.GetDescriptor() == v1::WorkerRange::descriptor()) {
     return ReadWorkerCount(node.Scalar(), message, path);
   }
+  // A path, or a metric's name, may stand for the whole.
+  const auto* type = message.GetDescriptor();
+  if (node.IsScalar() &&
+      (type == v1::InitFrom::descriptor() || type == v1::KeepBest::descriptor())) {
+    return ReadValue(node, message, *type->field(0), path);
+  }
   ASSIGN_OR_RETURN(const Entries entries, EntriesOf(node, path));
   for (const auto& [key, value] : entries) {
     // Room for anchors that are no field, as Compose files have.

@@ -20,7 +20,7 @@ function(ballast_configure target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" HEADERS_OF "SOURCES;DEPS")
   target_sources(${target} PRIVATE ${arg_SOURCES})
   target_link_libraries(${target} PUBLIC ${arg_DEPS})
-  target_include_directories(${target} PUBLIC ${BALLAST_ROOT})
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${BALLAST_ROOT}>)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Werror)
   if(BALLAST_SANITIZE)
     # The libraries are not instrumented, and their headers would change their types' layouts if they

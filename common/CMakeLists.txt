@@ -4,7 +4,8 @@ ballast_library(ballast_common
        absl::random_random absl::cleanup absl::check absl::log_globals
   HEADERS_OF ballast_rpc_headers)
 configure_file(version.h.in ${CMAKE_BINARY_DIR}/generated/common/version.h)
-target_include_directories(ballast_common PUBLIC ${CMAKE_BINARY_DIR}/generated)
+target_include_directories(ballast_common PUBLIC $<BUILD_INTERFACE:${CMAKE_BINARY_DIR}/generated>)
+target_compile_features(ballast_common INTERFACE cxx_std_20)
 
 if(BALLAST_SANITIZE STREQUAL thread)
   add_library(ballast_tsan OBJECT ${BALLAST_ROOT}/tests/support/tsan_mutex.cc)

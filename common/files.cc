@@ -114,6 +114,12 @@ absl::StatusOr<Descriptor> LockFile(const fs::path& path, LockMode mode) {
   return file;
 }
 
+fs::path BallastHome() {
+  std::error_code ignored;
+  const fs::path home = GetEnv("BALLAST_HOME", GetEnv("HOME", ".") + "/.ballast");
+  return fs::weakly_canonical(fs::absolute(home, ignored), ignored);
+}
+
 fs::path ProgramFolder() {
   std::error_code ignored;
   return fs::read_symlink("/proc/self/exe", ignored).parent_path();

@@ -78,6 +78,9 @@ enum class LockMode : uint8_t { kWait, kTry, kShared };
 // with UNAVAILABLE if another holds it.
 absl::StatusOr<Descriptor> LockFile(const std::filesystem::path& path, LockMode mode);
 
+// $BALLAST_HOME or ~/.ballast, as a canonical path.
+std::filesystem::path BallastHome();
+
 // The folder of the running program, where Ballast's other programs are too.
 std::filesystem::path ProgramFolder();
 

@@ -11,6 +11,10 @@ inline constexpr char kWorkerVariable[] = "BALLAST_WORKER_ID";
 inline constexpr char kDeviceVariable[] = "BALLAST_DEVICE";
 inline constexpr char kSlotVariable[] = "BALLAST_SLOT";
 inline constexpr char kNodeAddressVariable[] = "BALLAST_NODE_ADDRESS";
+// The archive that the worker's folder was unpacked from, if the job has a workdir.
+inline constexpr char kWorkdirArchiveVariable[] = "BALLAST_WORKDIR_ARCHIVE";
+// For a plain script only: the folder that outlasts its restarts.
+inline constexpr char kCheckpointDirVariable[] = "BALLAST_CHECKPOINT_DIR";
 // The file in which a worker that gives up leaves an ExitNote.
 inline constexpr char kExitNoteVariable[] = "BALLAST_EXIT_NOTE";
 

@@ -3,7 +3,7 @@ dependencies:
   - cxx-compiler=2.0
   - libtorch=2.10.0=cpu_mkl*
   - pytorch=2.10.0=cpu_mkl*
-  # The end-to-end tests always run on this environment's Python.
+  # For the end-to-end tests, which run in this environment only.
   - torchvision=0.25
   - transformers=5
   - timm=1

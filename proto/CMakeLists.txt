@@ -1,5 +1,5 @@
 set(messages v1/spec v1/job v1/checkpoint v1/node record/v1/record)
-set(services v1/job_service v1/agent_service v1/worker_service)
+set(services v1/job_service v1/agent_service v1/worker_service v1/workdir_service)
 
 foreach(name IN LISTS messages services)
   list(APPEND inputs ${CMAKE_CURRENT_SOURCE_DIR}/ballast/${name}.proto)
@@ -15,8 +15,9 @@ add_custom_command(
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${inputs}
   DEPENDS ${inputs})
 
-add_library(ballast_proto STATIC ${generated})
-target_include_directories(ballast_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+# Shared, because a process may register these messages only once, and Python loads two modules.
+add_library(ballast_proto SHARED ${generated})
+target_include_directories(ballast_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(ballast_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
 
 ballast_headers(ballast_rpc_headers DEPS protobuf::libprotobuf gRPC::grpc++ HEADERS

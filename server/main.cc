@@ -7,6 +7,7 @@
 #include "common/files.h"
 #include "common/rpc.h"
 #include "common/status.h"
+#include "common/uri.h"
 #include "common/version.h"
 #include "server/rpc/server.h"
 
@@ -28,7 +29,8 @@ absl::Status Serve(const Flags& flags) {
   ServerOptions options{.listen = flags.listen, .database = state / "ballast.db"};
   ASSIGN_OR_RETURN(options.token, ReadToken(flags.token_file));
   options.cluster = {
-      .store = flags.store.empty() ? state / "checkpoints" : std::filesystem::absolute(flags.store),
+      .store = ResolveUri(flags.store.empty() ? (state / "checkpoints").string() : flags.store,
+                          std::filesystem::current_path()),
       .heartbeat_timeout = absl::Seconds(flags.heartbeat_timeout),
       .worker_patience = absl::Seconds(flags.worker_patience)};
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(options));
@@ -50,7 +52,9 @@ int main(int argc, char** argv) {
   app.add_option("--token-file", flags.token_file, "File with the token that callers must send")
       ->required();
   app.add_option("--listen", flags.listen, "A loopback HOST:PORT, or unix:PATH");
-  app.add_option("--store", flags.store, "Folder for checkpoints (default: under --state)");
+  app.add_option("--store", flags.store,
+                 "Folder or s3:// URI for checkpoints (default: under --state)")
+      ->envname("BALLAST_STORE");
   app.add_option("--heartbeat-timeout", flags.heartbeat_timeout,
                  "Seconds of silence after which a node or worker is lost")
       ->envname("BALLAST_HEARTBEAT_TIMEOUT")

@@ -4,6 +4,7 @@ namespace ballast {
 namespace {
 
 void FillOptimizer(v1::Optimizer& optimizer) {
+  if (optimizer.kind() == v1::OPTIMIZER_KIND_PROGRAM) return;
   if (!optimizer.has_weight_decay()) {
     optimizer.set_weight_decay(optimizer.kind() == v1::OPTIMIZER_KIND_ADAMW ? 0.01 : 0);
   }
@@ -28,6 +29,7 @@ void ClearOverridden(const v1::Training& winner, v1::Training& base) {
       optimizer.kind() != base.optimizer().kind()) {
     base.clear_optimizer();
   }
+  if (winner.has_init_from()) base.clear_init_from();
   if (!optimizer.betas().empty()) base.mutable_optimizer()->clear_betas();
   if (!optimizer.groups().empty()) base.mutable_optimizer()->clear_groups();
   if (winner.schedule().has_kind() && winner.schedule().kind() != base.schedule().kind()) {
@@ -68,7 +70,23 @@ absl::Duration SaveTimeout(const v1::JobSpec& spec) {
   return absl::Seconds(timeouts.has_save_seconds() ? timeouts.save_seconds() : 900);
 }
 
+absl::Duration StopTimeout(const v1::JobSpec& spec) {
+  const v1::Timeouts& timeouts = spec.timeouts();
+  return absl::Seconds(timeouts.has_stop_seconds() ? timeouts.stop_seconds() : 30);
+}
+
+bool IsPlainScript(const v1::JobSpec& spec) {
+  return spec.launch() == v1::LAUNCH_TORCHRUN || spec.launch() == v1::LAUNCH_PER_NODE;
+}
+
+v1::Best BestOf(const v1::KeepBest& policy) {
+  if (policy.has_best()) return policy.best();
+  if (policy.metric().ends_with("loss")) return v1::BEST_LOWEST;
+  return policy.metric().ends_with("accuracy") ? v1::BEST_HIGHEST : v1::BEST_UNSPECIFIED;
+}
+
 v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int default_replicas) {
+  const bool own_optimizer = program.optimizer().kind() == v1::OPTIMIZER_KIND_PROGRAM;
   ClearOverridden(spec, program);
   program.MergeFrom(spec);
 
@@ -84,6 +102,10 @@ v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int
   training.set_deterministic(true);
   training.set_on_out_of_memory(v1::OUT_OF_MEMORY_POLICY_FAIL);
   training.MergeFrom(program);
+  if (own_optimizer) {
+    training.clear_optimizer();
+    training.mutable_optimizer()->set_kind(v1::OPTIMIZER_KIND_PROGRAM);
+  }
   FillOptimizer(*training.mutable_optimizer());
   FillSchedule(*training.mutable_schedule());
   return training;

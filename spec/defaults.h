@@ -14,8 +14,16 @@ int CheckpointsToKeep(const v1::JobSpec& spec);
 absl::Duration StartupTimeout(const v1::JobSpec& spec);
 absl::Duration StepTimeout(const v1::JobSpec& spec);
 absl::Duration SaveTimeout(const v1::JobSpec& spec);
+absl::Duration StopTimeout(const v1::JobSpec& spec);
 
-// The spec's fields, then the program's, then the defaults.
+// Whether the command knows nothing of Ballast.
+bool IsPlainScript(const v1::JobSpec& spec);
+
+// Unspecified if the policy does not say, and the metric's name does not either.
+v1::Best BestOf(const v1::KeepBest& policy);
+
+// The spec's fields, then the program's, then the defaults. An optimizer of the program's own
+// is the exception: it takes the place of the spec's.
 v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int default_replicas);
 
 // Whether the learning rate at a step depends on how long the run is.

@@ -10,6 +10,7 @@
 #include "common/proto.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/uri.h"
 #include "spec/defaults.h"
 
 namespace ballast {
@@ -67,7 +68,12 @@ void CheckOptimizer(const v1::Optimizer& o, Checker& check) {
   check.Require(o.betas().empty() || o.betas_size() == 2, "training.optimizer.betas",
                 "must be two numbers, such as [0.9, 0.999]");
   for (const double beta : o.betas()) check.Fraction(true, "training.optimizer.betas", beta);
-  if (o.kind() == v1::OPTIMIZER_KIND_SGD) {
+  if (o.kind() == v1::OPTIMIZER_KIND_PROGRAM) {
+    v1::Optimizer rest = o;
+    rest.clear_kind();
+    check.Require(rest.ByteSizeLong() == 0, "training.optimizer",
+                  "is the program's own, so its settings are made there");
+  } else if (o.kind() == v1::OPTIMIZER_KIND_SGD) {
     check.Require(o.betas().empty(), "training.optimizer.betas", "is for adam and adamw only");
     check.Require(!o.has_eps(), "training.optimizer.eps", "is for adam and adamw only");
   } else if (o.has_kind()) {
@@ -99,6 +105,16 @@ void CheckSchedule(const v1::Schedule& s, Checker& check) {
                 "is for the linear and cosine schedules only");
 }
 
+void CheckInitFrom(const v1::InitFrom& from, Checker& check) {
+  check.Require(!from.path().empty(), "training.init_from.path", "is required");
+  check.Require(!from.ema() || !from.continue_training(), "training.init_from.ema",
+                "cannot go with continue_training, which goes on from the raw weights");
+  for (const auto& [old_name, new_name] : from.rename()) {
+    check.Require(std::ranges::count(new_name, '*') <= std::ranges::count(old_name, '*'),
+                  "training.init_from.rename." + old_name, "has more * on the right than the left");
+  }
+}
+
 void CheckGivenFields(const v1::Training& t, Checker& check) {
   check.Range(t.has_global_batch(), "training.global_batch", t.global_batch(), 1, 1 << 24);
   check.Range(t.has_replicas(), "training.replicas", t.replicas(), 1, kMaxReplicas);
@@ -120,6 +136,7 @@ void CheckGivenFields(const v1::Training& t, Checker& check) {
   check.Positive(t.has_eval_every_epochs(), "training.eval_every_epochs", t.eval_every_epochs());
   CheckOptimizer(t.optimizer(), check);
   CheckSchedule(t.schedule(), check);
+  if (t.has_init_from()) CheckInitFrom(t.init_from(), check);
 
   const int64_t passes = int64_t{std::max(1, t.replicas())} * std::max(1, t.accumulation());
   check.Require(!t.has_global_batch() || t.global_batch() >= passes, "training.global_batch",
@@ -141,6 +158,33 @@ void CheckCommand(const v1::JobSpec& spec, Checker& check) {
   }
 }
 
+void CheckPolicy(const v1::CheckpointPolicy& c, Checker& check) {
+  check.Range(c.has_every_steps(), "checkpoint.every_steps", c.every_steps(), 1, kHuge);
+  check.Positive(c.has_every_seconds(), "checkpoint.every_seconds", c.every_seconds());
+  check.Range(c.has_keep(), "checkpoint.keep", c.keep(), 1, 10000);
+  check.Range(c.has_keep_every_steps(), "checkpoint.keep_every_steps", c.keep_every_steps(), 1,
+              kHuge);
+  check.Require(!absl::StrContains(c.store(), "://") ||
+                    (IsS3(c.store()) && c.store().size() > kS3Scheme.size()),
+                "checkpoint.store", "must be a folder's path or s3://BUCKET/PREFIX");
+  if (!c.has_keep_best()) return;
+  const v1::KeepBest& best = c.keep_best();
+  check.Require(!best.metric().empty(), "checkpoint.keep_best.metric", "is required");
+  check.Known(best.has_best(), "checkpoint.keep_best.best", best.best());
+  check.Require(BestOf(best) != v1::BEST_UNSPECIFIED, "checkpoint.keep_best.best",
+                "is required for this metric: lowest or highest");
+  check.Range(best.has_count(), "checkpoint.keep_best.count", best.count(), 1, 10000);
+}
+
+void CheckScript(const v1::JobSpec& spec, Checker& check) {
+  const std::string why = absl::StrCat("means nothing with `launch: ", ShortName(spec.launch()),
+                                       "`, where the script trains and saves by itself");
+  check.Require(spec.training().ByteSizeLong() == 0, "training", why);
+  v1::CheckpointPolicy policy = spec.checkpoint();
+  policy.clear_store();
+  check.Require(policy.ByteSizeLong() == 0, "checkpoint", "all but `store` " + why);
+}
+
 }  // namespace
 
 absl::Status ValidateSpec(const v1::JobSpec& spec) {
@@ -158,16 +202,13 @@ absl::Status ValidateSpec(const v1::JobSpec& spec) {
   check.Range(workers.has_max(), "workers.max", workers.max(), MinWorkers(spec), kMaxReplicas);
   check.Range(spec.has_max_restarts(), "max_restarts", spec.max_restarts(), 0, 1e6);
 
-  const v1::CheckpointPolicy& c = spec.checkpoint();
-  check.Range(c.has_every_steps(), "checkpoint.every_steps", c.every_steps(), 1, kHuge);
-  check.Positive(c.has_every_seconds(), "checkpoint.every_seconds", c.every_seconds());
-  check.Range(c.has_keep(), "checkpoint.keep", c.keep(), 1, 10000);
-  check.Require(!absl::StrContains(c.store(), "://"), "checkpoint.store",
-                "must be a folder's path");
+  CheckPolicy(spec.checkpoint(), check);
+  if (IsPlainScript(spec)) CheckScript(spec, check);
   const v1::Timeouts& t = spec.timeouts();
   check.Positive(t.has_startup_seconds(), "timeouts.startup_seconds", t.startup_seconds());
   check.Positive(t.has_step_seconds(), "timeouts.step_seconds", t.step_seconds());
   check.Positive(t.has_save_seconds(), "timeouts.save_seconds", t.save_seconds());
+  check.Range(t.has_stop_seconds(), "timeouts.stop_seconds", t.stop_seconds(), 0, 86400);
   CheckGivenFields(spec.training(), check);
   RETURN_IF_ERROR(check.status());
 
@@ -183,7 +224,8 @@ absl::Status ValidateTraining(const v1::Training& training) {
                 "is required, or training.epochs in its place");
   const v1::Optimizer& optimizer = training.optimizer();
   check.Require(optimizer.has_kind(), "training.optimizer.kind", "is required: sgd, adam or adamw");
-  check.Require(optimizer.has_lr(), "training.optimizer.lr", "is required");
+  check.Require(optimizer.has_lr() || optimizer.kind() == v1::OPTIMIZER_KIND_PROGRAM,
+                "training.optimizer.lr", "is required");
   check.Require(!optimizer.nesterov() || optimizer.momentum() > 0, "training.optimizer.nesterov",
                 "needs a momentum");
   check.Require(

@@ -24,9 +24,18 @@ ballast_test(simulation LABEL sim
   HEADERS_OF ballast_rpc_headers)
 
 ballast_test(client_test LABEL unit
-  SOURCES checkpoint/checkpoint_test.cc client/job_file_test.cc common/text_test.cc
-  DEPS ballast_checkpoint ballast_client
+  SOURCES checkpoint/checkpoint_test.cc checkpoint/store_test.cc client/job_file_test.cc
+          common/text_test.cc fuzz/properties_test.cc fuzz/targets.cc
+  DEPS ballast_import ballast_client
   HEADERS_OF ballast_rpc_headers)
+set_source_files_properties(fuzz/properties_test.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_DEFINITIONS BALLAST_FUZZ_SEEDS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/seeds")
+
+ballast_test(crash_test LABEL unit
+  SOURCES checkpoint/crash_test.cc
+  DEPS ballast_checkpoint
+  HEADERS_OF ballast_rpc_headers)
+target_link_options(crash_test PRIVATE LINKER:--wrap=write,--wrap=fsync,--wrap=rename,--wrap=mkdir,--wrap=unlink)
 
 if(NOT BALLAST_WORKER)
   return()
@@ -48,16 +57,30 @@ ballast_library(ballast_sim
   SOURCES support/sim_device.cc support/sim_memory.cc
   DEPS ballast_device
   HEADERS_OF ballast_torch_headers)
+add_library(sim_plugin MODULE)
+ballast_configure(sim_plugin SOURCES support/sim_plugin.cc DEPS ballast_sim HEADERS_OF ballast_torch_headers)
+set_target_properties(sim_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 add_executable(probe-worker)
 ballast_configure(probe-worker SOURCES support/faulty_machine.cc support/probe_main.cc
   DEPS ballast_probe ballast_sim ballast_worker
   HEADERS_OF ballast_torch_headers)
 
-set(BALLAST_TEST_PYTHON python CACHE STRING "The Python with pytest, PyTorch and torchvision")
+add_executable(resnet-logits)
+ballast_configure(resnet-logits SOURCES support/resnet_logits.cc DEPS ballast_models ballast_worker
+  HEADERS_OF ballast_torch_headers)
+
 file(GLOB suites CONFIGURE_DEPENDS e2e/test_*.py)
 foreach(suite IN LISTS suites)
   cmake_path(GET suite STEM name)
   string(REPLACE test_ e2e_ name ${name})
-  add_test(NAME ${name} COMMAND ${BALLAST_TEST_PYTHON} -m pytest -q ${suite} WORKING_DIRECTORY ${BALLAST_ROOT})
+  add_test(NAME ${name} COMMAND python -m pytest -q ${suite} WORKING_DIRECTORY ${BALLAST_ROOT})
   set_tests_properties(${name} PROPERTIES LABELS e2e TIMEOUT 1200)
 endforeach()
+
+add_test(NAME gpu_fit COMMAND python -m pytest -q tests/gpu/test_fit.py WORKING_DIRECTORY ${BALLAST_ROOT})
+set_tests_properties(gpu_fit PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "1 skipped" RESOURCE_LOCK gpus TIMEOUT 600)
+
+# These are built elsewhere. Here the linters get their flags.
+add_library(only_linted OBJECT EXCLUDE_FROM_ALL)
+ballast_configure(only_linted SOURCES ../examples/cpp/sine.cc ../examples/cpp/submit.cc fuzz/main.cc
+  DEPS ballast_worker ballast_client)

@@ -32,7 +32,9 @@ check "buf format" buf format --diff --exit-code proto
 check shellcheck check_shell
 check "ruff check" ruff check --quiet .
 check "ruff format" ruff format --quiet --check .
-check mypy mypy --no-error-summary
+check mypy mypy --no-error-summary tools examples
+# The package as it is built, with its gRPC stubs.
+check "mypy of the package" env MYPYPATH="$1/python" mypy --no-error-summary -p ballast
 check clang-tidy python tools/tidy.py "$1" "$2"
 
 ((${#failed[@]} == 0)) || {

@@ -15,7 +15,6 @@ trap 'rm -rf "$reports"' EXIT
 export ASAN_OPTIONS=log_path=$reports/address:detect_container_overflow=0
 export UBSAN_OPTIONS=log_path=$reports/undefined:print_stacktrace=1
 export TSAN_OPTIONS=log_path=$reports/thread:ignore_noninstrumented_modules=1
-TSAN_OPTIONS+=:suppressions=$PWD/tests/support/tsan.supp
 
 status=0
 server_test --gtest_brief=1 || status=1

@@ -70,8 +70,8 @@ class FolderStore final : public Store {
 
 }  // namespace
 
-std::unique_ptr<Store> OpenStore(const std::string& uri) {
-  return std::make_unique<FolderStore>(uri);
+std::unique_ptr<Store> OpenFolderStore(const std::string& path) {
+  return std::make_unique<FolderStore>(path);
 }
 
 }  // namespace ballast

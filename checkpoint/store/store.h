@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -29,9 +30,25 @@ class Store {
 
   // Succeeds if the object is already gone. A folder goes with its last object.
   virtual absl::Status Delete(std::string_view name) = 0;
+
+  // Drops what writers that died have left out of List's sight, at any depth below the folder.
+  virtual absl::Status AbortUploads(const std::function<bool(const std::string& path)>& /*which*/) {
+    return absl::OkStatus();
+  }
+
+  // How many reads at once get the most out of it.
+  virtual int parallel_reads() const { return 2; }
 };
 
 // Touches nothing: the folder is made by the first Put.
 std::unique_ptr<Store> OpenStore(const std::string& uri);
+
+std::unique_ptr<Store> OpenFolderStore(const std::string& path);
+
+// With the AWS SDK's usual credentials, region and endpoint.
+std::unique_ptr<Store> OpenS3Store(const std::string& uri);
+
+// An object of more than `limit` bytes gives DATA_LOSS.
+absl::StatusOr<std::string> ReadObject(Store& store, std::string_view name, int64_t limit);
 
 }  // namespace ballast

@@ -4,11 +4,13 @@
 
 #include "checkpoint/compare.h"
 #include "checkpoint/export.h"
+#include "checkpoint/import/import.h"
 #include "checkpoint/manifest.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/client.h"
 #include "common/text.h"
+#include "common/uri.h"
 
 namespace ballast::cli {
 namespace {
@@ -101,14 +103,35 @@ absl::Status Diff(const Arguments& arguments) {
                                        Count(diff.tensors_size(), "tensor"));
 }
 
+absl::Status Import(const Arguments& arguments) {
+  v1::InitFrom from;
+  from.set_path(arguments.file);
+  from.set_key(arguments.key);
+  from.set_ema(arguments.ema);
+  ASSIGN_OR_RETURN(const v1::ImportReport report,
+                   ballast::Import(from, ResolveUri(arguments.uri, "")));
+  if (arguments.json) return PrintJson(report);
+  for (const std::string& note : report.notes()) Print(note);
+  Print(absl::StrFormat("wrote %s to %s, digest %s", HumanBytes(report.checkpoint().size_bytes()),
+                        report.checkpoint().uri(), report.checkpoint().digest()));
+  return absl::OkStatus();
+}
+
 absl::Status Export(const Arguments& arguments) {
-  if (!arguments.second.ends_with(".safetensors")) {
-    return AsUsageError(absl::InvalidArgumentError("OUT must end in .safetensors"));
+  const std::string& out = arguments.second;
+  const bool torch = out.ends_with(".pt") || out.ends_with(".pth") || out.ends_with(".bin");
+  if (!torch && !out.ends_with(".safetensors")) {
+    return AsUsageError(absl::InvalidArgumentError("OUT must end in .safetensors or .pt"));
+  }
+  if (arguments.with_optimizer && (!torch || arguments.ema)) {
+    return AsUsageError(absl::InvalidArgumentError(
+        "--with-optimizer needs a .pt file, and includes the moving average without --ema"));
   }
   ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(arguments.uri));
-  ASSIGN_OR_RETURN(
-      const int count,
-      ExportSafetensors(checkpoint, arguments.ema ? kEmaPrefix : kModelPrefix, arguments.second));
+  const std::string_view prefix = arguments.ema ? kEmaPrefix : kModelPrefix;
+  ASSIGN_OR_RETURN(const int count,
+                   torch ? ExportTorch(checkpoint, prefix, arguments.with_optimizer, out)
+                         : ExportSafetensors(checkpoint, prefix, out));
   return Report(checkpoint,
                 absl::StrCat("wrote ", Count(count, "tensor"), " to ", arguments.second),
                 arguments);

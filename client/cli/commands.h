@@ -17,14 +17,17 @@ struct Arguments {
   std::vector<std::string> command;
   std::vector<std::string> sets;
   std::string workers;
+  std::string workdir;
   std::string request_id;
   std::string uri;
   std::string second;
+  std::string key;
   std::string node;
   std::optional<int> cpu_slots;
   std::optional<int> worker;
   bool follow = false;
   bool ema = false;
+  bool with_optimizer = false;
   bool undo = false;
 };
 
@@ -59,6 +62,7 @@ absl::Status ListCheckpoints(const Arguments& arguments);
 absl::Status Inspect(const Arguments& arguments);
 absl::Status Verify(const Arguments& arguments);
 absl::Status Diff(const Arguments& arguments);
+absl::Status Import(const Arguments& arguments);
 absl::Status Export(const Arguments& arguments);
 
 }  // namespace ballast::cli

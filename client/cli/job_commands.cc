@@ -4,13 +4,12 @@
 
 #include <filesystem>
 
-#include "checkpoint/manifest.h"
-#include "checkpoint/reader.h"
 #include "client/cli/commands.h"
 #include "client/cli/follow.h"
 #include "client/cli/output.h"
 #include "client/job_file.h"
 #include "client/local_cluster.h"
+#include "client/submission.h"
 #include "common/proto.h"
 #include "common/text.h"
 #include "common/worker_env.h"
@@ -25,6 +24,9 @@ absl::StatusOr<v1::JobSpec> WithOverrides(JobFile& file, const Arguments& argume
   for (const std::string& each : arguments.sets) RETURN_IF_ERROR(AsUsageError(file.Set(each)));
   if (!arguments.workers.empty()) {
     RETURN_IF_ERROR(AsUsageError(file.Set("workers=" + arguments.workers, "--workers")));
+  }
+  if (!arguments.workdir.empty()) {
+    RETURN_IF_ERROR(AsUsageError(file.Set("workdir=" + arguments.workdir, "--workdir")));
   }
   return file.Validated();
 }
@@ -51,20 +53,9 @@ absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments) {
 }
 
 absl::StatusOr<v1::SubmitJobRequest> JobFromCheckpoint(const Arguments& arguments) {
-  std::error_code ignored;
-  const fs::path folder = fs::weakly_canonical(fs::absolute(arguments.uri, ignored), ignored);
-  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(folder));
-  const v1::Manifest& manifest = checkpoint.manifest();
-  v1::SubmitJobRequest request;
-  JobFile file(manifest.spec());
+  ASSIGN_OR_RETURN(v1::SubmitJobRequest request, RequestFromCheckpoint(arguments.uri));
+  JobFile file(request.spec());
   ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(file, arguments));
-  // On another machine the job's folder may be gone, and then the user's own is the best guess.
-  request.set_directory(fs::is_directory(manifest.directory(), ignored)
-                            ? manifest.directory()
-                            : fs::current_path(ignored).string());
-  *request.mutable_origin()->mutable_checkpoint() = Summarize(checkpoint.uri(), manifest);
-  *request.mutable_origin()->mutable_spec() = manifest.spec();
-  request.mutable_origin()->set_platform(manifest.platform());
   return request;
 }
 
@@ -75,23 +66,32 @@ absl::StatusOr<v1::Job> WithNotesSaid(const absl::StatusOr<Response>& response) 
   return response->job();
 }
 
+absl::StatusOr<v1::Job> SubmitTo(const Client& client, v1::SubmitJobRequest request) {
+  ASSIGN_OR_RETURN(std::string archive, OriginalWorkdir(request));
+  RETURN_IF_ERROR(client.SendWorkdir(*request.mutable_spec(), std::move(archive)));
+  return WithNotesSaid(client.Submit(std::move(request)));
+}
+
 absl::Status PrintId(const v1::Job& job, const Arguments& arguments) {
   if (arguments.json) return PrintJson(job);
   Print(job.id());
   return absl::OkStatus();
 }
 
+std::string StateAndStep(const v1::Job& job) {
+  return ShortName(job.state()) + (IsPlainScript(job.spec()) ? "" : " at step " + StepText(job));
+}
+
 absl::Status PrintState(const v1::Job& job, const Arguments& arguments) {
   if (arguments.json) return PrintJson(job);
-  Print(absl::StrFormat("%s: %s at step %s", job.name(), ShortName(job.state()), StepText(job)));
+  Print(absl::StrCat(job.name(), ": ", StateAndStep(job)));
   return absl::OkStatus();
 }
 
 // Prints how the job ended, and succeeds only if it did.
 absl::Status Conclude(const v1::Job& job, const Arguments& arguments) {
   if (arguments.json) RETURN_IF_ERROR(PrintJson(job));
-  const std::string what =
-      absl::StrFormat("job %s %s at step %s", job.name(), ShortName(job.state()), StepText(job));
+  const std::string what = absl::StrCat("job ", job.name(), " ", StateAndStep(job));
   if (job.state() == v1::JOB_STATE_PAUSED) {
     return absl::AbortedError(
         absl::StrFormat("%s. To go on: ballast resume %s --follow", what, job.id()));
@@ -101,6 +101,7 @@ absl::Status Conclude(const v1::Job& job, const Arguments& arguments) {
     return absl::AbortedError(what + ": " + job.message());
   if (arguments.json) return absl::OkStatus();
   Print(what);
+  if (IsPlainScript(job.spec())) return absl::OkStatus();
   Table table;
   table.Add({"metrics", MetricsText(job.metrics())});
   table.Add({"checkpoint", job.latest_checkpoint().uri()});
@@ -122,7 +123,7 @@ absl::Status WithCluster(int cpu_slots, absl::FunctionRef<absl::Status(const Cli
 absl::Status SubmitAndFollow(const v1::SubmitJobRequest& request, const Arguments& arguments) {
   HoldInterrupts();
   return WithCluster(MaxWorkers(request.spec()), [&](const Client& client) -> absl::Status {
-    ASSIGN_OR_RETURN(v1::Job job, WithNotesSaid(client.Submit(request)));
+    ASSIGN_OR_RETURN(v1::Job job, SubmitTo(client, request));
     Say(absl::StrFormat("job %s has the id %s", job.name(), job.id()));
     ASSIGN_OR_RETURN(job, Follow(client, job.id(), {}, arguments.json));
     return Conclude(job, arguments);
@@ -176,7 +177,7 @@ absl::Status Run(const Arguments& arguments) {
 
 absl::Status Submit(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, NewJob(arguments));
-  ASSIGN_OR_RETURN(const v1::Job job, WithNotesSaid(Client::FromEnvironment().Submit(request)));
+  ASSIGN_OR_RETURN(const v1::Job job, SubmitTo(Client::FromEnvironment(), request));
   return PrintId(job, arguments);
 }
 
@@ -187,7 +188,7 @@ absl::Status Resume(const Arguments& arguments) {
   if (!arguments.uri.empty()) {
     ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, JobFromCheckpoint(arguments));
     if (arguments.follow) return SubmitAndFollow(request, arguments);
-    ASSIGN_OR_RETURN(const v1::Job job, WithNotesSaid(Client::FromEnvironment().Submit(request)));
+    ASSIGN_OR_RETURN(const v1::Job job, SubmitTo(Client::FromEnvironment(), request));
     return PrintId(job, arguments);
   }
   if (arguments.follow) return ResumeAndFollow(arguments);

@@ -91,6 +91,7 @@ class Grammar {
 
   void AddOverrides(CLI::App* app) {
     app->add_option("--workers", arguments_.workers, "N or MIN:MAX");
+    app->add_option("--workdir", arguments_.workdir, "A folder of code to pack and send");
     app->add_option("--set", arguments_.sets, "FIELD=VALUE, such as training.optimizer.lr=0.1")
         ->allow_extra_args(false);
   }
@@ -146,7 +147,7 @@ class Grammar {
 
   void DeclareCheckpoints() {
     CLI::App* group =
-        app_.add_subcommand("checkpoint", "List, check, compare and export checkpoints");
+        app_.add_subcommand("checkpoint", "List, check, compare, import and export checkpoints");
     group->require_subcommand(1);
     Add(group, "list", ListCheckpoints, "List a job's checkpoints", "checkpoint list fashion")
         ->add_option("JOB", arguments_.job, "The job's id or name")
@@ -164,8 +165,17 @@ class Grammar {
         ->required();
     CLI::App* exporter =
         add("export", Export, "Write the model's tensors under plain names", " model.safetensors");
-    exporter->add_option("OUT", arguments_.second, "A .safetensors file")->required();
+    exporter->add_option("OUT", arguments_.second, "A .safetensors or .pt file")->required();
     exporter->add_flag("--ema", arguments_.ema, "Write the moving average of the model");
+    exporter->add_flag("--with-optimizer", arguments_.with_optimizer,
+                       "Write all that plain PyTorch needs to go on");
+    CLI::App* importer =
+        Add(group, "import", Import, "Make a checkpoint of a PyTorch or safetensors one",
+            "checkpoint import model.pt saved/a");
+    importer->add_option("FILE", arguments_.file, "A file, or a Hugging Face folder")->required();
+    importer->add_option("URI", arguments_.uri, "The new checkpoint's folder")->required();
+    importer->add_option("--key", arguments_.key, "Where in the file the weights are");
+    importer->add_flag("--ema", arguments_.ema, "Take the file's moving average as the weights");
   }
 
   CLI::App app_{"Data-parallel training whose result does not depend on the number of GPUs.",

@@ -1,6 +1,7 @@
 ballast_library(ballast_agent
-  SOURCES agent.cc guarded_process.cc inventory.cc log_tail.cc nvml.cc roster.cc
-  DEPS ballast_common ${CMAKE_DL_LIBS}
+  SOURCES agent.cc guarded_process.cc inventory.cc launch.cc log_tail.cc nvml.cc roster.cc
+          script_launch.cc
+  DEPS ballast_workdir ${CMAKE_DL_LIBS}
   HEADERS_OF ballast_rpc_headers)
 
 ballast_program(ballast-agent SOURCES main.cc DEPS ballast_agent CLI11::CLI11)

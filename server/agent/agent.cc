@@ -1,11 +1,10 @@
 #include "server/agent/agent.h"
 
 #include <absl/log/log.h>
-#include <absl/strings/str_replace.h>
 #include <unistd.h>
 
 #include "common/status.h"
-#include "common/worker_env.h"
+#include "server/agent/launch.h"
 
 namespace ballast {
 namespace {
@@ -14,8 +13,6 @@ using Stub = v1::AgentService::Stub;
 
 constexpr absl::Duration kHeartbeatPeriod = absl::Milliseconds(500);
 constexpr absl::Duration kRetryPeriod = absl::Milliseconds(100);
-
-std::string AsFileName(const std::string& text) { return absl::StrReplaceAll(text, {{"/", "_"}}); }
 
 }  // namespace
 
@@ -95,35 +92,22 @@ void Agent::PollUntilStopped() {
     request.set_known_fingerprint(response.fingerprint());
     const Roster::Actions actions = roster_.Reconcile(response);
     for (const ProcessKey& key : actions.kill) children_.at(key).process->Kill();
+    for (const ProcessKey& key : actions.terminate) children_.at(key).process->TerminateGroup();
     for (const v1::Assignment& assignment : actions.start) Start(assignment);
     has_news_ = true;
   }
 }
 
-void Agent::Start(const v1::Assignment& assignment) {
+void Agent::Start(v1::Assignment assignment) {
   const ProcessKey key = KeyOf(assignment.key());
-  const std::string stem =
-      state_ / "logs" / AsFileName(key.first) / absl::StrCat("worker-", key.second);
-  GuardedProcess::Options options{
-      .command = {assignment.command().begin(), assignment.command().end()},
-      .environment = CurrentEnvironment(),
-      .directory = assignment.directory(),
-      .slot_lock = state_ / absl::StrCat("slot-", AsFileName(assignment.slot()), ".lock"),
-      .log = stem + ".log",
-      .exit_note = stem + ".exit"};
-  Environment& environment = options.environment;
-  for (const auto& [name, value] : assignment.env()) environment[name] = value;
-  for (const auto& [name, value] : inventory_->EnvironmentFor(assignment.slot())) {
-    environment[name] = value;
+  absl::StatusOr<ReservedPort> port = ReservedPort();
+  if (assignment.has_script() && assignment.script().rank() == 0) {
+    port = ReservePort();
+    if (port.ok()) assignment.mutable_script()->set_master_port(port->number);
   }
-  std::string& path = environment["PATH"];
-  absl::StrAppend(&path, path.empty() ? "" : ":", ProgramFolder().string());
-  environment[kServerVariable] = connection_.address();
-  environment[kTokenVariable] = connection_.token();
-  environment[kJobVariable] = key.first;
-  environment[kWorkerVariable] = absl::StrCat(key.second);
-  environment[kNodeAddressVariable] = node_.address();
-  environment[kExitNoteVariable] = options.exit_note;
+  GuardedProcess::Options options =
+      PlanLaunch(assignment, {connection_, *inventory_, state_, node_.address()});
+  options.preparations.emplace_back([status = port.status()] { return status; });
 
   LOG(INFO) << "starting worker " << key.second << " of job " << key.first << " on "
             << assignment.slot();
@@ -134,7 +118,8 @@ void Agent::Start(const v1::Assignment& assignment) {
         roster_.Update(key, news);
         has_news_ = true;
       });
-  children_.emplace(key, Child{std::move(process), std::move(log), assignment.slot()});
+  children_.emplace(key, Child{std::move(process), std::move(log), assignment.slot(),
+                               std::move(port).value_or(ReservedPort())});
 }
 
 void Agent::ReportUntilStopped() {
@@ -166,8 +151,10 @@ absl::Status Agent::Report() {
   for (v1::Process& process : *report.mutable_processes()) {
     const absl::MutexLock lock(mutex_);
     const auto child = children_.find(KeyOf(process.key()));
+    if (child == children_.end()) continue;
+    process.set_master_port(child->second.port.number);
     for (const std::string& gpu : gpus[process.pid()]) {
-      if (child != children_.end() && gpu != child->second.slot) process.add_stray_gpus(gpu);
+      if (gpu != child->second.slot) process.add_stray_gpus(gpu);
     }
   }
   RETURN_IF_ERROR(SendLogs(report));

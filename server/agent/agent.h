@@ -14,6 +14,7 @@
 #include "server/agent/inventory.h"
 #include "server/agent/log_tail.h"
 #include "server/agent/roster.h"
+#include "server/agent/script_launch.h"
 
 namespace ballast {
 
@@ -40,10 +41,12 @@ class Agent {
     std::unique_ptr<GuardedProcess> process;
     LogTail log;
     std::string slot;
+    // For rank 0 of a plain script.
+    ReservedPort port;
   };
 
   void PollUntilStopped();
-  void Start(const v1::Assignment& assignment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Start(v1::Assignment assignment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReportUntilStopped();
   absl::Status Report();
   // Sends new output, and holds back `reaped` for a worker with more to send.

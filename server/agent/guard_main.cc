@@ -1,4 +1,4 @@
-// ballast-guard SLOT_LOCK DIRECTORY COMMAND...
+// ballast-guard SLOT_LOCKS DIRECTORY COMMAND..., with one lock file on each line of SLOT_LOCKS.
 //
 // Stands between the agent and one worker, so that nothing of the worker outlives either of them.
 // It adopts the worker's orphans, even those that left its process group, and exits only when all
@@ -86,7 +86,7 @@ int Watch(pid_t worker, int child_signals) {
     if (inputs[1].revents == 0) continue;
     char order = 0;
     if (read(kGuardSocket, &order, 1) == 1) {
-      kill(worker, SIGTERM);
+      kill(order == kTerminateGroup ? -worker : worker, SIGTERM);
     } else {
       kill(worker, SIGKILL);
       inputs[1].fd = -1;
@@ -122,7 +122,7 @@ void ReapAll() {
   }
 }
 
-int Guard(const char* slot_lock, const char* directory, char** command) {
+int Guard(const char* slot_locks, const char* directory, char** command) {
   fcntl(kGuardSocket, F_SETFD, FD_CLOEXEC);
   sigset_t signals;
   sigfillset(&signals);
@@ -131,7 +131,10 @@ int Guard(const char* slot_lock, const char* directory, char** command) {
   sigaddset(&signals, SIGCHLD);
   const int child_signals = signalfd(-1, &signals, SFD_CLOEXEC);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  if (!LockSlot(slot_lock)) return 1;
+  std::istringstream locks(slot_locks);
+  for (std::string lock; std::getline(locks, lock);) {
+    if (!LockSlot(lock.c_str())) return 1;
+  }
 
   const pid_t guard = getpid();
   const pid_t worker = fork();

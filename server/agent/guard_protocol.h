@@ -1,5 +1,5 @@
 // What passes between the agent and a ballast-guard, over the socket that is the guard's
-// descriptor 3. The agent sends one byte to have the worker sent SIGTERM. When its end closes, the
+// descriptor 3. The agent sends one byte to have SIGTERM sent. When its end closes, the
 // guard kills.
 #pragma once
 
@@ -8,6 +8,9 @@
 namespace ballast {
 
 inline constexpr int kGuardSocket = 3;
+
+inline constexpr char kTerminateWorker = 'T';
+inline constexpr char kTerminateGroup = 'G';
 
 struct GuardMessage {
   enum class Kind : uint8_t {

@@ -1,6 +1,7 @@
 #include "server/agent/guarded_process.h"
 
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -23,17 +24,30 @@ void SetNote(v1::Process& process, v1::ExitKind kind, std::string_view cause) {
   process.mutable_exit()->mutable_note()->set_cause(ValidUtf8(cause));
 }
 
-absl::StatusOr<pid_t> StartGuard(const GuardedProcess::Options& options, Descriptor& socket) {
-  RETURN_IF_ERROR(MakeFolders(options.log.parent_path()));
+// Returns the guard's end.
+absl::StatusOr<Descriptor> MakeSocket(Descriptor& own_end) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return absl::ErrnoToStatus(errno, "cannot make a socket");
   }
-  socket = Descriptor(ends[0]);
-  std::vector<std::string> command = {ProgramFolder() / "ballast-guard", options.slot_lock,
+  own_end = Descriptor(ends[0]);
+  return Descriptor(ends[1]);
+}
+
+absl::StatusOr<pid_t> StartGuard(const GuardedProcess::Options& options,
+                                 absl::StatusOr<Descriptor> guards_end) {
+  ASSIGN_OR_RETURN(const Descriptor socket, std::move(guards_end));
+  RETURN_IF_ERROR(MakeFolders(options.log.parent_path()));
+  for (const auto& prepare : options.preparations) RETURN_IF_ERROR(prepare());
+  std::vector<std::string> command = {ProgramFolder() / "ballast-guard",
+                                      absl::StrJoin(options.slot_locks, "\n"),
                                       options.directory.empty() ? "." : options.directory};
   command.insert(command.end(), options.command.begin(), options.command.end());
-  return Spawn(std::move(command), options.environment, options.log, Descriptor(ends[1]));
+  return Spawn(std::move(command), options.environment, options.log, socket);
+}
+
+void Order(const Descriptor& socket, char order) {
+  send(socket.get(), &order, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
 }  // namespace
@@ -41,13 +55,16 @@ absl::StatusOr<pid_t> StartGuard(const GuardedProcess::Options& options, Descrip
 GuardedProcess::GuardedProcess(Options options, Observer observer)
     : options_(std::move(options)),
       observer_(std::move(observer)),
-      watcher_(&GuardedProcess::Watch, this, StartGuard(options_, socket_)) {}
+      watcher_(&GuardedProcess::Watch, this, MakeSocket(socket_)) {}
 
-void GuardedProcess::Terminate() const { send(socket_.get(), "T", 1, MSG_NOSIGNAL | MSG_DONTWAIT); }
+void GuardedProcess::Terminate() const { Order(socket_, kTerminateWorker); }
+
+void GuardedProcess::TerminateGroup() const { Order(socket_, kTerminateGroup); }
 
 void GuardedProcess::Kill() const { shutdown(socket_.get(), SHUT_WR); }
 
-void GuardedProcess::Watch(const absl::StatusOr<pid_t>& guard) {
+void GuardedProcess::Watch(absl::StatusOr<Descriptor> guards_end) {
+  const absl::StatusOr<pid_t> guard = StartGuard(options_, std::move(guards_end));
   v1::Process process;
   if (guard.ok()) {
     ReadMessages(process);

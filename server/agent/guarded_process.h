@@ -18,9 +18,11 @@ class GuardedProcess {
     std::vector<std::string> command;
     Environment environment;
     std::string directory;
-    std::filesystem::path slot_lock;
+    std::vector<std::string> slot_locks;
     std::filesystem::path log;
     std::filesystem::path exit_note;
+    // Run first, on the process's own thread. If one fails, that is how the worker exits.
+    std::vector<std::function<absl::Status()>> preparations;
   };
 
   // Called from the process's own thread whenever it has started, exited or been reaped. A command
@@ -31,10 +33,11 @@ class GuardedProcess {
   ~GuardedProcess() { Kill(); }
 
   void Terminate() const;
+  void TerminateGroup() const;
   void Kill() const;
 
  private:
-  void Watch(const absl::StatusOr<pid_t>& guard);
+  void Watch(absl::StatusOr<Descriptor> guards_end);
   void ReadMessages(v1::Process& process);
   void Exited(int wait_status, v1::Process& process) const;
 

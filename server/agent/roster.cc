@@ -12,13 +12,16 @@ Roster::Actions Roster::Reconcile(const v1::PollAssignmentsResponse& wanted) {
     Entry& entry = found->second;
     entry.assigned = true;
     *entry.process.mutable_key() = assignment.key();
-    if (is_new && assignment.kill()) {
+    if (is_new && (assignment.kill() || assignment.terminate())) {
       entry.process.mutable_exit();
       entry.process.set_reaped(true);
     } else if (is_new) {
       actions.start.push_back(assignment);
     } else if (assignment.kill() && !entry.process.reaped()) {
       actions.kill.push_back(found->first);
+    } else if (assignment.terminate() && !entry.process.reaped() &&
+               !std::exchange(entry.terminated, true)) {
+      actions.terminate.push_back(found->first);
     }
   }
   for (const auto& [key, entry] : entries_) {

@@ -20,6 +20,7 @@ class Roster {
  public:
   struct Actions {
     std::vector<v1::Assignment> start;
+    std::vector<ProcessKey> terminate;
     std::vector<ProcessKey> kill;
   };
 
@@ -39,6 +40,7 @@ class Roster {
   struct Entry {
     v1::Process process;
     bool assigned = true;
+    bool terminated = false;
   };
 
   void Forget();

@@ -4,6 +4,7 @@
 #include <absl/strings/str_join.h>
 
 #include "common/text.h"
+#include "common/uri.h"
 #include "server/core/job.h"
 
 namespace ballast {
@@ -43,9 +44,12 @@ void Cluster::Put(const JobRecord& job) {
   active_.erase(job.serial());
   if (IsActive(job)) active_[job.serial()] = &stored;
   borrowed_.erase(job.id());
-  if (!job.checkpoints().empty() &&
-      !job.checkpoints(0).uri().starts_with(job.checkpoint_folder() + "/")) {
-    borrowed_[job.id()] = job.checkpoints(0).uri();
+  const v1::Training& training = job.has_training() ? job.training() : job.spec().training();
+  if (!job.checkpoints().empty()) {
+    const std::string& oldest = job.checkpoints(0).uri();
+    if (!oldest.starts_with(job.checkpoint_folder() + "/")) borrowed_[job.id()] = oldest;
+  } else if (training.has_init_from() && job.target() != v1::JOB_STATE_CANCELLED) {
+    borrowed_[job.id()] = ResolveUri(training.init_from().path(), job.directory());
   }
   next_ticket_ = std::max(next_ticket_, job.ticket() + 1);
 }

@@ -6,6 +6,8 @@
 #include "common/proto.h"
 #include "common/text.h"
 #include "server/core/job.h"
+#include "server/core/scripts.h"
+#include "spec/defaults.h"
 
 namespace ballast {
 namespace {
@@ -130,7 +132,9 @@ bool IsSettled(const JobRecord& job) {
 void Reconcile(JobRecord& job, Draft& draft) {
   DropUnwantedJoiners(job, draft.now());
   const std::vector<int> members = WorkersIn(job, v1::WORKER_STATE_MEMBER);
-  if (members.empty()) {
+  if (IsPlainScript(job.spec())) {
+    ReconcileScript(job, draft);
+  } else if (members.empty()) {
     StartCold(job, draft);
   } else if (job.broken_through() >= job.generation().number()) {
     Form(job, members, /*recovery=*/true, draft);

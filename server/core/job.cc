@@ -54,6 +54,7 @@ std::string Describe(const WorkerRecord& worker) {
 }
 
 int Replicas(const JobRecord& job) {
+  if (IsPlainScript(job.spec())) return MaxWorkers(job.spec());
   if (job.has_training()) return job.training().replicas();
   const v1::Training& asked = job.spec().training();
   return asked.has_replicas() ? asked.replicas() : job.default_replicas();
@@ -85,7 +86,8 @@ void EndJob(JobRecord& job, v1::JobState target, std::string message, absl::Time
   for (WorkerRecord& worker : *job.mutable_workers()) {
     const bool orderly =
         target == v1::JOB_STATE_SUCCEEDED && worker.state() == v1::WORKER_STATE_MEMBER;
-    StopWorker(worker, orderly ? kExitGrace : absl::ZeroDuration(), now);
+    const absl::Duration grace = orderly ? kExitGrace : absl::ZeroDuration();
+    StopWorker(worker, worker.has_script() ? StopTimeout(job.spec()) : grace, now);
   }
 }
 

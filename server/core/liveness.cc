@@ -34,6 +34,7 @@ void CheckWorker(JobRecord& job, WorkerRecord& worker, Draft& draft) {
     if (draft.now() >= FromTimestamp(worker.kill_time())) worker.set_kill(true);
     return;
   }
+  if (worker.has_script()) return;  // It sends no heartbeats.
   const WorkerPulse* pulse = draft.cluster().pulse(job.id(), worker.id());
   const absl::Time placed = FromTimestamp(worker.place_time());
   // A program may work for a long time before it calls the worker library and starts to beat.
@@ -48,8 +49,8 @@ void CheckWorker(JobRecord& job, WorkerRecord& worker, Draft& draft) {
     if (draft.now() - std::max(placed, draft.cluster().listening_since()) > limit) {
       LoseWorker(job, worker, Blame::kCrash,
                  absl::StrFormat("was not ready after %s. If it needs longer, raise "
-                                 "timeouts.startup_seconds",
-                                 absl::FormatDuration(limit)),
+                                 "timeouts.startup_seconds%s",
+                                 absl::FormatDuration(limit), worker.joined() ? "" : kLaunchHint),
                  draft);
     }
   } else if (pulse != nullptr && pulse->status.stalled() && !pulse->status.waiting_for_peers()) {

@@ -10,6 +10,7 @@
 #include "server/core/failures.h"
 #include "server/core/job.h"
 #include "server/core/rules.h"
+#include "server/core/scripts.h"
 
 namespace ballast {
 namespace {
@@ -30,16 +31,19 @@ std::pair<Blame, std::string> Judge(const v1::Exit& exit, const WorkerRecord& wo
     return {Blame::kCrash, absl::StrFormat("was killed by signal %d (%s)", exit.signal(),
                                            strsignal(exit.signal()))};
   }
-  if (exit.code() == 0 && !worker.joined()) {
-    return {Blame::kPermanent,
-            "exited without joining the job. With `launch: engine` the command must be a program "
-            "built on Ballast's worker library"};
-  }
-  return {Blame::kError, absl::StrCat("exited with status ", exit.code())};
+  const std::string status = absl::StrCat("exited with status ", exit.code());
+  if (worker.joined() || worker.has_script()) return {Blame::kError, status};
+  return {exit.code() == 0 ? Blame::kPermanent : Blame::kError,
+          absl::StrCat(status, " without joining the job", kLaunchHint)};
 }
 
 void NoteExit(JobRecord& job, WorkerRecord& worker, const v1::Exit& exit, Draft& draft) {
-  if (worker.state() == v1::WORKER_STATE_DEPARTING && exit.code() == 0 && exit.signal() == 0) {
+  const bool clean = exit.code() == 0 && exit.signal() == 0 && !exit.has_note();
+  if (clean && worker.has_script() && worker.state() == v1::WORKER_STATE_MEMBER) {
+    worker.set_done(true);
+    return;
+  }
+  if (clean && worker.state() == v1::WORKER_STATE_DEPARTING) {
     StopWorker(worker, absl::ZeroDuration(), draft.now());
     return;
   }
@@ -55,12 +59,14 @@ void NoteProcess(const std::string& node, const v1::Process& process, Draft& dra
   if (stored == nullptr) return;
   const WorkerRecord* known = FindWorker(draft.Current(*stored), process.key().worker());
   if (known == nullptr || known->node() != node) return;
-  const bool newly_stray = !process.stray_gpus().empty() && !known->stray_gpu_reported();
+  const bool newly_stray =
+      !process.stray_gpus().empty() && !known->stray_gpu_reported() && !known->has_script();
   if (known->pid() == process.pid() && !process.has_exit() && !newly_stray) return;
 
   JobRecord& job = draft.Edit(*stored);
   WorkerRecord& worker = *FindWorker(job, process.key().worker());
   if (process.pid() != 0) worker.set_pid(process.pid());
+  if (process.master_port() != 0) SetMasterPort(job, worker, process.master_port());
   if (newly_stray) {
     worker.set_stray_gpu_reported(true);
     draft.Record(job, v1::EVENT_KIND_WARNING,
@@ -69,7 +75,7 @@ void NoteProcess(const std::string& node, const v1::Process& process, Draft& dra
                                  Describe(worker), absl::StrJoin(process.stray_gpus(), ", ")));
   }
   if (process.has_exit()) NoteExit(job, worker, process.exit(), draft);
-  if (process.has_exit() && process.reaped()) {
+  if (process.reaped() && worker.state() == v1::WORKER_STATE_STOPPING) {
     EraseIf(*job.mutable_workers(),
             [&](const WorkerRecord& each) { return each.id() == process.key().worker(); });
   }

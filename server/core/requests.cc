@@ -2,11 +2,10 @@
 
 #include <absl/strings/str_format.h>
 
-#include <filesystem>
-
 #include "common/proto.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/uri.h"
 #include "server/core/job.h"
 #include "server/core/rules.h"
 #include "spec/changes.h"
@@ -15,8 +14,6 @@
 
 namespace ballast {
 namespace {
-
-namespace fs = std::filesystem;
 
 absl::StatusOr<JobRecord*> EditSubject(const std::string& reference, Draft& draft) {
   ASSIGN_OR_RETURN(const JobRecord* job, draft.cluster().FindJob(reference));
@@ -31,9 +28,7 @@ absl::Status WrongState(const JobRecord& job, std::string_view verb) {
 
 std::string CheckpointFolder(const JobRecord& job, const ClusterOptions& options) {
   const std::string& asked = job.spec().checkpoint().store();
-  const fs::path store =
-      asked.empty() ? fs::path(options.store) : fs::path(job.directory()) / asked;
-  return (store / job.id()).lexically_normal();
+  return (asked.empty() ? options.store : ResolveUri(asked, job.directory())) + "/" + job.id();
 }
 
 // The part of a spec that says what is trained.
@@ -41,7 +36,35 @@ std::string Recipe(const v1::JobSpec& spec) {
   v1::JobSpec recipe;
   *recipe.mutable_command() = spec.command();
   *recipe.mutable_training() = spec.training();
+  recipe.set_workdir_digest(spec.workdir_digest());
   return CanonicalBytes(recipe);
+}
+
+absl::Status ValidateSubmitted(const v1::JobSpec& spec) {
+  if (spec.workdir().empty() != spec.workdir_digest().empty()) {
+    return absl::InvalidArgumentError(
+        "workdir: goes with the workdir_digest that PutWorkdir gives");
+  }
+  return ValidateSpec(spec);
+}
+
+absl::Status RefuseWhatIsFixed(const JobRecord& job, const v1::JobSpec& spec) {
+  if (spec.name() != job.spec().name()) return absl::InvalidArgumentError("name: cannot change");
+  if (!job.has_training()) return absl::OkStatus();
+  if (IsPlainScript(spec)) {
+    return absl::InvalidArgumentError("launch: cannot change once a job has trained");
+  }
+  const v1::Training& asked = job.spec().training();
+  if (job.training().optimizer().kind() == v1::OPTIMIZER_KIND_PROGRAM &&
+      CanonicalBytes(spec.training().optimizer()) != CanonicalBytes(asked.optimizer())) {
+    return absl::InvalidArgumentError(
+        "training.optimizer: the program has an optimizer of its own. Change it there");
+  }
+  if (CanonicalBytes(spec.training().init_from()) != CanonicalBytes(asked.init_from())) {
+    return absl::InvalidArgumentError(
+        "training.init_from: the job goes on from its own checkpoint. Submit a new job");
+  }
+  return absl::OkStatus();
 }
 
 // Makes the job's replicas and its memory floor agree with a new worker range.
@@ -61,8 +84,8 @@ absl::Status ApplyWorkerRange(JobRecord& job, Draft& draft) {
 }
 
 absl::Status ReplaceSpec(JobRecord& job, const v1::JobSpec& spec, Draft& draft) {
-  RETURN_IF_ERROR(ValidateSpec(spec));
-  if (spec.name() != job.spec().name()) return absl::InvalidArgumentError("name: cannot change");
+  RETURN_IF_ERROR(ValidateSubmitted(spec));
+  RETURN_IF_ERROR(RefuseWhatIsFixed(job, spec));
   v1::JobSpec before = job.spec();
   v1::JobSpec after = spec;
   if (job.has_training()) {
@@ -91,6 +114,9 @@ absl::Status ReplaceSpec(JobRecord& job, const v1::JobSpec& spec, Draft& draft) 
                       std::map(each.node_selector().begin(), each.node_selector().end()));
   };
   if (placement(before) != placement(after)) job.clear_pool();
+  if (spec.checkpoint().keep_best().metric() != job.spec().checkpoint().keep_best().metric()) {
+    for (v1::Checkpoint& each : *job.mutable_checkpoints()) each.clear_score();
+  }
   *job.mutable_spec() = spec;
   job.set_checkpoint_folder(CheckpointFolder(job, draft.cluster().options()));
   job.clear_memory_floor();
@@ -125,7 +151,7 @@ absl::Status Handle(const Submit& submit, Draft& draft) {
     draft.change().subject = earlier->id();
     return absl::OkStatus();
   }
-  RETURN_IF_ERROR(ValidateSpec(request.spec()));
+  RETURN_IF_ERROR(ValidateSubmitted(request.spec()));
   if (!request.directory().empty() && !request.directory().starts_with('/')) {
     return absl::InvalidArgumentError("directory: must be an absolute path");
   }
@@ -147,7 +173,7 @@ absl::Status Handle(const Submit& submit, Draft& draft) {
   job.set_adopt_from(1);
   if (request.has_origin()) return StartFrom(job, request.origin(), draft);
   draft.Record(job, v1::EVENT_KIND_REQUEST, "submitted");
-  if (!job.spec().training().has_replicas()) {
+  if (!job.spec().training().has_replicas() && !IsPlainScript(job.spec())) {
     draft.Note(job, absl::StrFormat("training.replicas is not set, so it is %d, as workers.max, "
                                     "unless the program sets it",
                                     job.default_replicas()));
@@ -207,7 +233,7 @@ absl::Status Handle(const v1::ResizeJobRequest& request, Draft& draft) {
   v1::JobSpec& spec = *job->mutable_spec();
   *spec.mutable_workers() = request.workers();
   v1::JobSpec checked = spec;
-  checked.mutable_training()->set_replicas(Replicas(*job));
+  if (!IsPlainScript(spec)) checked.mutable_training()->set_replicas(Replicas(*job));
   RETURN_IF_ERROR(ValidateSpec(checked));
   draft.Record(*job, v1::EVENT_KIND_REQUEST,
                absl::StrFormat("resized to %d:%d workers", MinWorkers(spec), MaxWorkers(spec)));

@@ -9,12 +9,15 @@
 #include "common/text.h"
 #include "server/core/allocation.h"
 #include "server/core/job.h"
+#include "spec/defaults.h"
 
 namespace ballast {
 namespace {
 
 constexpr char kCpuPool[] = "cpu";
 constexpr char kAnyGpuPool[] = "GPUs of any model";
+// As a count of replicas: so many that each further worker is faster.
+constexpr int kEverySlotHelps = 1 << 26;
 
 using Labels = std::map<std::string, std::string>;
 
@@ -49,7 +52,8 @@ class Pass {
     Allocate(std::move(tenants));
     for (const Claim& claim : claims_) {
       AskToLeave(claim);
-      Explain(claim, PlaceWorkers(claim));
+      const bool script = IsPlainScript(claim.job->spec());
+      Explain(claim, script ? PlaceScript(claim) : PlaceWorkers(claim));
     }
   }
 
@@ -112,7 +116,8 @@ class Pass {
     claim.ticket = job.ticket();
     claim.min = FewestWorkers(job);
     claim.max = MostWorkers(job);
-    claim.replicas = std::max(Replicas(job), claim.max);
+    claim.replicas =
+        IsPlainScript(job.spec()) ? kEverySlotHelps : std::max(Replicas(job), claim.max);
     claim.frozen = draft_.now() < FromTimestamp(job.start_after());
     claim.pools = ChoosePools(job);
     for (const WorkerRecord& worker : job.workers()) {
@@ -162,6 +167,22 @@ class Pass {
       worker.set_slot(place->slot->id());
       worker.set_state(v1::WORKER_STATE_STARTING);
       *worker.mutable_place_time() = ToTimestamp(draft_.now());
+    }
+    return true;
+  }
+
+  // A script's group starts whole, so it stops in order to grow, and waits for all its slots.
+  bool PlaceScript(const Claim& claim) {
+    const auto& workers = draft_.Current(*claim.job).workers();
+    const auto free = std::ranges::count(claim.berths, false, &Berth::occupied);
+    if (workers.empty()) return free == std::ssize(claim.berths) && PlaceWorkers(claim);
+    if (!std::ranges::all_of(workers, IsStaying)) return false;
+    if (free > 0 && free + workers.size() == std::ssize(claim.berths) &&
+        std::ranges::none_of(workers, &WorkerRecord::done)) {
+      JobRecord& job = draft_.Edit(*claim.job);
+      for (WorkerRecord& worker : *job.mutable_workers()) worker.set_leaving(true);
+      draft_.Record(job, v1::EVENT_KIND_NOTE,
+                    "restarting on " + Count(std::ssize(claim.berths), "slot"));
     }
     return true;
   }

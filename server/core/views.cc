@@ -7,6 +7,8 @@
 #include "common/text.h"
 #include "server/core/generations.h"
 #include "server/core/job.h"
+#include "server/core/scripts.h"
+#include "spec/defaults.h"
 
 namespace ballast {
 namespace {
@@ -19,6 +21,9 @@ std::string Explain(const JobRecord& job) {
   }
   if (!job.wait_reason().empty()) return job.wait_reason();
   if (job.workers().empty()) return "waiting to be placed";
+  if (IsPlainScript(job.spec())) {
+    return members == 0 ? "stopping its processes" : "running on " + Count(members, "slot");
+  }
   if (members == 0) return "starting its workers";
   if (job.generation().hold()) return "holding its state until it has enough workers";
   return (IsSettled(job) ? "training on " : "grouping ") + Count(members, "worker");
@@ -100,7 +105,7 @@ absl::StatusOr<v1::PollAssignmentsResponse> ViewAssignments(const Cluster& clust
   for (const std::string& id : cluster.JobsOn(node)) {
     const JobRecord& job = *cluster.job(id);
     for (const WorkerRecord& worker : job.workers()) {
-      if (worker.node() != node) continue;
+      if (worker.node() != node || !IsAssignable(worker)) continue;
       v1::Assignment& assignment = *response.add_assignments();
       assignment.mutable_key()->set_job_id(id);
       assignment.mutable_key()->set_worker(worker.id());
@@ -108,7 +113,11 @@ absl::StatusOr<v1::PollAssignmentsResponse> ViewAssignments(const Cluster& clust
       *assignment.mutable_command() = job.spec().command();
       *assignment.mutable_env() = job.spec().env();
       assignment.set_directory(job.directory());
+      assignment.set_workdir_digest(job.spec().workdir_digest());
       assignment.set_kill(worker.kill());
+      if (!worker.has_script()) continue;
+      *assignment.mutable_script() = worker.script();
+      assignment.set_terminate(worker.state() == v1::WORKER_STATE_STOPPING);
     }
   }
   response.set_fingerprint(std::hash<std::string>()(CanonicalBytes(response)));

@@ -6,6 +6,7 @@
 #include "common/status.h"
 #include "server/core/failures.h"
 #include "server/core/job.h"
+#include "server/core/retention.h"
 #include "server/core/rules.h"
 #include "spec/defaults.h"
 #include "spec/validate.h"
@@ -18,6 +19,12 @@ absl::Status FixTraining(JobRecord& job, const v1::Training& program, Draft& dra
   RETURN_IF_ERROR(ValidateTraining(job.training()));
   RETURN_IF_ERROR(FitReplicasToWorkers(job, draft));
   NoteInexactSettings(job, draft);
+  const v1::Optimizer& asked = job.spec().training().optimizer();
+  if (program.optimizer().kind() == v1::OPTIMIZER_KIND_PROGRAM && asked.ByteSizeLong() > 0 &&
+      asked.kind() != v1::OPTIMIZER_KIND_PROGRAM) {
+    draft.Record(job, v1::EVENT_KIND_WARNING,
+                 "the program has an optimizer of its own, which takes the place of the spec's");
+  }
   return absl::OkStatus();
 }
 
@@ -86,9 +93,7 @@ void AddCheckpoint(JobRecord& job, const v1::CommitCheckpointRequest& request, D
   *kept.Add() = checkpoint;
   *kept.rbegin()->mutable_time() = ToTimestamp(draft.now());
   job.set_checkpoint_generation(request.generation());
-  if (const int excess = kept.size() - CheckpointsToKeep(job.spec()); excess > 0) {
-    kept.DeleteSubrange(0, excess);
-  }
+  ApplyRetention(job);
   // What survivors save while they wait to retry an error is no sign that the error is past.
   const bool retrying = job.has_train_after() || request.generation() != job.generation().number();
   if (checkpoint.step() > last_step && (!request.parked() || !retrying)) {

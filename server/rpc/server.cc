@@ -43,9 +43,11 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   for (const auto make : {NewJobService, NewAgentService, NewWorkerService}) {
-    builder.RegisterService(
-        self->services_.emplace_back(make(*self->coordinator_, *self->door_)).get());
+    self->services_.push_back(make(*self->coordinator_, *self->door_));
   }
+  self->services_.push_back(
+      NewWorkdirService(options.database.parent_path() / "workdirs", *self->door_));
+  for (const auto& service : self->services_) builder.RegisterService(service.get());
   // By default a second server could bind the same port, and get half of the calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000);

@@ -1,8 +1,6 @@
 """The gRPC API, from Python stubs generated out of proto/."""
 
 import importlib
-import subprocess
-import sys
 from pathlib import Path
 
 import grpc
@@ -15,10 +13,8 @@ PROTO = Path(__file__).parents[2] / "proto"
 
 
 class Api:
-    def __init__(self, cluster, folder):
+    def __init__(self, cluster):
         files = sorted(PROTO.glob("ballast/v1/*.proto"))
-        subprocess.run(["protoc", "-I", PROTO, f"--python_out={folder}", *files], check=True)
-        sys.path.insert(0, str(folder))
         modules = [importlib.import_module(f"ballast.v1.{file.stem}_pb2") for file in files]
         services = [s for module in modules for s in module.DESCRIPTOR.services_by_name.values()]
         self.methods = {method.name: method for s in services for method in s.methods}
@@ -38,8 +34,8 @@ class Api:
 
 
 @pytest.fixture(scope="module")
-def api(cluster, tmp_path_factory):
-    return Api(cluster, tmp_path_factory.mktemp("stubs"))
+def api(cluster):
+    return Api(cluster)
 
 
 def code_of(call):

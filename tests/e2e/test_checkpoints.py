@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 from support.cluster import digest, probe
 
 
@@ -99,3 +100,45 @@ def test_a_checkpoint_that_another_job_goes_on_from_is_kept(cluster):
     cluster.resume(job, 1, "training.steps=6")
     cluster.cli("checkpoint", "verify", uri)
     cluster.cli("cancel", borrower)
+
+
+def test_a_checkpoint_that_a_waiting_job_starts_from_is_kept(cluster):
+    job = cluster.train(probe(steps=3, checkpoint={"keep": 1}))
+    (uri,) = uris(cluster, job)
+    borrower = cluster.submit(probe(init_from=str(uri), spec={"node_selector": {"rack": "none"}}))
+    cluster.resume(job, 1, "training.steps=6")
+    cluster.cli("checkpoint", "verify", uri)
+    cluster.cli("cancel", borrower)
+    cluster.resume(job, 1, "training.steps=9")
+    assert not uri.exists()
+
+
+def test_init_from_reaches_every_worker_and_only_the_first_start(cluster):
+    source = uris(cluster, cluster.train(probe(steps=3)))[0]
+    reference = cluster.train(probe(init_from=str(source), ema_decay=0.9))
+    assert digest(reference) != digest(cluster.train(probe(ema_decay=0.9)))
+    half = cluster.train(probe(init_from=str(source), ema_decay=0.9, workers=3, steps=6))
+    assert digest(cluster.resume(half, 2, "training.steps=12")) == digest(reference)
+    going_on = {"path": str(source), "continue_training": True}
+    assert digest(cluster.train(probe(init_from=going_on, workers=2))) == digest(
+        cluster.train(probe())
+    )
+
+
+@pytest.mark.parametrize("best", ["lowest", "highest"])
+def test_the_best_and_the_milestones_stay_beside_the_newest(cluster, best):
+    policy = {
+        "keep": 1,
+        "keep_every_steps": 7,
+        "keep_best": {"metric": "eval_loss", "best": best, "count": 2},
+    }
+    job = cluster.train(probe(workers=2, steps=20, eval_every_steps=3, checkpoint=policy))
+    scores = {
+        step: values["eval_loss"]
+        for step, values in cluster.values(job["id"])
+        if "eval_loss" in values
+    }
+    winners = sorted(scores, key=scores.get, reverse=best == "highest")[:2]
+    kept = uris(cluster, job)
+    assert [int(uri.name.split("-")[1]) for uri in kept] == sorted({7, 14, 20, *winners})
+    assert sorted(kept[0].parent.iterdir()) == kept

@@ -21,8 +21,12 @@ if(EXISTS ${torch_root}/lib/libtorch_cuda.so)
   # The compiler's own headers, such as crt/host_defines.h, come with Triton or with a toolkit.
   find_path(CUDA_CRT crt/host_defines.h REQUIRED
     HINTS ${cuda_includes} ${site}/triton/backends/nvidia/include /usr/local/cuda/include)
+  find_path(CUDA_CCCL nv/target HINTS ${cuda_includes} /usr/local/cuda/include)
+  if(NOT CUDA_CCCL)
+    message(FATAL_ERROR "CUDA's headers need <nv/target>: pip install nvidia-cuda-cccl-cu12")
+  endif()
   file(GLOB cudart ${site}/nvidia/*/lib/libcudart.so.*)
-  target_include_directories(torch INTERFACE ${cuda_includes} ${CUDA_CRT})
+  target_include_directories(torch INTERFACE ${cuda_includes} ${CUDA_CRT} ${CUDA_CCCL})
   target_compile_definitions(torch INTERFACE USE_C10D_NCCL)
   target_link_libraries(torch INTERFACE
     ${torch_root}/lib/libtorch_cuda.so ${torch_root}/lib/libc10_cuda.so ${cudart})

@@ -12,6 +12,7 @@
 #include "tests/support/probe_task.h"
 #include "worker/train/pass_scope.h"
 #include "worker/train/state_copy.h"
+#include "worker/train/task_program.h"
 #include "worker/train/trainer.h"
 
 namespace ballast {
@@ -42,14 +43,14 @@ class Rank {
       : options_(options),
         device_(options.gpu ? OpenGpu() : OpenCpu()),
         settings_(SettingsFor(options.scenario)),
-        task_(MakeProbeTask({{"width", "600"},
-                             {"depth", "6"},
-                             {"dropout", "0.1"},
-                             {"twice", ""},
-                             {"faults", options.folder}})),
+        program_(AsProgram(MakeProbeTask({{"width", "600"},
+                                          {"depth", "6"},
+                                          {"dropout", "0.1"},
+                                          {"twice", ""},
+                                          {"faults", options.folder}}))),
         staging_(*device_) {
     ConfigureTorch(settings_);
-    state_ = std::make_unique<ModelState>(*task_, settings_, *device_);
+    state_ = std::make_unique<ModelState>(*program_, settings_, *device_);
   }
 
   void Train(int size, int until_step, Workarounds workarounds = {}) {
@@ -66,7 +67,7 @@ class Rank {
     });
     const std::unique_ptr<Group> group = device_->Connect(group_options);
     if (size > 1) CopyState(*group, 0, options_.rank != 0, *state_, staging_, [] {});
-    Trainer trainer(*task_, settings_, *device_, *group, *state_, staging_, workarounds);
+    Trainer trainer(settings_, *device_, *group, *state_, staging_, workarounds);
     while (state_->progress.step < until_step) {
       if (options_.scenario == "regroup" && options_.rank > 0 &&
           options_.rank == options_.size - 1 && state_->progress.step == kSteps / 2) {
@@ -120,7 +121,7 @@ class Rank {
   const RankOptions options_;
   const std::unique_ptr<Device> device_;
   const Settings settings_;
-  const std::unique_ptr<Task> task_;
+  const std::unique_ptr<Program> program_;
   Staging staging_;
   std::unique_ptr<ModelState> state_;
   int generation_ = 0;

@@ -18,7 +18,7 @@ class Shell {
       : process_({{"sh", "-c", script},
                   CurrentEnvironment(),
                   folder / "",
-                  folder / "slot",
+                  {folder / "slot"},
                   folder / name},
                  [this](const v1::Process& news) {
                    const absl::MutexLock lock(mutex_);

@@ -8,6 +8,8 @@ import subprocess
 import time
 from pathlib import Path
 
+import ballast
+
 ACTIVE = ("JOB_STATE_QUEUED", "JOB_STATE_RUNNING")
 
 
@@ -82,6 +84,11 @@ class Cluster:
     def up(self, cpu_slots):
         self.info = self.json("up", "--cpu-slots", cpu_slots)
         return self
+
+    def client(self):
+        return ballast.Client(
+            self.info["address"], Path(self.info["token_file"]).read_text().strip()
+        )
 
     def add_node(self, name, *flags, **environment):
         """Starts another agent, and returns its process once its node is ready."""

@@ -29,15 +29,6 @@ void StartChildren(const std::string& pid_file) {
   while (true) pause();
 }
 
-std::unique_ptr<ballast::Device> OpenFirstVisible() {
-  const std::string visible = ballast::GetEnv("CUDA_VISIBLE_DEVICES");
-  return ballast::OpenSimulatedGpu(
-      {.index = std::stoi(visible.substr(std::strlen("GPU-fake-"))),
-       .capacity = std::stoll(ballast::GetEnv("SIM_CAPACITY")),
-       .ledger = ballast::GetEnv("SIM_LEDGER"),
-       .account = std::stoi(ballast::GetEnv(ballast::kWorkerVariable))});
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -53,7 +44,7 @@ int main(int argc, char** argv) {
   }
   if (ballast::GetEnv(ballast::kDeviceVariable) == "gpu" &&
       !ballast::GetEnv("SIM_LEDGER").empty()) {
-    options.open_device = OpenFirstVisible;
+    options.open_device = ballast::OpenAssignedSimulatedGpu;
   } else if (probe.contains("faults")) {
     options.open_device = ballast::OpenFaultyCpu;
   }

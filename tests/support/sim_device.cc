@@ -3,8 +3,10 @@
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/NativeFunctions.h>
+#include <c10/util/env.h>
 #include <torch/library.h>
 
+#include "common/worker_env.h"
 #include "tests/support/sim_memory.h"
 #include "worker/device/gloo.h"
 
@@ -156,6 +158,15 @@ std::unique_ptr<Device> OpenSimulatedGpu(const SimOptions& options) {
   InstallSimMemory(options);
   InstallKernels();
   return std::make_unique<SimDevice>(options.index);
+}
+
+std::unique_ptr<Device> OpenAssignedSimulatedGpu() {
+  const auto variable = [](const char* name) { return c10::utils::get_env(name).value_or(""); };
+  return OpenSimulatedGpu(
+      {.index = std::stoi(variable("CUDA_VISIBLE_DEVICES").substr(std::strlen("GPU-fake-"))),
+       .capacity = std::stoll(variable("SIM_CAPACITY")),
+       .ledger = variable("SIM_LEDGER"),
+       .account = std::stoi(variable(kWorkerVariable))});
 }
 
 }  // namespace ballast

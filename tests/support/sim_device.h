@@ -22,4 +22,7 @@ struct SimOptions {
 // At most once in a process.
 std::unique_ptr<Device> OpenSimulatedGpu(const SimOptions& options);
 
+// The first of $CUDA_VISIBLE_DEVICES, with $SIM_CAPACITY and $SIM_LEDGER.
+std::unique_ptr<Device> OpenAssignedSimulatedGpu();
+
 }  // namespace ballast

@@ -46,10 +46,18 @@ void absl::Mutex::unlock_shared() {
 }
 
 bool absl::Mutex::AwaitCommon(const Condition& cond, synchronization_internal::KernelTimeout t) {
+  // Another thread may evaluate it inside its unlock, after it has announced the release.
+  const auto evaluate = [&] {
+    __tsan_acquire(this);
+    const bool holds = cond.Eval();
+    __tsan_release(this);
+    return holds;
+  };
+  const Condition announced(&evaluate);
   __tsan_release(this);
   const bool holds = BALLAST_REAL(
       bool, "5Mutex11AwaitCommonERKNS0_9ConditionENS0_24synchronization_internal13KernelTimeoutE",
-      this, &cond, t);
+      this, &announced, t);
   __tsan_acquire(this);
   return holds;
 }

@@ -53,7 +53,8 @@ TEST(SaveTimer, ByDefaultSavesCostUnderOnePercent) {
   SaveTimer timer({}, start);
   EXPECT_FALSE(timer.IsDueAfter(1000, start + absl::Minutes(4)));
   EXPECT_TRUE(timer.IsDueAfter(1001, start + absl::Minutes(5)));
-  timer.Began(start, /*stall=*/absl::Seconds(30));
+  timer.Began(start);
+  timer.Stalled(absl::Seconds(30));
   EXPECT_FALSE(timer.IsDueAfter(1002, start + absl::Minutes(49)));
   EXPECT_TRUE(timer.IsDueAfter(1003, start + absl::Minutes(50)));
 }

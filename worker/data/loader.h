@@ -10,6 +10,7 @@
 
 #include "worker/data/sample_stream.h"
 #include "worker/device/device.h"
+#include "worker/program.h"
 
 namespace ballast {
 
@@ -19,32 +20,32 @@ class Loader {
  public:
   // With no threads, a batch is loaded when it is taken. Floating tensors are widened if `dtype` is
   // float64.
-  Loader(const Dataset& dataset, SampleStream stream, int threads, const Device& device,
+  Loader(const Source& source, SampleStream stream, int threads, const Device& device,
          at::ScalarType dtype);
 
-  // Starts loading these ranges of the stream, and forgets any others.
-  void Expect(const std::vector<Share>& ranges);
+  // Starts loading these, and forgets any others.
+  void Expect(const std::vector<MicroBatch>& batches);
 
   // The batch, on the device. Throws what the dataset threw.
-  Batch Take(Share range);
+  Inputs Take(const MicroBatch& batch);
 
  private:
   using Key = std::pair<int64_t, int64_t>;
 
-  Batch Load(Share range) const;
-  Batch LoadChecked(Share range) const;
+  Inputs Load(const MicroBatch& batch) const;
+  Inputs LoadChecked(const MicroBatch& batch) const;
   void Work(const std::stop_token& stop);
 
-  const Dataset& dataset_;
+  const Source& source_;
   const SampleStream stream_;
   const Device& device_;
   const at::ScalarType dtype_;
   bool checked_ = false;
-  std::map<Key, std::future<Batch>> expected_;
+  std::map<Key, std::future<Inputs>> expected_;
 
   std::mutex mutex_;
   std::condition_variable_any has_work_;
-  std::deque<std::pair<Key, std::packaged_task<Batch()>>> queue_;
+  std::deque<std::pair<Key, std::packaged_task<Inputs()>>> queue_;
   std::vector<std::jthread> threads_;
 };
 

@@ -12,6 +12,8 @@ enum class Purpose : uint8_t {
   kAugment = 3,
   kTraining = 4,
   kEvaluation = 5,
+  kUpdate = 6,
+  kCallback = 7,
 };
 
 // SplitMix64's step and finalizer.

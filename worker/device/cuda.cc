@@ -1,8 +1,10 @@
 #include <ATen/ATen.h>
 #include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
 
 #include <cstdlib>
 
@@ -52,6 +54,16 @@ class Gpu final : public Device {
     return at::cuda::detail::getDefaultCUDAGenerator(kOwn);
   }
 
+  Aside StepAside() const override {
+    const auto queued = std::make_shared<at::cuda::CUDAEvent>();
+    queued->record(c10::cuda::getCurrentCUDAStream(kOwn));
+    return [queued, stream = side_stream_](const std::function<void()>& copies) {
+      const c10::cuda::CUDAStreamGuard guard(stream);
+      queued->block(stream);
+      copies();
+    };
+  }
+
   std::unique_ptr<Group> Connect(const GroupOptions& options) const override {
     // NCCL and cuBLAS allocate outside Torch's cache, which a step that ran out of memory left
     // full.
@@ -59,6 +71,9 @@ class Gpu final : public Device {
     if (options.size == 1) return std::make_unique<GroupOfOne>(options, id());
     return ConnectNccl(options, id());
   }
+
+ private:
+  c10::cuda::CUDAStream side_stream_ = c10::cuda::getStreamFromPool(/*isHighPriority=*/false, kOwn);
 };
 
 }  // namespace

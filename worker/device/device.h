@@ -35,6 +35,13 @@ class Device {
   // The generator that the device's own kernels draw from, if it is not the CPU's.
   virtual std::optional<at::Generator> Generator() const { return std::nullopt; }
 
+  // Returns a way for another thread to run copies beside this one's later work, and after what it
+  // has queued so far.
+  using Aside = std::function<void(const std::function<void()>& copies)>;
+  virtual Aside StepAside() const {
+    return [](const std::function<void()>& copies) { copies(); };
+  }
+
   // Blocks until all the workers have connected, or throws GroupBroken.
   virtual std::unique_ptr<Group> Connect(const GroupOptions& options) const = 0;
 };

@@ -4,22 +4,24 @@
 
 namespace ballast {
 
-Generators::Generators(const Device& device) : generators_{at::detail::getDefaultCPUGenerator()} {
+Generators::Generators(const Device& device, Program& program)
+    : generators_{at::detail::getDefaultCPUGenerator()}, program_(program) {
   if (std::optional<at::Generator> own = device.Generator()) generators_.push_back(*std::move(own));
 }
 
 void Generators::Seed(uint64_t seed) {
   for (at::Generator& generator : generators_) generator.set_current_seed(seed);
+  program_.SeedGenerators(seed);
 }
 
-Generators::State Generators::Save() const {
-  State state;
-  for (const at::Generator& generator : generators_) state.push_back(generator.get_state());
-  return state;
-}
-
-void Generators::Restore(const State& state) {
-  for (size_t i = 0; i < state.size(); ++i) generators_[i].set_state(state[i]);
+std::function<void()> Generators::Save() const {
+  std::vector<std::pair<at::Generator, at::Tensor>> states;
+  states.reserve(generators_.size());
+  for (const at::Generator& each : generators_) states.emplace_back(each, each.get_state());
+  return [states = std::move(states), restore_own = program_.SaveGenerators()]() mutable {
+    for (auto& [generator, state] : states) generator.set_state(state);
+    restore_own();
+  };
 }
 
 }  // namespace ballast

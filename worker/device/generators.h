@@ -6,22 +6,24 @@
 #include <vector>
 
 #include "worker/device/device.h"
+#include "worker/program.h"
 
 namespace ballast {
 
-// Torch's global generators: the CPU's and the device's. Replicas take turns with them.
+// The global generators: Torch's for the CPU and the device, and the program's. Replicas take
+// turns with them.
 class Generators {
  public:
-  using State = std::vector<at::Tensor>;
-
-  explicit Generators(const Device& device);
+  Generators(const Device& device, Program& program);
 
   void Seed(uint64_t seed);
-  State Save() const;
-  void Restore(const State& state);
+
+  // Returns what puts them back as they are now.
+  std::function<void()> Save() const;
 
  private:
   std::vector<at::Generator> generators_;
+  Program& program_;
 };
 
 }  // namespace ballast

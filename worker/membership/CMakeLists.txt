@@ -1,4 +1,4 @@
 ballast_library(ballast_membership
-  SOURCES link.cc outbox.cc
-  DEPS ballast_common ballast_alarm
+  SOURCES line.cc link.cc lone_line.cc outbox.cc
+  DEPS ballast_spec ballast_alarm
   HEADERS_OF ballast_rpc_headers)

@@ -1,6 +1,5 @@
 #include "worker/membership/link.h"
 
-#include "ballast/v1/worker_service.grpc.pb.h"
 #include "common/proto.h"
 #include "common/rpc.h"
 #include "common/status.h"
@@ -8,8 +7,6 @@
 
 namespace ballast {
 namespace {
-
-using Stub = v1::WorkerService::Stub;
 
 constexpr absl::Duration kHeartbeatPeriod = absl::Milliseconds(250);
 constexpr absl::Duration kRetryPeriod = absl::Milliseconds(100);
@@ -19,19 +16,8 @@ constexpr size_t kMostCommitsKept = 16;
 
 }  // namespace
 
-struct Link::Rpc {
-  Connection connection;
-  std::unique_ptr<Stub> stub = v1::WorkerService::NewStub(connection.channel());
-
-  template <typename Method, typename Request>
-  auto Call(Method method, const Request& request) {
-    return connection.Call(*stub, method, request);
-  }
-};
-
 Link::Link(Options options)
     : options_(std::move(options)),
-      rpc_(new Rpc{Connection(options_.server, options_.token)}),
       poller_(&Link::PollUntilClosed, this),
       reporter_(&Link::ReportUntilClosed, this) {}
 
@@ -82,7 +68,7 @@ bool Link::Await(Predicate done, absl::Duration timeout) {
 absl::StatusOr<v1::JoinResponse> Link::Join(v1::JoinRequest request) {
   *request.mutable_key() = options_.key;
   while (true) {
-    absl::StatusOr<v1::JoinResponse> response = rpc_->Call(&Stub::Join, request);
+    absl::StatusOr<v1::JoinResponse> response = options_.line->Join(request);
     const absl::MutexLock lock(mutex_);
     NoteOutcome(response.status());
     if (response.ok()) patience_ = absl::Seconds(response->coordinator_patience_seconds());
@@ -177,14 +163,14 @@ void Link::Commit(v1::CommitCheckpointRequest request, OnAccepted on_accepted) {
 
 absl::StatusOr<v1::RendezvousResponse> Link::Rendezvous(v1::RendezvousRequest request) const {
   *request.mutable_key() = options_.key;
-  return rpc_->Call(&Stub::Rendezvous, request);
+  return options_.line->Rendezvous(request);
 }
 
 void Link::PollUntilClosed() {
   v1::PollDirectiveRequest request;
   *request.mutable_key() = options_.key;
   while (true) {
-    const auto response = rpc_->Call(&Stub::PollDirective, request);
+    const auto response = options_.line->Poll(request);
     const absl::MutexLock lock(mutex_);
     if (response.ok()) directive_ = *response;
     NoteOutcome(response.status());
@@ -235,7 +221,7 @@ absl::Status Link::Report() {
     *report.mutable_status() = CurrentStatus();
     outbox_.Fill(report);
   }
-  ASSIGN_OR_RETURN(const auto response, rpc_->Call(&Stub::ReportWorker, report));
+  ASSIGN_OR_RETURN(const auto response, options_.line->Report(report));
   const absl::MutexLock lock(mutex_);
   outbox_.Acknowledge(report, response);
   return absl::OkStatus();
@@ -249,7 +235,7 @@ absl::Status Link::SendCommits() {
       if (commits_.empty() || outbox_.urgent()) return absl::OkStatus();
       commit = commits_.front();
     }
-    const auto response = rpc_->Call(&Stub::CommitCheckpoint, commit.first);
+    const auto response = options_.line->Commit(commit.first);
     // A departing worker may not commit. The members that stay will.
     if (!response.ok() && !absl::IsFailedPrecondition(response.status())) return response.status();
     if (response.ok() && commit.second) commit.second(*response);

@@ -13,6 +13,7 @@
 
 #include "ballast/v1/worker_service.pb.h"
 #include "worker/device/alarm.h"
+#include "worker/membership/line.h"
 #include "worker/membership/outbox.h"
 
 namespace ballast {
@@ -41,8 +42,7 @@ struct Membership {
 class Link {
  public:
   struct Options {
-    std::string server;
-    std::string token;
+    std::shared_ptr<Line> line;
     v1::WorkerKey key;
     // Adds to each heartbeat what the link cannot know itself.
     std::function<void(v1::WorkerStatus&)> add_to_status;
@@ -85,8 +85,6 @@ class Link {
   void Close();
 
  private:
-  struct Rpc;
-
   void PollUntilClosed();
   void ReportUntilClosed();
   absl::Status Report();
@@ -98,7 +96,6 @@ class Link {
   bool Await(Predicate done, absl::Duration timeout) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Options options_;
-  const std::unique_ptr<Rpc> rpc_;
 
   mutable absl::Mutex mutex_;
   v1::PollDirectiveResponse directive_ ABSL_GUARDED_BY(mutex_);

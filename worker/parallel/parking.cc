@@ -57,18 +57,27 @@ class ParkingEngine final : public torch::autograd::Engine {
   }
 
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    return current_scope == nullptr ? nullptr : std::make_unique<Parked>(*current_scope);
+    return ParkingScope::NewHooks();
   }
 };
 
 }  // namespace
 
-ParkingScope::ParkingScope(const Device& device, const Replica& replica) : device_(device) {
+bool ParkingScope::active() { return current_scope != nullptr; }
+
+void ParkingScope::InstallEngine() {
   static std::once_flag installed;
   std::call_once(installed, [] {
     at::SavedTensorDefaultHooks::lazy_initialize();
     torch::autograd::set_default_engine_stub(ParkingEngine::Get);
   });
+}
+
+std::unique_ptr<torch::autograd::SavedVariableHooks> ParkingScope::NewHooks() {
+  return active() ? std::make_unique<Parked>(*current_scope) : nullptr;
+}
+
+ParkingScope::ParkingScope(const Device& device, const Replica& replica) : device_(device) {
   for (const auto* tensors : {&replica.parameters, &replica.buffers}) {
     for (const at::Tensor& tensor : *tensors)
       resident_.insert(tensor.storage().unsafeGetStorageImpl());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <torch/csrc/autograd/saved_variable_hooks.h>
+
 #include <set>
 
 #include "worker/parallel/replicas.h"
@@ -17,6 +19,14 @@ class ParkingScope {
   ParkingScope(const ParkingScope&) = delete;
   ParkingScope& operator=(const ParkingScope&) = delete;
   ~ParkingScope();
+
+  // Whether one is in force on this thread.
+  static bool active();
+
+  // A scope works only once autograd asks it for hooks. For C++ models, this sees to that. Python
+  // has an autograd engine of its own, and calls NewHooks from its saved_tensors_hooks.
+  static void InstallEngine();
+  static std::unique_ptr<torch::autograd::SavedVariableHooks> NewHooks();
 
   const Device& device() const { return device_; }
   bool ShouldPark(const at::Tensor& tensor) const;

@@ -140,7 +140,7 @@ void Reducer::Deliver(int slot, int bucket) {
     }
     if (gradient.is_sparse()) {
       throw PermanentError(replicas_.parameters()[parameter].name +
-                           " has a sparse gradient. Make its layer with sparse(false)");
+                           " has a sparse gradient. Make its layer with `sparse` false");
     }
     used_[parameter] = true;
     views.push_back(ViewOf(buffer, parameter));

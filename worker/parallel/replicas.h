@@ -8,21 +8,15 @@
 #include <vector>
 
 #include "worker/device/generators.h"
-#include "worker/task.h"
+#include "worker/program.h"
 
 namespace ballast {
-
-struct NamedTensor {
-  std::string name;
-  at::Tensor tensor;
-};
-using NamedTensors = std::vector<NamedTensor>;
 
 std::vector<at::Tensor> TensorsOf(const NamedTensors& named);
 
 // One module object. Its buffers and gradients are its own, and its parameters' storage is shared.
 struct Replica {
-  std::shared_ptr<torch::nn::Module> module;
+  std::shared_ptr<Model> model;
   // In the order of Replicas::parameters() and Replicas::buffers().
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> buffers;
@@ -35,13 +29,18 @@ struct Replica {
 // nothing.
 class Replicas {
  public:
-  Replicas(const Task& task, const Device& device, at::ScalarType dtype, uint64_t seed);
+  Replicas(Program& program, const Device& device, at::ScalarType dtype, uint64_t seed);
 
   // Each tensor once, under its first name, however many modules share it.
   const NamedTensors& parameters() const { return parameters_; }
   const NamedTensors& buffers() const { return buffers_; }
   // The further names of shared tensors, and the first name of each.
   const std::map<std::string, std::string>& aliases() const { return aliases_; }
+
+  // The buffers that are not part of the model's state dict.
+  const std::set<std::string>& transient() const { return transient_; }
+
+  Generators& generators() { return generators_; }
 
   // Makes or drops replicas until there are `count`.
   void Host(int count);
@@ -50,9 +49,12 @@ class Replicas {
   // Always in evaluation mode, so the others stay in the modes that the task gave their layers.
   Replica& evaluator() { return evaluator_; }
 
+  // After the program has had the evaluator: takes over what it assigned to a parameter's `.data`.
+  void CollectParameters();
+
  private:
   struct Made {
-    std::shared_ptr<torch::nn::Module> module;
+    std::shared_ptr<Model> model;
     NamedTensors parameters;
     NamedTensors buffers;
   };
@@ -61,13 +63,14 @@ class Replicas {
   Replica Adopt(const Made& made) const;
   at::Tensor ToDevice(const at::Tensor& tensor) const;
 
-  const Task& task_;
+  Program& program_;
   const at::TensorOptions options_;
   const uint64_t seed_;
   Generators generators_;
   NamedTensors parameters_;
   NamedTensors buffers_;
   std::map<std::string, std::string> aliases_;
+  std::set<std::string> transient_;
   Replica evaluator_;
   std::vector<Replica> hosted_;
 };

@@ -20,7 +20,8 @@ void SingleRows::Add(const std::shared_ptr<torch::nn::Module>& module) {
 
 SingleRows::SingleRows(const std::vector<Replica>& replicas) {
   for (const Replica& replica : replicas) {
-    for (const auto& module : replica.module->modules()) {
+    if (replica.model->module() == nullptr) continue;
+    for (const auto& module : replica.model->module()->modules()) {
       Add<torch::nn::BatchNorm1dImpl>(module);
       Add<torch::nn::BatchNorm2dImpl>(module);
       Add<torch::nn::BatchNorm3dImpl>(module);

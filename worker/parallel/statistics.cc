@@ -38,9 +38,9 @@ class StatisticsExchange::Seat final : public BatchNormPeers {
   at::Tensor Combine(int layer, Direction direction, const at::Tensor& posted) override {
     tag = TagOf(layer, direction);
     row = posted;
-    const Generators::State random = exchange_.generators_.Save();
+    const std::function<void()> restore_generators = exchange_.generators_.Save();
     exchange_.turns_.Yield();
-    exchange_.generators_.Restore(random);
+    restore_generators();
     tag = Rounds::kClosing;
     return std::move(row);
   }
@@ -53,9 +53,9 @@ class StatisticsExchange::Seat final : public BatchNormPeers {
   StatisticsExchange& exchange_;
 };
 
-StatisticsExchange::StatisticsExchange(Replicas& replicas, const Layout& layout,
-                                       const Device& device, Turns& turns, bool single_rows)
-    : layout_(layout), generators_(device), turns_(turns) {
+StatisticsExchange::StatisticsExchange(Replicas& replicas, const Layout& layout, Turns& turns,
+                                       bool single_rows)
+    : layout_(layout), generators_(replicas.generators()), turns_(turns) {
   if (single_rows && layout.group_size > 1) single_rows_.emplace(replicas.hosted());
   int64_t row_width = kLeastRowWidth;
   const auto add_layers = [&](const NamedTensors& named, std::vector<at::Tensor> Replica::* own) {

@@ -19,8 +19,7 @@ namespace ballast {
 // merged.
 class StatisticsExchange {
  public:
-  StatisticsExchange(Replicas& replicas, const Layout& layout, const Device& device, Turns& turns,
-                     bool single_rows);
+  StatisticsExchange(Replicas& replicas, const Layout& layout, Turns& turns, bool single_rows);
 
   // The values that one round must carry for the model's widest BatchNorm.
   int64_t round_capacity() const { return round_capacity_; }
@@ -39,7 +38,7 @@ class StatisticsExchange {
                           int64_t other_tag) const;
 
   Layout layout_;
-  Generators generators_;
+  const Generators& generators_;
   Turns& turns_;
   std::optional<SingleRows> single_rows_;
   // Layer 0 stands for any that owns no registered tensor.

@@ -22,14 +22,19 @@ Turns::~Turns() {
   for (const auto& runner : runners_) runner->turn.release();
 }
 
+// The first error is kept as it is: on its way up through a Python model it would lose its type.
+void Turns::Attempt(const std::function<void()>& action) {
+  try {
+    if (!error_) action();
+  } catch (...) {
+    if (!error_) error_ = std::current_exception();
+  }
+}
+
 void Turns::Serve(Runner& runner) {
   for (runner.turn.acquire(); runner.body; runner.turn.acquire()) {
-    try {
-      at::init_num_threads();
-      if (!error_) runner.body();
-    } catch (...) {
-      if (!error_) error_ = std::current_exception();
-    }
+    at::init_num_threads();
+    Attempt(runner.body);
     runner.body = nullptr;
     turn_ended_.release();
   }
@@ -46,7 +51,9 @@ void Turns::Run(int count, const std::function<void(int)>& body,
                 const std::function<void()>& between_laps) {
   between_laps_ = &between_laps;
   if (count == 1) {
-    body(0);  // Alone, it needs no thread: its lap ends where it yields.
+    // Alone, it needs no thread: its lap ends where it yields.
+    Attempt([&] { body(0); });
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
     return;
   }
   while (std::ssize(runners_) < count) {
@@ -60,11 +67,7 @@ void Turns::Run(int count, const std::function<void(int)>& body,
       if (runner->body) GiveTurn(*runner);
     }
     if (std::ranges::none_of(runners, [](const auto& each) { return bool{each->body}; })) break;
-    try {
-      if (!error_) between_laps();
-    } catch (...) {
-      error_ = std::current_exception();
-    }
+    Attempt(between_laps);
   }
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
@@ -72,12 +75,12 @@ void Turns::Run(int count, const std::function<void(int)>& body,
 void Turns::Yield() {
   Runner* const runner = current_;
   if (runner == nullptr) {
-    (*between_laps_)();
-    return;
+    Attempt(*between_laps_);
+  } else {
+    turn_ended_.release();
+    runner->turn.acquire();
   }
-  turn_ended_.release();
-  runner->turn.acquire();
-  if (error_) throw std::runtime_error("another replica failed");
+  if (error_) throw std::runtime_error("the step was given up");
 }
 
 }  // namespace ballast

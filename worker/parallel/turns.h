@@ -27,6 +27,7 @@ class Turns {
  private:
   struct Runner;
 
+  void Attempt(const std::function<void()>& action);
   void Serve(Runner& runner);
   void GiveTurn(Runner& runner);
 

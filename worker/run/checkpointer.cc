@@ -1,7 +1,10 @@
 #include "worker/run/checkpointer.h"
 
-#include <format>
+#include <absl/strings/str_join.h>
 
+#include <ranges>
+
+#include "checkpoint/manifest.h"
 #include "common/text.h"
 #include "spec/defaults.h"
 #include "worker/run/convert.h"
@@ -13,20 +16,33 @@ namespace {
 constexpr absl::Duration kWaitForPrevious = absl::Seconds(1);
 constexpr absl::Duration kCheckPeriod = absl::Milliseconds(20);
 
+std::set<std::string> TrainedNames(const ModelState& state) {
+  std::set<std::string> names;
+  for (const auto& [name, tensor] : state.replicas().parameters()) {
+    if (tensor.requires_grad()) names.insert(std::string(kModelPrefix) + name);
+  }
+  return names;
+}
+
 }  // namespace
 
-Checkpointer::Checkpointer(Link& link, Staging& staging, const ModelState& state,
-                           const v1::JoinResponse& job, const std::string& platform,
-                           int64_t dataset_size)
+Checkpointer::Checkpointer(Link& link, const Device& device, const Settings& settings,
+                           const ModelState& state, const v1::JoinResponse& job,
+                           const std::string& platform)
     : link_(link),
+      settings_(settings),
       state_(state),
+      folder_(job.checkpoint_folder()),
       timeout_(SaveTimeout(job.spec())),
-      saver_(link, staging, job.checkpoint_folder(), timeout_, state.Tensors()),
+      saver_(link, device, folder_, timeout_, TrainedNames(state)),
       timer_(job.spec().checkpoint(), absl::Now()) {
+  InfosOf(state.Save().tensors);  // What cannot be saved is refused before the first step.
   *details_.mutable_spec() = job.spec();
   details_.set_directory(job.directory());
   details_.set_platform(platform);
-  details_.mutable_progress()->set_dataset_size(dataset_size);
+  for (const NamedTensor& each : state.replicas().parameters())
+    details_.add_parameter_order(each.name);
+  details_.mutable_progress()->set_dataset_size(state.program().training_data().size());
 }
 
 void Checkpointer::Entered(const Membership& membership) {
@@ -34,7 +50,40 @@ void Checkpointer::Entered(const Membership& membership) {
   if (membership.generation.recovery()) timer_.Insist();
 }
 
+bool Checkpointer::IsKeptStepNext() const {
+  const v1::CheckpointPolicy& policy = details_.spec().checkpoint();
+  const Progress next{.step = state_.progress.step + 1,
+                      .position = state_.progress.position + settings_.global_batch};
+  return (policy.has_keep_every_steps() && next.step % policy.keep_every_steps() == 0) ||
+         (policy.has_keep_best() &&
+          IsEvaluationScheduled(settings_, next, details_.progress().dataset_size()));
+}
+
+std::optional<double> Checkpointer::Score() {
+  const std::string& metric = details_.spec().checkpoint().keep_best().metric();
+  const Progress& progress = state_.progress;
+  if (metric.empty() || (metric.starts_with("eval_") && !progress.evaluated)) return std::nullopt;
+  if (progress.metrics.contains(metric)) return progress.metrics.at(metric);
+  if (progress.step > 0 && !std::exchange(score_missed_, true)) {
+    link_.Notify(v1::EVENT_KIND_WARNING,
+                 absl::StrCat("checkpoint.keep_best: the job has no metric ", metric, ". It has ",
+                              absl::StrJoin(std::views::keys(progress.metrics), ", ")));
+  }
+  return std::nullopt;
+}
+
+void Checkpointer::AwaitCopy() {
+  const absl::Time start = absl::Now();
+  saver_.AwaitCopy();
+  timer_.Stalled(absl::Now() - start);
+}
+
+std::string Checkpointer::UriNow(const Membership& membership) const {
+  return SaveId{membership.generation.number(), state_.progress.step}.Uri(folder_);
+}
+
 Votes Checkpointer::Vote() {
+  if (IsKeptStepNext()) timer_.Insist();
   Votes votes{.save = timer_.IsDueAfter(state_.progress.step + 1, absl::Now())};
   const bool wait = votes.save && !std::exchange(awaited_, true);
   votes.saving = !saver_.AwaitIdle(wait ? kWaitForPrevious : absl::ZeroDuration());
@@ -74,14 +123,13 @@ Saver::Save Checkpointer::NewSave(const Membership& membership) const {
 
 void Checkpointer::Start(Saver::Save save) {
   const absl::Time start = absl::Now();
-  link_.Doing("copying its share of a checkpoint", timeout_);
-  if (const std::optional<std::string> name = state_.FindNonFinite()) {
-    throw PermanentError(std::format(
-        "{} is not finite after step {}, so the state was not saved. Try a lower learning rate",
-        *name, state_.progress.step));
-  }
-  saver_.Start(std::move(save));
-  timer_.Began(absl::Now(), absl::Now() - start);
+  Snapshot snapshot = state_.Save();
+  save.details.set_program_state(std::move(snapshot.description));
+  score_missed_ = score_missed_ || save.rank != 0;  // One worker tells.
+  save.score = Score();
+  saver_.Start(std::move(save), std::move(snapshot.tensors));
+  timer_.Began(start);
+  timer_.Stalled(absl::Now() - start);
   awaited_ = told_ = false;
 }
 

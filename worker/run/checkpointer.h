@@ -12,14 +12,21 @@ namespace ballast {
 // says so.
 class Checkpointer {
  public:
-  Checkpointer(Link& link, Staging& staging, const ModelState& state, const v1::JoinResponse& job,
-               const std::string& platform, int64_t dataset_size);
+  // `settings` follow the generations.
+  Checkpointer(Link& link, const Device& device, const Settings& settings, const ModelState& state,
+               const v1::JoinResponse& job, const std::string& platform);
 
   void Entered(const Membership& membership);
 
   // Before a step, this worker's wishes about saving. After it, acts on everyone's.
   Votes Vote();
   void ActOn(const Votes& votes, const Membership& membership);
+
+  // Before the state changes: a save may still be copying it.
+  void AwaitCopy();
+
+  // Where a save that begins now goes.
+  std::string UriNow(const Membership& membership) const;
 
   // Saves the state for good, and returns when the generation is over.
   void Park(const Membership& membership, bool finished);
@@ -33,9 +40,13 @@ class Checkpointer {
  private:
   Saver::Save NewSave(const Membership& membership) const;
   void Start(Saver::Save save);
+  std::optional<double> Score();
+  bool IsKeptStepNext() const;
 
   Link& link_;
+  const Settings& settings_;
   const ModelState& state_;
+  const std::string folder_;
   const absl::Duration timeout_;
   v1::Manifest details_;
   Saver saver_;
@@ -43,6 +54,7 @@ class Checkpointer {
   // Whether the save in progress has held up a step already, and whether its trouble has been told.
   bool awaited_ = false;
   bool told_ = false;
+  bool score_missed_ = false;
 };
 
 }  // namespace ballast

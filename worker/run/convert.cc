@@ -13,7 +13,9 @@ OptimizerSettings ToSettings(const v1::Optimizer& optimizer) {
                              .momentum = optimizer.momentum(),
                              .nesterov = optimizer.nesterov(),
                              .eps = optimizer.eps()};
-  if (optimizer.kind() != v1::OPTIMIZER_KIND_SGD) {
+  if (optimizer.kind() == v1::OPTIMIZER_KIND_PROGRAM) {
+    settings.kind = OptimizerSettings::Kind::kProgram;
+  } else if (optimizer.kind() != v1::OPTIMIZER_KIND_SGD) {
     settings.kind = optimizer.kind() == v1::OPTIMIZER_KIND_ADAM ? OptimizerSettings::Kind::kAdam
                                                                 : OptimizerSettings::Kind::kAdamW;
     settings.beta1 = optimizer.betas(0);
@@ -37,6 +39,26 @@ ScheduleSettings ToSettings(const v1::Schedule& schedule) {
       {v1::SCHEDULE_KIND_STEP, kStep}};
   return {kKinds.at(schedule.kind()), schedule.warmup_steps(), schedule.final_factor(),
           schedule.step_size(), schedule.gamma()};
+}
+
+const std::map<at::ScalarType, std::string>& DtypeNames() {
+  static const std::map<at::ScalarType, std::string> kNames = {{at::kBool, "BOOL"},
+                                                               {at::kByte, "U8"},
+                                                               {at::kChar, "I8"},
+                                                               {at::kUInt16, "U16"},
+                                                               {at::kShort, "I16"},
+                                                               {at::kUInt32, "U32"},
+                                                               {at::kInt, "I32"},
+                                                               {at::kUInt64, "U64"},
+                                                               {at::kLong, "I64"},
+                                                               {at::kHalf, "F16"},
+                                                               {at::kBFloat16, "BF16"},
+                                                               {at::kFloat, "F32"},
+                                                               {at::kDouble, "F64"},
+                                                               {at::kComplexFloat, "C64"},
+                                                               {at::kFloat8_e5m2, "F8_E5M2"},
+                                                               {at::kFloat8_e4m3fn, "F8_E4M3"}};
+  return kNames;
 }
 
 }  // namespace
@@ -78,6 +100,7 @@ v1::Progress ToProto(const Progress& progress, int64_t dataset_size) {
   proto.set_loss_scale(progress.loss_scale);
   proto.set_steps_at_scale(progress.steps_at_scale);
   proto.set_skipped_in_a_row(progress.skipped_in_a_row);
+  proto.set_stopped(progress.stopped);
   CopyMetrics(progress.metrics, *proto.mutable_metrics());
   return proto;
 }
@@ -89,7 +112,8 @@ Progress FromProto(const v1::Progress& progress) {
           progress.loss_scale(),
           progress.steps_at_scale(),
           progress.skipped_in_a_row(),
-          {progress.metrics().begin(), progress.metrics().end()}};
+          {progress.metrics().begin(), progress.metrics().end()},
+          progress.stopped()};
 }
 
 void CopyMetrics(const Metrics& metrics, google::protobuf::Map<std::string, double>& out) {
@@ -102,32 +126,23 @@ NamedTensors SortedByName(NamedTensors tensors) {
 }
 
 std::vector<TensorInfo> InfosOf(const NamedTensors& tensors) {
-  static const std::map<at::ScalarType, std::string> kNames = {{at::kBool, "BOOL"},
-                                                               {at::kByte, "U8"},
-                                                               {at::kChar, "I8"},
-                                                               {at::kUInt16, "U16"},
-                                                               {at::kShort, "I16"},
-                                                               {at::kUInt32, "U32"},
-                                                               {at::kInt, "I32"},
-                                                               {at::kUInt64, "U64"},
-                                                               {at::kLong, "I64"},
-                                                               {at::kHalf, "F16"},
-                                                               {at::kBFloat16, "BF16"},
-                                                               {at::kFloat, "F32"},
-                                                               {at::kDouble, "F64"},
-                                                               {at::kComplexFloat, "C64"},
-                                                               {at::kFloat8_e5m2, "F8_E5M2"},
-                                                               {at::kFloat8_e4m3fn, "F8_E4M3"}};
   std::vector<TensorInfo> infos;
   for (const auto& [name, tensor] : tensors) {
-    const auto dtype = kNames.find(tensor.scalar_type());
-    if (dtype == kNames.end()) {
+    const auto dtype = DtypeNames().find(tensor.scalar_type());
+    if (dtype == DtypeNames().end()) {
       throw PermanentError(
           c10::str(name, " is ", tensor.scalar_type(), ", which safetensors lacks"));
     }
     infos.push_back({name, dtype->second, tensor.sizes().vec()});
   }
   return infos;
+}
+
+at::ScalarType ScalarTypeOf(const TensorInfo& info) {
+  for (const auto& [type, name] : DtypeNames()) {
+    if (name == info.dtype) return type;
+  }
+  throw PermanentError(info.name + " has the unknown dtype " + info.dtype);
 }
 
 }  // namespace ballast

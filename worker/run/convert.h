@@ -23,5 +23,6 @@ NamedTensors SortedByName(NamedTensors tensors);
 
 // Throws PermanentError for a dtype that safetensors lacks.
 std::vector<TensorInfo> InfosOf(const NamedTensors& tensors);
+at::ScalarType ScalarTypeOf(const TensorInfo& info);
 
 }  // namespace ballast

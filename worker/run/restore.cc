@@ -1,5 +1,7 @@
 #include "worker/run/restore.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <format>
 
@@ -41,22 +43,45 @@ std::vector<std::string> FindUnrecorded(const v1::Generation& generation,
 
 }  // namespace
 
-absl::StatusOr<v1::Progress> Restorer::Read(const std::string& uri, const ModelState& state) {
+absl::StatusOr<v1::Manifest> Restorer::Read(const std::string& uri, ModelState& state) {
   ASSIGN_OR_RETURN(const CheckpointReader reader, CheckpointReader::Open(uri));
-  const NamedTensors tensors = state.Tensors();
+  const NamedTensors tensors = SortedByName(state.BeginLoad(reader.manifest().program_state()));
   RETURN_IF_ERROR(Annotate(CheckSameTensors(reader.manifest(), InfosOf(tensors)),
                            "checkpoint " + uri + " does not fit the program's model"));
-  RETURN_IF_ERROR(reader.VerifyHeaders());
-  for (const auto& [name, tensor] : tensors) {
-    const v1::TensorEntry& entry = *reader.Find(name);
-    for (const v1::Chunk& chunk : entry.chunks()) {
-      group_.alarm().ThrowIfRaised();
-      link_.Doing("restoring a checkpoint", allowance_);
-      RETURN_IF_ERROR(reader.ReadChunk(entry, chunk, staging_.Space(chunk.size())));
-      staging_.Write(tensor, chunk.start(), chunk.size());
-    }
+  RETURN_IF_ERROR(reader.ReadAll(
+      [&](int index, const v1::Chunk& chunk) -> std::span<char> {
+        group_.alarm().ThrowIfRaised();
+        link_.Doing("restoring a checkpoint", allowance_);
+        // A CPU tensor in row-major order needs no stop on the way.
+        const at::Tensor& tensor = tensors[index].tensor;
+        if (!tensor.is_cpu() || !tensor.is_contiguous() || chunk.size() == 0) return {};
+        return {static_cast<char*>(tensor.data_ptr()) + chunk.start(),
+                static_cast<size_t>(chunk.size())};
+      },
+      [&](int index, const v1::Chunk& chunk, std::span<const char> bytes) {
+        at::init_num_threads();
+        std::ranges::copy(bytes, staging_.Space(bytes.size()).begin());
+        staging_.Write(tensors[index].tensor, chunk.start(), chunk.size());
+      }));
+  return reader.manifest();
+}
+
+void Restorer::Adopt(const v1::Manifest& manifest, const v1::Training& training,
+                     ModelState& state) {
+  std::vector<std::string> changes = state.program().EndLoad(/*from_checkpoint=*/true);
+  state.progress = FromProto(manifest.progress());
+  // A run that stopped itself goes on if it is given a new length.
+  const v1::Training& then = manifest.spec().training();
+  if (then.steps() != training.steps() || then.epochs() != training.epochs()) {
+    state.progress.stopped = false;
   }
-  return reader.manifest().progress();
+  const int64_t dataset_size = state.program().training_data().size();
+  if (manifest.progress().dataset_size() != dataset_size) {
+    changes.push_back(std::format("the training data changed from {} to {} samples",
+                                  manifest.progress().dataset_size(), dataset_size));
+  }
+  if (group_.rank() != 0) return;
+  for (const std::string& change : changes) link_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED, change);
 }
 
 absl::Status Restorer::WorstOfAll(const absl::Status& mine) {
@@ -70,7 +95,7 @@ absl::Status Restorer::WorstOfAll(const absl::Status& mine) {
 }
 
 bool Restorer::RestoreNewest(const v1::Generation& generation, const std::string& folder,
-                             int64_t dataset_size, ModelState& state) {
+                             ModelState& state) {
   // One worker looks, so that all try the same ones even if the folder changes meanwhile.
   std::vector<std::string> uris;
   if (group_.rank() == 0) {
@@ -82,8 +107,8 @@ bool Restorer::RestoreNewest(const v1::Generation& generation, const std::string
 
   std::vector<std::pair<std::string, std::string>> damaged;
   for (; !uris.empty(); uris.pop_back()) {
-    const absl::StatusOr<v1::Progress> progress = Read(uris.back(), state);
-    const absl::Status status = WorstOfAll(progress.status());
+    const absl::StatusOr<v1::Manifest> manifest = Read(uris.back(), state);
+    const absl::Status status = WorstOfAll(manifest.status());
     const std::string cause(status.message());
     if (IsDamage(status)) {
       damaged.emplace_back(uris.back(), cause);
@@ -93,19 +118,14 @@ bool Restorer::RestoreNewest(const v1::Generation& generation, const std::string
       throw PermanentError(cause);
     if (!status.ok()) throw std::runtime_error(cause);
 
-    state.progress = FromProto(*progress);
+    Adopt(*manifest, generation.training(), state);
     if (group_.rank() != 0) return true;
     // Only now may the job forget them: with none left it would start over.
     for (const auto& [uri, why] : damaged) {
       link_.Notify(v1::EVENT_KIND_WARNING, why + "; falling back to an older one", uri);
     }
     link_.Notify(v1::EVENT_KIND_RESTORE,
-                 std::format("restored step {} from {}", progress->step(), uris.back()));
-    if (progress->dataset_size() != dataset_size) {
-      link_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
-                   std::format("the training data changed from {} to {} samples",
-                               progress->dataset_size(), dataset_size));
-    }
+                 std::format("restored step {} from {}", state.progress.step, uris.back()));
     return true;
   }
   throw PermanentError(

@@ -19,10 +19,11 @@ class Restorer {
   // All workers end on the same checkpoint: the newest that verifies for all. False if the job has
   // none. Throws PermanentError if none verifies, or if the tensors are not exactly the state's.
   bool RestoreNewest(const v1::Generation& generation, const std::string& folder,
-                     int64_t dataset_size, ModelState& state);
+                     ModelState& state);
 
  private:
-  absl::StatusOr<v1::Progress> Read(const std::string& uri, const ModelState& state);
+  absl::StatusOr<v1::Manifest> Read(const std::string& uri, ModelState& state);
+  void Adopt(const v1::Manifest& manifest, const v1::Training& training, ModelState& state);
   absl::Status WorstOfAll(const absl::Status& mine);
 
   Link& link_;

@@ -23,9 +23,9 @@ bool SaveTimer::IsDueAfter(int64_t step, absl::Time now) {
   return wanted_;
 }
 
-void SaveTimer::Began(absl::Time now, absl::Duration stall) {
+void SaveTimer::Began(absl::Time now) {
   last_save_ = now;
-  stall_ = stall;
+  stall_ = absl::ZeroDuration();
   retry_time_ = absl::InfiniteFuture();
   wanted_ = false;
 }

@@ -15,8 +15,9 @@ class SaveTimer {
   bool IsDueAfter(int64_t step, absl::Time now);
   void Insist() { wanted_ = true; }
 
-  // `stall` is how long the save held up training.
-  void Began(absl::Time now, absl::Duration stall);
+  void Began(absl::Time now);
+  // The last save has held up training for this much longer.
+  void Stalled(absl::Duration time) { stall_ += time; }
 
   // Gives a failing store some rest before the next try.
   void Failed(absl::Time now);

@@ -1,11 +1,14 @@
 #include "worker/run/saver.h"
 
-#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/writer.h"
+#include "common/files.h"
 #include "common/status.h"
-#include "worker/run/convert.h"
+#include "common/text.h"
+#include "common/worker_env.h"
+#include "workdir/archive.h"
 
 namespace ballast {
 namespace {
@@ -15,60 +18,71 @@ constexpr absl::Duration kFirstRetry = absl::Milliseconds(200);
 constexpr absl::Duration kLongestRetry = absl::Seconds(10);
 constexpr absl::Duration kSweepPatience = absl::Seconds(20);
 
-Plan PlanFor(const NamedTensors& tensors) {
-  absl::StatusOr<Plan> plan = Plan::Make(InfosOf(tensors));
-  if (!plan.ok()) throw PermanentError(std::string(plan.status().message()));
-  return *std::move(plan);
-}
-
-int64_t Aligned(int64_t bytes) { return (bytes + 63) / 64 * 64; }
-
 }  // namespace
 
-Saver::Saver(Link& link, Staging& staging, std::string folder, absl::Duration timeout,
-             const NamedTensors& tensors)
+Saver::Saver(Link& link, const Device& device, std::string folder, absl::Duration timeout,
+             std::set<std::string> must_be_finite)
     : link_(link),
-      staging_(staging),
+      device_(device),
       folder_(std::move(folder)),
       timeout_(timeout),
-      tensors_(TensorsOf(SortedByName(tensors))),
-      plan_(PlanFor(tensors)),
-      buffer_(at::empty({0}, at::kByte)) {}
+      must_be_finite_(std::move(must_be_finite)),
+      copy_(device) {}
 
 Saver::~Saver() { Abandon(); }
 
-std::vector<Saver::Part> Saver::Snapshot(const Save& save) {
-  const std::vector<int> files = plan_.Share(save.rank, save.workers);
-  int64_t total = 0;
-  for (const int file : files) total += Aligned(plan_.DataSize(file));
-  if (total > buffer_.numel()) {
-    buffer_.reset();
-    buffer_ = at::empty({total}, at::kByte);
+void Saver::Start(Save save, NamedTensors tensors) {
+  {
+    const absl::MutexLock lock(mutex_);
+    copied_ = idle_ = abandoned_ = false;
+    deadline_ = absl::Now() + timeout_;
+    error_.reset();
   }
-  std::vector<Part> parts;
-  char* start = static_cast<char*>(buffer_.data_ptr());
-  for (const int file : files) {
-    parts.push_back({file, {start, static_cast<size_t>(plan_.DataSize(file))}});
-    std::span<char> rest = parts.back().data;
-    for (const Plan::Piece piece : plan_.pieces(file)) {
-      const v1::Chunk& chunk = plan_.chunk(piece);
-      staging_.Read(tensors_[piece.tensor], chunk.start(), rest.first(chunk.size()));
-      rest = rest.subspan(chunk.size());
+  writer_ = std::jthread([this, save = std::move(save), tensors = std::move(tensors),
+                          aside = device_.StepAside()]() mutable {
+    std::exception_ptr error;
+    try {
+      at::init_num_threads();
+      Write(save, Copy(save, std::move(tensors), aside));
+    } catch (const std::exception&) {
+      error = std::current_exception();
     }
-    start += Aligned(plan_.DataSize(file));
+    const absl::MutexLock lock(mutex_);
+    if (error) bad_state_ = error;
+    copied_ = idle_ = true;
+  });
+}
+
+std::vector<ShareCopy::Part> Saver::Copy(const Save& save, NamedTensors tensors,
+                                         const Device::Aside& aside) {
+  std::vector<ShareCopy::Part> parts;
+  aside([&] { parts = copy_.Take(std::move(tensors), save.rank, save.workers); });
+  {
+    const absl::MutexLock lock(mutex_);
+    copied_ = true;
+  }
+  if (const std::optional<std::string> name = copy_.FindNonFinite(parts, must_be_finite_)) {
+    throw PermanentError(absl::StrCat(name->substr(kModelPrefix.size()),
+                                      " is not finite after step ", save.id.step,
+                                      ", so the state was not saved. Try a lower learning rate"));
   }
   return parts;
 }
 
-void Saver::Start(Save save) {
-  std::vector<Part> parts = Snapshot(save);
-  {
-    const absl::MutexLock lock(mutex_);
-    idle_ = abandoned_ = false;
-    deadline_ = absl::Now() + timeout_;
-    error_.reset();
-  }
-  writer_ = std::jthread(&Saver::Write, this, std::move(save), std::move(parts));
+void Saver::AwaitCopy() const {
+  const absl::MutexLock lock(mutex_);
+  mutex_.Await(absl::Condition(&copied_));
+}
+
+// Beside the checkpoints, so that they can be resumed without the coordinator's copy.
+absl::Status Saver::KeepWorkdir(const v1::JobSpec& spec) {
+  if (workdir_kept_ || spec.workdir_digest().empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string name, WorkdirFileName(spec.workdir_digest()));
+  ASSIGN_OR_RETURN(const std::string archive,
+                   ReadFile(GetEnv(kWorkdirArchiveVariable), kMaxWorkdirBytes));
+  RETURN_IF_ERROR(OpenStore(folder_)->Put(name, std::array<std::string_view, 1>{archive}));
+  workdir_kept_ = true;
+  return absl::OkStatus();
 }
 
 bool Saver::Wanted(const Save& save) const {
@@ -77,26 +91,28 @@ bool Saver::Wanted(const Save& save) const {
 }
 
 // Returns whether the checkpoint is whole, which it is not while a peer is still writing.
-absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<Part>& parts) {
+absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<ShareCopy::Part>& parts) {
+  if (save.rank == 0) RETURN_IF_ERROR(KeepWorkdir(save.details.spec()));
   const std::string uri = save.id.Uri(folder_);
   const std::unique_ptr<Store> store = OpenStore(uri);
   for (; !parts.empty(); parts.pop_back()) {
     if (!Wanted(save)) return false;
     const auto [file, data] = parts.back();
-    RETURN_IF_ERROR(WriteFile(*store, plan_, file, {data.data(), data.size()}));
+    RETURN_IF_ERROR(WriteFile(*store, copy_.plan(), file, {data.data(), data.size()}));
   }
   ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
-                   TryToComplete(*store, plan_, save.details));
+                   TryToComplete(*store, copy_.plan(), save.details));
   if (!manifest) return false;
   v1::CommitCheckpointRequest commit = save.commit;
   *commit.mutable_checkpoint() = Summarize(uri, *manifest);
+  if (save.score) commit.mutable_checkpoint()->set_score(*save.score);
   link_.Commit(std::move(commit), [this, id = save.id](const v1::CommitCheckpointResponse& kept) {
     SweepLater(id, kept);
   });
   return true;
 }
 
-void Saver::Write(const Save& save, std::vector<Part> parts) {
+void Saver::Write(const Save& save, std::vector<ShareCopy::Part> parts) {
   absl::Duration peer_wait = absl::Milliseconds(1);
   for (int errors = 0; Wanted(save);) {
     const absl::StatusOr<bool> whole = Attempt(save, parts);
@@ -109,8 +125,6 @@ void Saver::Write(const Save& save, std::vector<Part> parts) {
     }
     mutex_.AwaitWithTimeout(absl::Condition(&abandoned_), pause);
   }
-  const absl::MutexLock lock(mutex_);
-  idle_ = true;
 }
 
 bool Saver::AwaitIdle(absl::Duration timeout) const {
@@ -120,6 +134,7 @@ bool Saver::AwaitIdle(absl::Duration timeout) const {
 
 std::optional<std::string> Saver::trouble() const {
   const absl::MutexLock lock(mutex_);
+  if (bad_state_) std::rethrow_exception(bad_state_);
   if (idle_) return std::nullopt;
   if (error_ || absl::Now() < deadline_) return error_;
   return absl::StrCat("the checkpoint in ", folder_, " was not whole after ",

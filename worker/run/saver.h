@@ -8,16 +8,13 @@
 #include <vector>
 
 #include "checkpoint/catalog.h"
-#include "checkpoint/plan.h"
-#include "worker/device/staging.h"
 #include "worker/membership/link.h"
+#include "worker/run/share_copy.h"
 
 namespace ballast {
 
-struct NamedTensor;
-
-// Saves this worker's share of one checkpoint at a time. The share is copied into a buffer that is
-// reused, and written while training goes on. No collective is involved; see checkpoint/writer.h.
+// Saves this worker's share of one checkpoint at a time. A thread copies the share into a buffer
+// that is reused, and then writes it. No collective is involved; see checkpoint/writer.h.
 class Saver {
  public:
   struct Save {
@@ -28,21 +25,24 @@ class Saver {
     v1::Manifest details;
     // Sent, with the checkpoint filled in, once that is whole.
     v1::CommitCheckpointRequest commit;
+    std::optional<double> score;
     // Once raised, a share may never come.
     std::shared_ptr<Alarm> alarm;
   };
 
-  // `tensors` are the state's, which keep their places for the worker's whole life.
-  Saver(Link& link, Staging& staging, std::string folder, absl::Duration timeout,
-        const std::vector<NamedTensor>& tensors);
+  // A checkpoint is never completed while a tensor named in `must_be_finite` is not.
+  Saver(Link& link, const Device& device, std::string folder, absl::Duration timeout,
+        std::set<std::string> must_be_finite);
   ~Saver();
 
-  // The saver must be idle.
-  void Start(Save save);
+  // The saver must be idle. The tensors must not change until AwaitCopy has returned.
+  void Start(Save save, NamedTensors tensors);
+  void AwaitCopy() const;
 
   bool AwaitIdle(absl::Duration timeout) const;
 
-  // Why the save has failed or is overdue. It is tried again and again until abandoned.
+  // Why the save has failed or is overdue. It is tried again and again until abandoned. Throws what
+  // went wrong with the state itself, which no retry would mend.
   std::optional<std::string> trouble() const;
 
   // Returns at once. The saver is idle when the write in progress, if any, has returned.
@@ -52,30 +52,30 @@ class Saver {
   void AwaitSweep() const;
 
  private:
-  struct Part {
-    int file;
-    std::span<char> data;
-  };
-
-  std::vector<Part> Snapshot(const Save& save);
-  void Write(const Save& save, std::vector<Part> parts);
-  absl::StatusOr<bool> Attempt(const Save& save, std::vector<Part>& parts);
+  std::vector<ShareCopy::Part> Copy(const Save& save, NamedTensors tensors,
+                                    const Device::Aside& aside);
+  void Write(const Save& save, std::vector<ShareCopy::Part> parts);
+  absl::StatusOr<bool> Attempt(const Save& save, std::vector<ShareCopy::Part>& parts);
+  absl::Status KeepWorkdir(const v1::JobSpec& spec);
   void SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept);
   bool Wanted(const Save& save) const;
 
   Link& link_;
-  Staging& staging_;
+  const Device& device_;
   const std::string folder_;
   const absl::Duration timeout_;
-  std::vector<at::Tensor> tensors_;
-  const Plan plan_;
-  at::Tensor buffer_;
+  const std::set<std::string> must_be_finite_;
+  // The writing thread's.
+  ShareCopy copy_;
+  bool workdir_kept_ = false;
 
   mutable absl::Mutex mutex_;
+  bool copied_ ABSL_GUARDED_BY(mutex_) = true;
   bool idle_ ABSL_GUARDED_BY(mutex_) = true;
   bool abandoned_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Time deadline_ ABSL_GUARDED_BY(mutex_);
   std::optional<std::string> error_ ABSL_GUARDED_BY(mutex_);
+  std::exception_ptr bad_state_ ABSL_GUARDED_BY(mutex_);
   // The sweep that is to run next, and whether one is running.
   std::optional<std::pair<SaveId, std::vector<std::string>>> sweep_ ABSL_GUARDED_BY(mutex_);
   bool swept_ ABSL_GUARDED_BY(mutex_) = true;

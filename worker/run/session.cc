@@ -1,6 +1,7 @@
 #include "worker/run/session.h"
 
 #include <absl/strings/match.h>
+#include <absl/strings/str_join.h>
 #include <sys/statvfs.h>
 
 #include <algorithm>
@@ -8,9 +9,11 @@
 
 #include "common/proto.h"
 #include "common/text.h"
+#include "common/uri.h"
 #include "common/worker_env.h"
 #include "spec/defaults.h"
 #include "worker/run/convert.h"
+#include "worker/run/init_from.h"
 #include "worker/run/rendezvous_store.h"
 #include "worker/run/restore.h"
 #include "worker/train/bytes.h"
@@ -24,11 +27,6 @@ namespace {
 constexpr int64_t kMostSkipsInARow = 25;
 constexpr int64_t kSmallSharedMemory = 256 << 20;
 constexpr absl::Duration kDisbandTimeout = absl::Seconds(30);
-
-int64_t SizeOf(const Dataset& data) {
-  if (data.size() < 1) throw PermanentError("the training data is empty");
-  return data.size();
-}
 
 // What cuBLAS and the driver allocate for themselves fails with no type of its own.
 bool IsOutOfMemory(const c10::Error& error) {
@@ -51,19 +49,18 @@ void WarnOfSmallSharedMemory(Link& link) {
 
 }  // namespace
 
-Session::Session(const Task& task, const Device& device, Link& link, v1::JoinResponse job,
+Session::Session(Program& program, const Device& device, Link& link, v1::JoinResponse job,
                  const std::string& platform)
-    : task_(task),
-      device_(device),
+    : device_(device),
       link_(link),
       job_(std::move(job)),
-      dataset_size_(SizeOf(task.training_data())),
+      dataset_size_(program.training_data().size()),
       step_timeout_(StepTimeout(job_.spec())),
       startup_timeout_(StartupTimeout(job_.spec())),
       settings_(ToSettings(job_.spec().training())),
       staging_(device),
-      state_(task, settings_, device),
-      checkpointer_(link, staging_, state_, job_, platform, dataset_size_) {}
+      state_(program, settings_, device),
+      checkpointer_(link, device, settings_, state_, job_, platform) {}
 
 void Session::Run() {
   link_.UpdateStatus([](v1::WorkerStatus& status) { status.set_ready(true); });
@@ -92,6 +89,10 @@ void Session::ServeGeneration() {
     Train();
   } catch (const GroupBroken& error) {
     ReportBroken(v1::BREAK_KIND_COLLECTIVE, error.what());
+  } catch (const ProgramError& error) {
+    if (!membership_.alarm->raised()) throw;
+    // If it was more than the echo of a broken group, it will come again.
+    ReportBroken(v1::BREAK_KIND_COLLECTIVE, error.what());
   } catch (const c10::Error& error) {
     if (IsOutOfMemory(error)) {
       HandleOutOfMemory(MessageOf(error));
@@ -105,12 +106,28 @@ void Session::ServeGeneration() {
 }
 
 void Session::Train() {
+  const bool stopped_before = state_.progress.stopped;
+  // Its peers may not have been asked to stop. They learn of it as they would of a step they
+  // missed.
+  const auto spread_stop = [&] {
+    if (state_.progress.stopped == stopped_before) return false;
+    ReportBroken(v1::BREAK_KIND_RETRY, "the program asked to stop");
+    return true;
+  };
   EvaluateIfDue();
+  if (spread_stop()) return;
   while (!Finished() && !membership_.generation.hold()) {
     const Votes votes = TakeStep();
+    if (spread_stop()) return;
     EvaluateIfDue();
+    if (spread_stop()) return;
     if (!Finished()) checkpointer_.ActOn(votes, membership_);
     if (votes.regroup) return;
+  }
+  if (Finished()) {
+    trainer_.reset();  // Its loaders must be done before the program goes on.
+    outcome_ = {state_.progress.step, state_.progress.metrics, checkpointer_.UriNow(membership_)};
+    state_.replicas().evaluator().LoadBuffers(state_.weights().buffers);
   }
   checkpointer_.Park(membership_, Finished());
 }
@@ -139,8 +156,9 @@ void Session::AgreeOnState() {
   constexpr int64_t kJobStateVersion = 2;
   const Progress& progress = state_.progress;
   Claim mine{static_cast<int64_t>(holding_), dataset_size_, ShapeOf(state_)};
-  if (holding_ == Holding::kJobState)
-    mine.version += (2 * progress.step) + (progress.evaluated ? 1 : 0);
+  if (holding_ == Holding::kJobState) {
+    mine.version += (3 * progress.step) + (progress.evaluated ? 1 : 0) + (progress.stopped ? 1 : 0);
+  }
   const auto claims = DecodeEach<Claim>(group_->GatherBytes(Encode(mine)));
   const auto best = std::ranges::max_element(claims, {}, &Claim::version);
   if (best->dataset_size != mine.dataset_size || best->shape != mine.shape) {
@@ -155,10 +173,10 @@ void Session::AgreeOnState() {
   // At a fresh start all take one worker's state, in case the task's model is not fully seeded.
   const bool behind = cold ? group_->rank() != source : mine.version < best->version;
   if (cold || behind) holding_ = Holding::kNothing;
-  Restorer restorer(link_, *group_, staging_, startup_timeout_);
-  if (!cold || !restorer.RestoreNewest(membership_.generation, job_.checkpoint_folder(),
-                                       dataset_size_, state_)) {
+  if (!cold || !Restorer(link_, *group_, staging_, startup_timeout_)
+                    .RestoreNewest(membership_.generation, job_.checkpoint_folder(), state_)) {
     if (best->version == 0) throw Orphaned("no worker has a whole state, so all must start afresh");
+    if (cold && !behind) TakeFirstWeights();
     if (!behind) holding_ = Holding::kJobState;
     if (group_->size() > 1 &&
         (cold || std::ranges::min(claims, {}, &Claim::version).version < best->version)) {
@@ -167,6 +185,8 @@ void Session::AgreeOnState() {
     }
   }
   holding_ = Holding::kJobState;
+  state_.changing = false;
+  state_.Announce(settings_, membership_.rank == 0);
   if (cold) {
     link_.Doing("reporting its start", absl::InfiniteDuration());
     link_.Rewind(Standing());
@@ -177,17 +197,34 @@ void Session::AgreeOnState() {
   });
 }
 
+void Session::TakeFirstWeights() {
+  const v1::Training& training = membership_.generation.training();
+  if (!training.has_init_from()) return;
+  v1::InitFrom from = training.init_from();
+  from.set_path(ResolveUri(from.path(), job_.directory()));
+  // With a workdir, a relative path names a file that travelled with the code, if there is one.
+  std::error_code ignored;
+  if (std::filesystem::exists(training.init_from().path(), ignored)) {
+    from.set_path(training.init_from().path());
+  }
+  const auto doing = [this] { link_.Doing("reading init_from", startup_timeout_); };
+  doing();
+  const std::vector<std::string> notes = InitFrom(from, settings_, state_, doing);
+  link_.Notify(v1::EVENT_KIND_RESTORE,
+               "init_from " + from.path() + ": " + absl::StrJoin(notes, "; "));
+}
+
 Votes Session::TakeStep() {
   const absl::Time start = absl::Now();
   // A first step compiles, tunes and fills caches.
   link_.Doing(std::format("taking step {}", state_.progress.step + 1),
               trainer_ ? step_timeout_ : std::max(step_timeout_, startup_timeout_));
   if (!trainer_)
-    trainer_ = std::make_unique<Trainer>(task_, settings_, device_, *group_, state_, staging_,
-                                         workarounds_);
+    trainer_ =
+        std::make_unique<Trainer>(settings_, device_, *group_, state_, staging_, workarounds_);
   Votes votes = checkpointer_.Vote();
   votes.regroup = link_.Superseded();
-  const StepResult result = trainer_->Step(votes);
+  const StepResult result = trainer_->Step(votes, [this] { checkpointer_.AwaitCopy(); });
 
   const auto straggler = pace_.AddStep(absl::Now() - start, result.pace);
   Record(result.metrics);
@@ -220,9 +257,14 @@ void Session::EvaluateIfDue() {
   if (!IsEvaluationDue(settings_, state_.progress, dataset_size_)) return;
   const auto doing = [this] { link_.Doing("evaluating", step_timeout_); };
   doing();
-  const Metrics metrics = Evaluate(task_, settings_, device_, *group_, state_, doing);
+  const Metrics metrics = Evaluate(settings_, device_, *group_, state_, doing);
+  doing();
+  state_.changing = true;
   for (const auto& [name, value] : metrics) state_.progress.metrics[name] = value;
   state_.progress.evaluated = true;
+  const bool on_schedule = IsEvaluationScheduled(settings_, state_.progress, dataset_size_);
+  state_.CallBack([&] { return state_.program().AfterEvaluation(metrics, on_schedule); });
+  state_.changing = false;
   Record(metrics);
 }
 
@@ -250,7 +292,8 @@ void Session::Record(const Metrics& values) {
 
 void Session::HandleOutOfMemory(const std::string& cause) {
   const int64_t step = state_.progress.step + 1;
-  if (!trainer_ || !trainer_->has_waiting_replicas() || std::exchange(workarounds_.parking, true)) {
+  if (!trainer_ || state_.changing || !trainer_->has_waiting_replicas() ||
+      std::exchange(workarounds_.parking, true)) {
     ReportBroken(v1::BREAK_KIND_OUT_OF_MEMORY,
                  std::format("step {} does not fit in memory ({})", step, cause.substr(0, 200)));
     return;
@@ -273,9 +316,10 @@ void Session::ReportBroken(v1::BreakKind kind, const std::string& cause) {
 }
 
 void Session::Disband() {
+  checkpointer_.AwaitCopy();
   // A worker that cannot get out of its group is killed.
   link_.Doing("leaving its group", std::min(kDisbandTimeout, step_timeout_));
-  if (trainer_ && trainer_->updating()) holding_ = Holding::kNothing;
+  if (state_.changing) holding_ = Holding::kNothing;
   trainer_.reset();
   group_.reset();
   pace_ = {};

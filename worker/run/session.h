@@ -5,6 +5,7 @@
 #include "worker/membership/link.h"
 #include "worker/run/checkpointer.h"
 #include "worker/run/pace.h"
+#include "worker/run/worker.h"
 #include "worker/train/trainer.h"
 
 namespace ballast {
@@ -13,11 +14,14 @@ namespace ballast {
 // throughout.
 class Session {
  public:
-  Session(const Task& task, const Device& device, Link& link, v1::JoinResponse job,
+  Session(Program& program, const Device& device, Link& link, v1::JoinResponse job,
           const std::string& platform);
 
   // Ends only by throwing: Dismissed if all went well.
   void Run();
+
+  // Set once it has begun the job's final save.
+  const std::optional<Outcome>& outcome() const { return outcome_; }
 
  private:
   // What this worker's tensors hold.
@@ -31,6 +35,7 @@ class Session {
   void Train();
   void Connect();
   void AgreeOnState();
+  void TakeFirstWeights();
   // Returns what the workers voted for.
   Votes TakeStep();
   void EvaluateIfDue();
@@ -41,7 +46,6 @@ class Session {
   void ReportBroken(v1::BreakKind kind, const std::string& cause);
   void Disband();
 
-  const Task& task_;
   const Device& device_;
   Link& link_;
   const v1::JoinResponse job_;
@@ -54,6 +58,7 @@ class Session {
   ModelState state_;
   Holding holding_ = Holding::kInitialState;
   Checkpointer checkpointer_;
+  std::optional<Outcome> outcome_;
   Workarounds workarounds_;
   // The size of the group in which it began to park. With more workers it tries without again.
   int parking_since_size_ = 0;

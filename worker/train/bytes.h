@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace ballast {
@@ -27,6 +28,9 @@ class ByteWriter {
   void Put(const Value& value) {
     if constexpr (std::is_trivially_copyable_v<Value>) {
       bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
+    } else if constexpr (std::is_same_v<Value, std::string>) {
+      Put(value.size());
+      bytes_ += value;
     } else if constexpr (requires { value.first; }) {
       Put(value.first);
       Put(value.second);
@@ -54,9 +58,9 @@ class ByteReader {
   Value Get() {
     Value value{};
     if constexpr (std::is_trivially_copyable_v<Value>) {
-      if (rest_.size() < sizeof value) throw std::runtime_error("a peer's message is cut short");
-      rest_.copy(reinterpret_cast<char*>(&value), sizeof value);
-      rest_.remove_prefix(sizeof value);
+      Take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
+    } else if constexpr (std::is_same_v<Value, std::string>) {
+      value = Take(Get<size_t>());
     } else if constexpr (requires { typename Value::mapped_type; }) {
       for (auto count = Get<uint32_t>(); count > 0; --count) {
         auto& mapped = value[Get<typename Value::key_type>()];
@@ -73,6 +77,11 @@ class ByteReader {
   }
 
  private:
+  std::string_view Take(size_t size) {
+    if (rest_.size() < size) throw std::runtime_error("a peer's message is cut short");
+    return std::exchange(rest_, rest_.substr(size)).substr(0, size);
+  }
+
   std::string_view rest_;
 };
 

@@ -1,6 +1,7 @@
 #include "worker/train/evaluator.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include "worker/data/loader.h"
 #include "worker/data/seeds.h"
@@ -11,83 +12,120 @@
 namespace ballast {
 namespace {
 
+// Results pass through the device, so predictions are gathered a few batches at a time.
+constexpr int64_t kTurnsPerGather = 16;
+
 class Evaluation {
  public:
-  Evaluation(const Task& task, const Settings& settings, const Device& device, Group& group,
-             ModelState& state)
-      : task_(task),
-        settings_(settings),
+  Evaluation(const Source& source, const Settings& settings, const Device& device, Group& group,
+             ModelState& state, const std::function<void()>& on_progress)
+      : settings_(settings),
         group_(group),
         state_(state),
-        generators_(device),
-        loader_(*task.evaluation_data(),
-                SampleStream(task.evaluation_data()->size(), settings.seed, /*shuffle=*/false),
+        on_progress_(on_progress),
+        samples_(source.size()),
+        loader_(source, SampleStream(samples_, settings.seed, /*shuffle=*/false),
                 settings.loader_workers, device, ParameterType(settings.precision)) {
     // As large as a training pass, so it fits wherever training does.
     const int64_t size =
         ShareOf(settings.global_batch, int64_t{settings.replicas} * settings.accumulation, 0)
             .size();
-    const int64_t samples = task.evaluation_data()->size();
-    for (int64_t begin = group.rank() * size; begin < samples; begin += group.size() * size) {
-      batches_.push_back({begin, std::min(begin + size, samples)});
+    const int64_t stride = group.size() * size;
+    turns_ = (samples_ + stride - 1) / stride;
+    const Moment now = MomentOf(settings, state.progress, state.program().training_data().size());
+    for (int64_t begin = group.rank() * size; begin < samples_; begin += stride) {
+      batches_.push_back({{begin, std::min(begin + size, samples_)}, now.step, now.epoch});
     }
   }
 
-  Tally Score(const Weights& weights, const std::function<void()>& on_progress) {
-    const at::NoGradGuard no_grad;
-    Replica& replica = state_.replicas().evaluator();
-    for (size_t i = 0; i < weights.parameters.size(); ++i) {
-      replica.parameters[i].set_data(weights.parameters[i]);
+  // Adds the metrics under `prefix`, and returns the weight that was counted.
+  double Score(const Weights& weights, const std::string& prefix, Metrics& metrics) {
+    const std::vector<std::string> results = RunAll(weights);
+    if (state_.program().predicts()) {
+      state_.replicas().generators().Seed(SeedOf(samples_));
+      for (const auto& [name, value] : state_.program().Score(results))
+        metrics[prefix + name] = value;
+      return static_cast<double>(samples_);
     }
-    std::vector<Tally> mine;
-    for (auto batch = batches_.begin(); batch != batches_.end(); ++batch) {
-      group_.alarm().ThrowIfRaised();
-      const int64_t ahead = std::min<int64_t>(batches_.end() - batch, 2 + settings_.loader_workers);
-      loader_.Expect({batch, batch + ahead});
-      replica.LoadBuffers(weights.buffers);
-      generators_.Seed(
-          SeedFor(settings_.seed, Purpose::kEvaluation, state_.progress.step, batch->begin));
-      const Batch tensors = loader_.Take(*batch);
-      Tallies tallies(1);
-      {
-        const AutocastScope autocast(group_.device(), settings_.precision);
-        tallies.Add(0, task_.ComputeLoss(*replica.module, tensors), batch->size());
-      }
-      mine.push_back(tallies.Read(group_)[0]);
-      on_progress();
-    }
-
-    const auto all = DecodeEach<std::vector<Tally>>(group_.GatherBytes(Encode(mine)));
     Tally total;
-    for (size_t turn = 0; turn < all[0].size(); ++turn) {
-      for (const std::vector<Tally>& worker : all) {
-        if (turn < worker.size()) total += worker[turn];
-      }
-    }
-    return total;
+    for (const Tally& tally : DecodeEach<Tally>(results)) total += tally;
+    metrics.merge(total.Means(prefix));
+    return total.weight;
   }
 
  private:
-  const Task& task_;
+  uint64_t SeedOf(int64_t position) const {
+    return SeedFor(settings_.seed, Purpose::kEvaluation, state_.progress.step, position);
+  }
+
+  void Lend(const Weights& weights) {
+    const std::vector<at::Tensor>& lent = state_.replicas().evaluator().parameters;
+    for (size_t i = 0; i < lent.size(); ++i) lent[i].set_data(weights.parameters[i]);
+  }
+
+  // One result for each batch of the set, in order.
+  std::vector<std::string> RunAll(const Weights& weights) {
+    const at::NoGradGuard no_grad;
+    Lend(weights);
+    const auto give_back = c10::make_scope_exit([this] { Lend(state_.weights()); });
+    std::vector<std::string> results;
+    std::vector<std::string> mine;
+    for (int64_t turn = 0; turn < turns_; ++turn) {
+      if (turn < std::ssize(batches_)) mine.push_back(RunOne(turn, weights));
+      if (turn + 1 < turns_ && (turn + 1) % kTurnsPerGather != 0) continue;
+      auto all = DecodeEach<std::vector<std::string>>(group_.GatherBytes(Encode(mine)));
+      for (size_t i = 0; i < all[0].size(); ++i) {
+        for (std::vector<std::string>& worker : all) {
+          if (i < worker.size()) results.push_back(std::move(worker[i]));
+        }
+      }
+      mine.clear();
+    }
+    return results;
+  }
+
+  std::string RunOne(int64_t turn, const Weights& weights) {
+    group_.alarm().ThrowIfRaised();
+    on_progress_();
+    const auto batch = batches_.begin() + turn;
+    const int64_t ahead = std::min<int64_t>(batches_.end() - batch, 2 + settings_.loader_workers);
+    loader_.Expect({batch, batch + ahead});
+    const Replica& replica = state_.replicas().evaluator();
+    replica.LoadBuffers(weights.buffers);
+    state_.replicas().generators().Seed(SeedOf(batch->positions.begin));
+    const Inputs inputs = loader_.Take(*batch);
+    Tallies tallies(1);
+    {
+      const AutocastScope autocast(group_.device(), settings_.precision);
+      if (state_.program().predicts()) return replica.model->Predict(inputs);
+      tallies.Add(0, replica.model->ComputeLoss(inputs), inputs.samples);
+    }
+    return Encode(tallies.Read(group_)[0]);
+  }
+
   const Settings& settings_;
   Group& group_;
   ModelState& state_;
-  Generators generators_;
+  const std::function<void()>& on_progress_;
+  const int64_t samples_;
   Loader loader_;
-  std::vector<Share> batches_;
+  // This worker's, and how many the first worker has.
+  std::vector<MicroBatch> batches_;
+  int64_t turns_ = 0;
 };
 
 }  // namespace
 
-Metrics Evaluate(const Task& task, const Settings& settings, const Device& device, Group& group,
-                 ModelState& state, const std::function<void()>& on_progress) {
-  if (task.evaluation_data() == nullptr) return {};
-  Evaluation evaluation(task, settings, device, group, state);
-  const Tally tally = evaluation.Score(state.weights(), on_progress);
-  Metrics metrics = tally.Means("eval_");
-  metrics["eval_count"] = tally.weight;
-  if (const auto& average = state.average()) {
-    metrics.merge(evaluation.Score(*average, on_progress).Means("eval_ema_"));
+Metrics Evaluate(const Settings& settings, const Device& device, Group& group, ModelState& state,
+                 const std::function<void()>& on_progress) {
+  Metrics metrics;
+  for (const auto& [name, source] : state.program().evaluation_data()) {
+    const std::string set = name.empty() ? "" : name + "_";
+    Evaluation evaluation(*source, settings, device, group, state, on_progress);
+    const double count = evaluation.Score(state.weights(), "eval_" + set, metrics);
+    metrics["eval_" + set + "count"] = count;
+    if (const auto& average = state.average())
+      evaluation.Score(*average, "eval_ema_" + set, metrics);
   }
   return metrics;
 }

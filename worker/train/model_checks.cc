@@ -12,7 +12,8 @@ std::vector<uint64_t> ParameterWatch::Fingerprints() const {
   for (const NamedTensor& parameter : replicas_.parameters()) {
     uint64_t fingerprint = staging_ != nullptr ? staging_->Hash(parameter.tensor) : 0;
     for (const Replica& replica : replicas_.hosted()) {
-      fingerprint += replica.parameters[fingerprints.size()]._version();
+      const at::Tensor& own = replica.parameters[fingerprints.size()];
+      fingerprint += own._version() + reinterpret_cast<uintptr_t>(own.const_data_ptr());
     }
     fingerprints.push_back(fingerprint);
   }

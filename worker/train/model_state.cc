@@ -2,17 +2,34 @@
 
 #include <ATen/ATen.h>
 
+#include "worker/data/seeds.h"
+
 namespace ballast {
+namespace {
+
+// A model's factory may ask how long the run is.
+Program& Announced(Program& program, const Settings& settings) {
+  program.Reach(MomentOf(settings, {}, program.training_data().size()));
+  return program;
+}
+
+}  // namespace
 
 at::ScalarType ParameterType(Precision precision) {
   return precision == Precision::kFloat64 ? at::kDouble : at::kFloat;
 }
 
-ModelState::ModelState(const Task& task, const Settings& settings, const Device& device)
-    : replicas_(task, device, ParameterType(settings.precision), settings.seed),
-      optimizer_(replicas_.parameters(), settings.optimizer),
+ModelState::ModelState(Program& program, const Settings& settings, const Device& device)
+    : program_(Announced(program, settings)),
+      seed_(settings.seed),
+      replicas_(program, device, ParameterType(settings.precision), settings.seed),
       weights_{TensorsOf(replicas_.parameters()), TensorsOf(replicas_.buffers())} {
   for (at::Tensor& parameter : weights_.parameters) parameter = parameter.detach();
+  if (settings.optimizer.kind != OptimizerSettings::Kind::kProgram) {
+    optimizer_.emplace(replicas_.parameters(), settings.optimizer);
+  }
+  program.Start(*replicas_.evaluator().model);
+  replicas_.CollectParameters();
   if (!settings.ema_decay) return;
   ema_decay_ = *settings.ema_decay;
   Weights& average = average_.emplace(weights_);
@@ -20,9 +37,43 @@ ModelState::ModelState(const Task& task, const Settings& settings, const Device&
   for (at::Tensor& tensor : average.buffers) tensor = tensor.clone();
 }
 
+void ModelState::Announce(const Settings& settings, bool is_main) const {
+  Moment moment = MomentOf(settings, progress, program_.training_data().size());
+  moment.is_main = is_main;
+  program_.Reach(moment);
+}
+
+double ModelState::LearningRate() const {
+  return optimizer_ ? optimizer_->lr() : program_.LearningRate();
+}
+
+void ModelState::CallBack(const std::function<bool()>& callback) {
+  if (!program_.has_callbacks()) return;
+  replicas_.evaluator().LoadBuffers(weights_.buffers);
+  replicas_.generators().Seed(
+      SeedFor(seed_, Purpose::kCallback, progress.step, progress.evaluated ? 1 : 0));
+  if (callback()) progress.stopped = true;
+  replicas_.CollectParameters();
+}
+
+void ModelState::ResetAverage() {
+  if (!average_) return;
+  at::_foreach_copy_(average_->parameters, weights_.parameters);
+  if (!weights_.buffers.empty()) at::_foreach_copy_(average_->buffers, weights_.buffers);
+}
+
 void ModelState::Update(const std::vector<at::Tensor>& gradients,
                         const std::vector<at::Tensor>& buffers, double lr_factor) {
-  optimizer_.Step(gradients, lr_factor);
+  if (optimizer_) {
+    optimizer_->Step(gradients, lr_factor);
+  } else {
+    const std::vector<at::Tensor>& lent = replicas_.evaluator().parameters;
+    for (size_t i = 0; i < lent.size(); ++i) lent[i].mutable_grad() = gradients[i];
+    replicas_.generators().Seed(SeedFor(seed_, Purpose::kUpdate, progress.step));
+    program_.StepOptimizer(lr_factor);
+    for (const at::Tensor& parameter : lent) parameter.mutable_grad().reset();
+    replicas_.CollectParameters();
+  }
   if (!buffers.empty()) at::_foreach_copy_(weights_.buffers, buffers);
   if (!average_) return;
   UpdateAverage(average_->parameters, weights_.parameters);
@@ -47,43 +98,42 @@ void ModelState::UpdateAverage(const std::vector<at::Tensor>& average,
   at::_foreach_add_(averaged, latest, 1 - ema_decay_);
 }
 
-void ModelState::AddNamed(const std::string& prefix, const Weights& weights,
-                          NamedTensors& all) const {
+void ModelState::AddNamed(const std::string& prefix, const std::string& transient_prefix,
+                          const Weights& weights, NamedTensors& all) const {
   std::map<std::string, at::Tensor> named;
+  const auto add = [&](const std::string& name, const at::Tensor& tensor) {
+    named[name] = tensor;
+    all.push_back(
+        {(replicas_.transient().contains(name) ? transient_prefix : prefix) + name, tensor});
+  };
   for (size_t i = 0; i < weights.parameters.size(); ++i) {
-    named[replicas_.parameters()[i].name] = weights.parameters[i];
+    add(replicas_.parameters()[i].name, weights.parameters[i]);
   }
-  for (size_t i = 0; i < weights.buffers.size(); ++i) {
-    named[replicas_.buffers()[i].name] = weights.buffers[i];
-  }
-  for (const auto& [alias, name] : replicas_.aliases()) named[alias] = named.at(name);
-  for (const auto& [name, tensor] : named) all.push_back({prefix + name, tensor});
+  for (size_t i = 0; i < weights.buffers.size(); ++i)
+    add(replicas_.buffers()[i].name, weights.buffers[i]);
+  for (const auto& [alias, name] : replicas_.aliases()) add(alias, named.at(name));
 }
 
 NamedTensors ModelState::Tensors() const {
   NamedTensors all;
-  AddNamed("model/", weights_, all);
-  if (average_) AddNamed("ema/", *average_, all);
-  for (const auto& [name, tensor] : optimizer_.State())
+  AddNamed("model/", "buffers/", weights_, all);
+  if (average_) AddNamed("ema/", "ema_buffers/", *average_, all);
+  if (!optimizer_) return all;
+  for (const auto& [name, tensor] : optimizer_->State())
     all.push_back({"optimizer/" + name, tensor});
   return all;
 }
 
-std::optional<std::string> ModelState::FindNonFinite() const {
-  std::vector<at::Tensor> largest;
-  std::vector<std::string> names;
-  for (const auto& [name, tensor] : replicas_.parameters()) {
-    if (!tensor.requires_grad() || tensor.numel() == 0) continue;
-    const auto [low, high] = at::aminmax(tensor.detach());
-    largest.push_back(at::maximum(-low, high).to(at::kDouble));
-    names.push_back(name);
-  }
-  if (largest.empty()) return std::nullopt;
-  const at::Tensor values = at::stack(largest).cpu();
-  for (size_t i = 0; i < names.size(); ++i) {
-    if (!std::isfinite(values.const_data_ptr<double>()[i])) return names[i];
-  }
-  return std::nullopt;
+Snapshot ModelState::Save() const {
+  Snapshot snapshot = program_.Save();
+  std::ranges::move(Tensors(), std::back_inserter(snapshot.tensors));
+  return snapshot;
+}
+
+NamedTensors ModelState::BeginLoad(const std::string& description) {
+  NamedTensors tensors = program_.BeginLoad(description);
+  std::ranges::move(Tensors(), std::back_inserter(tensors));
+  return tensors;
 }
 
 }  // namespace ballast

@@ -19,32 +19,54 @@ struct Weights {
 class ModelState {
  public:
   // The state before the first step.
-  ModelState(const Task& task, const Settings& settings, const Device& device);
+  ModelState(Program& program, const Settings& settings, const Device& device);
 
+  Program& program() const { return program_; }
   Replicas& replicas() { return replicas_; }
+  const Replicas& replicas() const { return replicas_; }
   const Weights& weights() const { return weights_; }
   // Set if the job keeps a moving average.
   const std::optional<Weights>& average() const { return average_; }
+
+  // Tells the program where the run stands.
+  void Announce(const Settings& settings, bool is_main) const;
+
+  // Of the first group, before the schedule's factor.
+  double LearningRate() const;
 
   // One optimizer step, with the buffers that replica 0 ended on.
   void Update(const std::vector<at::Tensor>& gradients, const std::vector<at::Tensor>& buffers,
               double lr_factor);
 
-  // Under "model/", "optimizer/" and "ema/". A shared tensor appears under each of its names.
+  // Runs one of the program's callbacks, which may change the state. It returns whether to stop.
+  void CallBack(const std::function<bool()>& callback);
+
+  // Makes the moving average start from the weights as they are now.
+  void ResetAverage();
+
+  // The tensors that are there from the start: under "model/", "buffers/", "ema/", "ema_buffers/"
+  // and, unless the optimizer is the program's, "optimizer/". A shared one is under each name.
   NamedTensors Tensors() const;
 
-  // The name of a parameter that holds a NaN or an infinity, if any does.
-  std::optional<std::string> FindNonFinite() const;
+  // Those and the program's own. See Program for how they are loaded.
+  Snapshot Save() const;
+  NamedTensors BeginLoad(const std::string& description);
 
   Progress progress;
+  // A change has begun and not ended, so the state is not one that the job ever had.
+  bool changing = false;
 
  private:
-  void AddNamed(const std::string& prefix, const Weights& weights, NamedTensors& all) const;
+  void AddNamed(const std::string& prefix, const std::string& transient_prefix,
+                const Weights& weights, NamedTensors& all) const;
   void UpdateAverage(const std::vector<at::Tensor>& average,
                      const std::vector<at::Tensor>& values) const;
 
+  Program& program_;
+  const uint64_t seed_;
   Replicas replicas_;
-  Optimizer optimizer_;
+  // Unless it is the program's.
+  std::optional<Optimizer> optimizer_;
   Weights weights_;
   std::optional<Weights> average_;
   double ema_decay_ = 0;

@@ -19,6 +19,8 @@ class Optimizer {
   // `gradients` is by parameter. One that is undefined is left alone, weight decay included.
   void Step(const std::vector<at::Tensor>& gradients, double lr_factor);
 
+  double lr() const { return settings_.lr; }
+
   // Named "PARAMETER/KEY", with torch.optim's keys.
   NamedTensors State() const;
 

@@ -18,27 +18,31 @@ void ConfigureTorch(const Settings& settings) {
 }
 
 AutocastScope::AutocastScope(at::Device device, Precision precision) : device_(device.type()) {
+  // Replicas would share the cache, and whether a weight's cast is reused changes its gradient's
+  // bits. A model may turn autocast on by itself, so this is for every precision.
+  at::autocast::set_autocast_cache_enabled(false);
   if (precision != Precision::kBFloat16 && precision != Precision::kFloat16) return;
   at::autocast::set_autocast_dtype(device_,
                                    precision == Precision::kFloat16 ? at::kHalf : at::kBFloat16);
-  // Replicas would share the cache, and whether a weight's cast is reused changes its gradient's
-  // bits.
-  at::autocast::set_autocast_cache_enabled(false);
   at::autocast::set_autocast_enabled(device_, true);
 }
 
 AutocastScope::~AutocastScope() { at::autocast::set_autocast_enabled(device_, false); }
 
 void NondeterminismWatch::process(const c10::Warning& warning) {
+  if (!Report(warning.msg())) WarningHandler::process(warning);
+}
+
+bool NondeterminismWatch::Report(const std::string& warning) {
+  auto* const watch = dynamic_cast<NondeterminismWatch*>(c10::WarningUtils::get_warning_handler());
   // Torch gives these warnings no type of their own.
-  const size_t end = warning.msg().find(" does not have a deterministic implementation");
-  if (end != std::string::npos) {
-    on_operator_(warning.msg().substr(0, end));
-  } else if (warning.msg().find("non-deterministic algorithm") != std::string::npos) {
-    on_operator_(warning.msg().substr(0, warning.msg().find(" defaults to")));
-  } else {
-    WarningHandler::process(warning);
+  size_t end = warning.find(" does not have a deterministic implementation");
+  if (warning.find("non-deterministic algorithm") != std::string::npos) {
+    end = std::min(warning.find(" defaults to"), warning.size());
   }
+  if (watch == nullptr || end == std::string::npos) return false;
+  watch->on_operator_(warning.substr(0, end));
+  return true;
 }
 
 }  // namespace ballast

@@ -34,6 +34,9 @@ class NondeterminismWatch final : public c10::WarningHandler {
 
   void process(const c10::Warning& warning) override;
 
+  // Takes a warning that went another way. False unless it is one of those, on a watched thread.
+  static bool Report(const std::string& warning);
+
  private:
   std::function<void(const std::string&)> on_operator_;
   c10::WarningUtils::WarningHandlerGuard guard_{this};

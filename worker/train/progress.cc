@@ -15,6 +15,7 @@ constexpr int64_t kStepsBeforeGrowth = 2000;
 }  // namespace
 
 int64_t TotalSteps(const Settings& settings, const Progress& progress, int64_t dataset_size) {
+  if (progress.stopped) return progress.step;
   if (settings.steps > 0) return settings.steps;
   const int64_t samples =
       std::max<int64_t>(1, std::llround(settings.epochs * static_cast<double>(dataset_size)));
@@ -24,7 +25,17 @@ int64_t TotalSteps(const Settings& settings, const Progress& progress, int64_t d
 
 bool IsEvaluationDue(const Settings& settings, const Progress& progress, int64_t dataset_size) {
   if (progress.evaluated || progress.step == 0) return false;
-  if (progress.step >= TotalSteps(settings, progress, dataset_size)) return true;
+  return progress.step >= TotalSteps(settings, progress, dataset_size) ||
+         IsEvaluationScheduled(settings, progress, dataset_size);
+}
+
+Moment MomentOf(const Settings& settings, const Progress& progress, int64_t dataset_size) {
+  return {progress.step, progress.position / dataset_size,
+          TotalSteps(settings, progress, dataset_size)};
+}
+
+bool IsEvaluationScheduled(const Settings& settings, const Progress& progress,
+                           int64_t dataset_size) {
   if (settings.eval_every_steps > 0) return progress.step % settings.eval_every_steps == 0;
   if (settings.eval_every_epochs == 0) return false;
   const int64_t period = std::max<int64_t>(

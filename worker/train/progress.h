@@ -4,11 +4,10 @@
 #include <map>
 #include <string>
 
+#include "worker/program.h"
 #include "worker/train/settings.h"
 
 namespace ballast {
-
-using Metrics = std::map<std::string, double>;
 
 // The training state that is not a tensor. See Progress in checkpoint.proto.
 struct Progress {
@@ -20,15 +19,22 @@ struct Progress {
   int64_t steps_at_scale = 0;
   int64_t skipped_in_a_row = 0;
   Metrics metrics;
+  bool stopped = false;
 
   template <typename Io>
   void Fields(Io& io) {
-    io(step, position, evaluated, loss_scale, steps_at_scale, skipped_in_a_row, metrics);
+    io(step, position, evaluated, loss_scale, steps_at_scale, skipped_in_a_row, metrics, stopped);
   }
 };
 
 // A run in epochs ends with the step that takes its last sample.
 int64_t TotalSteps(const Settings& settings, const Progress& progress, int64_t dataset_size);
+
+Moment MomentOf(const Settings& settings, const Progress& progress, int64_t dataset_size);
+
+// Whether `eval_every_steps` or `eval_every_epochs` falls on the step just taken.
+bool IsEvaluationScheduled(const Settings& settings, const Progress& progress,
+                           int64_t dataset_size);
 
 bool IsEvaluationDue(const Settings& settings, const Progress& progress, int64_t dataset_size);
 

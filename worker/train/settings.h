@@ -12,7 +12,7 @@ namespace ballast {
 enum class Precision : uint8_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
 
 struct OptimizerSettings {
-  enum class Kind : uint8_t { kSgd, kAdam, kAdamW };
+  enum class Kind : uint8_t { kSgd, kAdam, kAdamW, kProgram };
 
   struct Group {
     std::vector<std::string> patterns;

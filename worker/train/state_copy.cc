@@ -56,8 +56,12 @@ struct Receipt {
 
 void CopyState(Group& group, int source, bool receive, ModelState& state, Staging& staging,
                const std::function<void()>& on_progress) {
-  const NamedTensors tensors = state.Tensors();
   const bool send = group.rank() == source;
+  // A worker that only looks on holds the same state as the source, so it cuts the same parcels.
+  Snapshot own = receive ? Snapshot() : state.Save();
+  const std::string description = group.GatherBytes(send ? own.description : "")[source];
+  NamedTensors tensors = receive ? state.BeginLoad(description) : std::move(own.tensors);
+  std::ranges::sort(tensors, {}, &NamedTensor::name);
   // No larger than the gradients that are not there now, so that a copy sets no new peak of memory.
   int64_t limit = kAlignment;
   for (const at::Tensor& each : state.weights().parameters)
@@ -88,6 +92,7 @@ void CopyState(Group& group, int source, bool receive, ModelState& state, Stagin
     group.alarm().Raise("the state that it was sent arrived damaged");
     group.alarm().ThrowIfRaised();
   }
+  state.program().EndLoad(/*from_checkpoint=*/false);
   state.progress = original.progress;
 }
 

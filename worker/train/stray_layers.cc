@@ -1,5 +1,6 @@
 #include "worker/train/stray_layers.h"
 
+#include <ATen/core/grad_mode.h>
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
@@ -25,7 +26,7 @@ struct Search {
     if (const auto known = registered.find(storage); known != registered.end()) {
       last_registered = known->second;
     } else if (storage != nullptr && finding.empty() && tensor.requires_grad() &&
-               tensor.is_leaf() && !made.contains(storage)) {
+               tensor.is_leaf() && at::GradMode::is_enabled() && !made.contains(storage)) {
       finding = c10::str("the layer ",
                          last_registered.empty() ? "that runs first" : "after " + last_registered,
                          " (a parameter of shape ", tensor.sizes(), ", read by ", op, ")");
@@ -76,13 +77,13 @@ void RefuseStrayLayers(const NamedTensors& names, const Replica& replica,
   });
   try {
     forward();
-  } catch (const c10::Error&) {
+  } catch (const std::exception&) {
     if (state.finding.empty()) throw;
   }
   if (state.finding.empty()) return;
   throw PermanentError(state.finding +
                        " is registered nowhere in the model, so it would not be trained or saved. "
-                       "Pass it to register_module or register_parameter");
+                       "Register it as a module or a parameter, or turn its requires_grad off");
 }
 
 }  // namespace ballast

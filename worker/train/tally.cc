@@ -20,7 +20,7 @@ Metrics Tally::Means(const std::string& prefix) const {
 void Tallies::Add(int64_t index, const Loss& loss, int64_t samples) {
   const auto add = [&](const std::string& name, const at::Tensor& value) {
     if (!value.defined() || value.numel() != 1) {
-      throw PermanentError("Task::ComputeLoss must return one number for " +
+      throw PermanentError("the loss must give one number for " +
                            (name.empty() ? "the weight" : name) + ": its sum over the micro-batch");
     }
     entries_.push_back(

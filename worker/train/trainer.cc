@@ -61,24 +61,23 @@ struct Trainer::Summary {
   }
 };
 
-Trainer::Trainer(const Task& task, const Settings& settings, const Device& device, Group& group,
-                 ModelState& state, Staging& staging, Workarounds workarounds)
-    : task_(task),
-      settings_(settings),
+Trainer::Trainer(const Settings& settings, const Device& device, Group& group, ModelState& state,
+                 Staging& staging, Workarounds workarounds)
+    : settings_(settings),
       device_(device),
       workarounds_(workarounds),
       group_(group),
       state_(state),
       staging_(staging),
       layout_(HostReplicas(settings, group, state.replicas())),
-      generators_(device),
-      loader_(task.training_data(),
-              SampleStream(task.training_data().size(), settings.seed, settings.shuffle),
-              settings.loader_workers, device, ParameterType(settings.precision)),
+      dataset_size_(state.program().training_data().size()),
+      loader_(state.program().training_data(),
+              SampleStream(dataset_size_, settings.seed, settings.shuffle), settings.loader_workers,
+              device, ParameterType(settings.precision)),
       reducer_(state.replicas(), layout_, group, settings.fast_reduction),
-      statistics_(state.replicas(), layout_, device, turns_, workarounds.single_rows) {}
+      statistics_(state.replicas(), layout_, turns_, workarounds.single_rows) {}
 
-StepResult Trainer::Step(Votes votes) {
+StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update) {
   while (true) {
     const std::vector<Summary> summaries = RunReplicas(votes);
     StepResult result;
@@ -98,30 +97,37 @@ StepResult Trainer::Step(Votes votes) {
     const Reducer::Sum sum = reducer_.Finish();
     buffers.Await();
     if (!complete) continue;
+    before_update();
     Apply(sum, buffers.Await(), tally, result);
     result.nondeterministic = std::exchange(newly_nondeterministic_, {});
     return result;
   }
 }
 
-Share Trainer::MicroBatch(int64_t position, int replica, int pass) const {
+MicroBatch Trainer::BatchOf(int ahead, int replica, int pass) const {
+  const int64_t position = state_.progress.position + (int64_t{ahead} * settings_.global_batch);
   const Share share = ShareOf(settings_.global_batch, settings_.replicas, replica);
   const Share part = ShareOf(share.size(), settings_.accumulation, pass);
-  return {position + share.begin + part.begin, position + share.begin + part.end};
+  return {{position + share.begin + part.begin, position + share.begin + part.end},
+          state_.progress.step + ahead,
+          position / dataset_size_,
+          replica,
+          settings_.replicas,
+          pass,
+          settings_.accumulation};
 }
 
 void Trainer::Prefetch() {
-  std::vector<Share> ranges;
-  const int64_t now = state_.progress.position;
-  for (const int64_t position : {now, now + settings_.global_batch}) {
+  std::vector<MicroBatch> batches;
+  for (const int ahead : {0, 1}) {
     for (auto replica = static_cast<int>(layout_.hosted().begin); replica < layout_.hosted().end;
          ++replica) {
       for (int pass = 0; pass < settings_.accumulation; ++pass) {
-        ranges.push_back(MicroBatch(position, replica, pass));
+        batches.push_back(BatchOf(ahead, replica, pass));
       }
     }
   }
-  loader_.Expect(ranges);
+  loader_.Expect(batches);
 }
 
 std::vector<Trainer::Summary> Trainer::RunReplicas(Votes votes) {
@@ -161,26 +167,30 @@ void Trainer::RunReplica(int replica, Tallies& tallies) {
   const int64_t slot = replica - layout_.hosted().begin;
   const Replica& model = state_.replicas().hosted()[slot];
   const double scale = LossScale(settings_, state_.progress);
-  generators_.Seed(SeedFor(settings_.seed, Purpose::kTraining, state_.progress.step, replica));
+  state_.replicas().generators().Seed(
+      SeedFor(settings_.seed, Purpose::kTraining, state_.progress.step, replica));
 
   for (int pass = 0; pass < settings_.accumulation; ++pass) {
-    const Share range = MicroBatch(state_.progress.position, replica, pass);
-    const Loss loss = Forward(model, range);
-    tallies.Add(slot, loss, range.size());
+    int64_t samples = 0;
+    const Loss loss = Forward(model, BatchOf(0, replica, pass), samples);
+    tallies.Add(slot, loss, samples);
     if (pass == settings_.accumulation - 1) reducer_.BeginLastPass(replica);
-    if (loss.total.requires_grad()) (scale == 1 ? loss.total : loss.total * scale).backward();
+    if (loss.total.requires_grad())
+      model.model->Backward(scale == 1 ? loss.total : loss.total * scale);
   }
   reducer_.EndLastPass(replica);
+  if (!model.buffers.empty()) model.model->CollectBuffers();
 }
 
-Loss Trainer::Forward(const Replica& replica, Share range) {
+Loss Trainer::Forward(const Replica& replica, const MicroBatch& batch, int64_t& samples) {
   std::optional<ParkingScope> parking;
   if (workarounds_.parking) parking.emplace(device_, replica);
   Loss loss;
   const auto forward = [&] {
-    const Batch batch = loader_.Take(range);
+    const Inputs inputs = loader_.Take(batch);
+    samples = inputs.samples;
     const AutocastScope autocast(group_.device(), settings_.precision);
-    loss = task_.ComputeLoss(*replica.module, batch);
+    loss = replica.model->ComputeLoss(inputs);
   };
   first_step_ ? RefuseStrayLayers(state_.replicas().parameters(), replica, forward) : forward();
   return loss;
@@ -190,17 +200,17 @@ void Trainer::Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buff
                     const Tally& tally, StepResult& result) {
   Progress& progress = state_.progress;
   const double scale = LossScale(settings_, progress);
-  const double lr_factor =
-      ScheduleFactor(settings_.schedule, progress.step,
-                     TotalSteps(settings_, progress, task_.training_data().size()));
+  const double lr_factor = ScheduleFactor(settings_.schedule, progress.step,
+                                          TotalSteps(settings_, progress, dataset_size_));
   const auto [sum_norm, statistics_finite] =
       Measure(sum.buckets, state_.replicas().buffers(), buffers, group_);
   result.skipped = !std::isfinite(sum_norm) || !statistics_finite ||
                    !std::isfinite(tally.sums.at("loss")) || !std::isfinite(tally.weight);
   result.metrics = tally.Means("");
-  result.metrics["lr"] = settings_.optimizer.lr * lr_factor;
+  result.metrics["lr"] = state_.LearningRate() * lr_factor;
   if (settings_.precision == Precision::kFloat16) result.metrics["loss_scale"] = scale;
 
+  state_.changing = true;
   // With no weight at all there is no mean to descend.
   if (!result.skipped && tally.weight > 0) {
     double factor = 1 / (tally.weight * scale);
@@ -209,12 +219,13 @@ void Trainer::Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buff
     if (settings_.clip_grad_norm)
       factor *= std::min(1.0, *settings_.clip_grad_norm / (norm + 1e-6));
     at::_foreach_mul_(sum.buckets, factor);
-    updating_ = true;
     state_.Update(sum.gradients, buffers, lr_factor);
   }
   Advance(settings_, !result.skipped, progress);
   for (const auto& [name, value] : result.metrics) progress.metrics[name] = value;
-  updating_ = false;
+  state_.Announce(settings_, group_.rank() == 0);
+  state_.CallBack([&] { return state_.program().AfterStep(result.metrics); });
+  state_.changing = false;
 }
 
 }  // namespace ballast

@@ -46,34 +46,30 @@ struct Workarounds {
 // Takes steps with one group of workers.
 class Trainer {
  public:
-  Trainer(const Task& task, const Settings& settings, const Device& device, Group& group,
-          ModelState& state, Staging& staging, Workarounds workarounds = {});
+  Trainer(const Settings& settings, const Device& device, Group& group, ModelState& state,
+          Staging& staging, Workarounds workarounds = {});
 
-  // Every worker of the group must call it. If it throws, the state is as it was, unless
-  // updating().
-  StepResult Step(Votes votes);
+  // Every worker of the group must call it. The state does not change until `before_update` has
+  // returned. If it throws, the state is as it was, or is marked as `changing`.
+  StepResult Step(Votes votes, const std::function<void()>& before_update = [] {});
 
   // Whether some of this worker's replicas hold their activations while others run.
   bool has_waiting_replicas() const {
     return layout_.group_size > 1 && layout_.hosted().size() > 1;
   }
 
-  // Whether a step has begun to change the state and not finished.
-  bool updating() const { return updating_; }
-
  private:
   struct Summary;
 
-  // Where in the stream one pass of a replica reads, for the step that begins at `position`.
-  Share MicroBatch(int64_t position, int replica, int pass) const;
+  // What one pass of a replica reads, `ahead` steps after the next.
+  MicroBatch BatchOf(int ahead, int replica, int pass) const;
   void Prefetch();
   std::vector<Summary> RunReplicas(Votes votes);
   void RunReplica(int replica, Tallies& tallies);
-  Loss Forward(const Replica& replica, Share range);
+  Loss Forward(const Replica& replica, const MicroBatch& batch, int64_t& samples);
   void Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buffers, const Tally& tally,
              StepResult& result);
 
-  const Task& task_;
   const Settings settings_;
   const Device& device_;
   const Workarounds workarounds_;
@@ -81,13 +77,12 @@ class Trainer {
   ModelState& state_;
   Staging& staging_;
   const Layout layout_;
-  Generators generators_;
+  const int64_t dataset_size_;
   Turns turns_;
   Loader loader_;
   Reducer reducer_;
   StatisticsExchange statistics_;
   bool first_step_ = true;
-  bool updating_ = false;
   std::set<std::string> nondeterministic_;
   std::vector<std::string> newly_nondeterministic_;
 };

@@ -1,0 +1,243 @@
+#include "checkpoint/import/find.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
+#include <nlohmann/json.hpp>
+
+#include <filesystem>
+#include <set>
+
+#include "checkpoint/import/layouts.h"
+#include "checkpoint/import/safetensors_file.h"
+#include "checkpoint/json.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/reader.h"
+#include "common/proto.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/uri.h"
+
+namespace ballast {
+namespace {
+
+using Folder = std::shared_ptr<Store>;
+
+std::string WhatItIs(std::string_view start) {
+  using namespace std::string_view_literals;
+  static constexpr auto kSigns = std::to_array<std::pair<std::string_view, std::string_view>>({
+      {"version https://git-lfs", "a Git LFS pointer, not the file itself. Run `git lfs pull`"},
+      {"<", "an HTML or XML page, most likely the error page of a failed download"},
+      {"\x1f\x8b", "compressed with gzip. Unpack it first"},
+      {"GGUF", "a GGUF file"},
+      {"\x89HDF", "an HDF5 file, as Keras writes"},
+      {"\x93NUMPY", "a NumPy array"},
+      {"\x80", "a plain pickle, not one from torch.save"},
+      {"{", "JSON, not weights"},
+      {"\0\0\0\0\0\0\0\0"sv, "all zeros at its start: a download that never finished?"},
+  });
+  if (start.empty()) return "it is empty";
+  for (const auto& [sign, what] : kSigns) {
+    if (absl::StripLeadingAsciiWhitespace(start).starts_with(sign))
+      return absl::StrCat("it is ", what);
+  }
+  return "it is neither a torch.save file nor safetensors";
+}
+
+absl::StatusOr<Blob> OpenBlob(const Folder& folder, const std::string& name) {
+  ASSIGN_OR_RETURN(const int64_t size, folder->Size(name));
+  return Blob{size, [folder, name](int64_t start, std::span<char> into) {
+                return folder->Read(name, start, into);
+              }};
+}
+
+absl::StatusOr<nlohmann::json> ReadJson(const Folder& folder, const std::string& name) {
+  ASSIGN_OR_RETURN(const std::string text, ReadObject(*folder, name, kMaxJsonBytes));
+  return ParseJsonObject(text);
+}
+
+absl::StatusOr<Found> ReadShards(const Folder& folder, const std::string& index_name) {
+  ASSIGN_OR_RETURN(nlohmann::json index, ReadJson(folder, index_name));
+  std::set<std::string> shards;
+  for (const nlohmann::json& shard : index["weight_map"]) {
+    if (!shard.is_string() || absl::StrContains(shard.get<std::string>(), '/')) {
+      return absl::InvalidArgumentError(index_name + " names a file outside its folder");
+    }
+    shards.insert(shard.get<std::string>());
+  }
+  Found all;
+  for (const std::string& shard : shards) {
+    ASSIGN_OR_RETURN(const Blob blob, OpenBlob(folder, shard));
+    absl::StatusOr<Found> some = ReadWeightsFile(blob, "");
+    RETURN_IF_ERROR(Annotate(some.status(), shard));
+    std::ranges::move(some->weights, std::back_inserter(all.weights));
+  }
+  if (all.weights.size() != index["weight_map"].size()) {
+    return absl::DataLossError("its shards hold other tensors than " + index_name + " lists");
+  }
+  all.notes = {absl::StrCat("weights: ", Count(std::ssize(all.weights), "tensor"), " in ",
+                            Count(std::ssize(shards), "shard"))};
+  return all;
+}
+
+absl::StatusOr<Found> ReadNamed(const Folder& folder, const std::string& name,
+                                const std::string& key) {
+  if (name.ends_with(".index.json")) return ReadShards(folder, name);
+  ASSIGN_OR_RETURN(const Blob blob, OpenBlob(folder, name));
+  return ReadWeightsFile(blob, key);
+}
+
+// The weights are worth having even if this file is not readable.
+void AddOptimizer(const Folder& folder, const std::string& name, Found& found) {
+  const absl::Status status = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const Blob blob, OpenBlob(folder, name));
+    ASSIGN_OR_RETURN(const std::shared_ptr<TorchFile> file, TorchFile::Open(blob));
+    ASSIGN_OR_RETURN(found.optimizer, ReadOptimizer(file));
+    return absl::OkStatus();
+  }();
+  if (absl::IsNotFound(status)) return;
+  found.notes.push_back(status.ok() ? "optimizer state in " + name
+                                    : absl::StrCat("left out ", name, ": ", status.message()));
+}
+
+// guided-diffusion writes modelN.pt, ema_RATE_N.pt and optN.pt side by side.
+absl::Status AddNumberedSiblings(const Folder& folder, std::string_view name, Found& found) {
+  int64_t step = 0;
+  if (!absl::ConsumePrefix(&name, "model") || name.size() < 9 || !name.ends_with(".pt") ||
+      !absl::ascii_isdigit(name[0]) || !absl::SimpleAtoi(absl::StripSuffix(name, ".pt"), &step)) {
+    return absl::OkStatus();
+  }
+  found.step = found.step.value_or(step);
+  found.notes.push_back(absl::StrCat("step ", step, " in its name"));
+  AddOptimizer(folder, absl::StrCat("opt", name), found);
+  ASSIGN_OR_RETURN(std::vector<std::string> averages, folder->List());
+  std::erase_if(averages, [&](const std::string& each) {
+    return !each.starts_with("ema_") || !each.ends_with(absl::StrCat("_", name));
+  });
+  if (averages.size() > 1)
+    found.notes.emplace_back("left out several averages: name one as the path");
+  if (averages.size() != 1) return absl::OkStatus();
+  ASSIGN_OR_RETURN(Found average, ReadNamed(folder, averages[0], ""));
+  found.ema = std::move(average.weights);
+  found.notes.push_back("moving average in " + averages[0]);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Found> ReadCheckpoint(const std::string& uri) {
+  ASSIGN_OR_RETURN(CheckpointReader opened, CheckpointReader::Open(uri));
+  const auto reader = std::make_shared<CheckpointReader>(std::move(opened));
+  Found found{.step = reader->manifest().progress().step()};
+  std::map<std::string, StoredTensors> optimizer;
+  for (const v1::TensorEntry& entry : reader->manifest().tensors()) {
+    StoredTensor tensor{InfoOf(entry), [reader, &entry](int64_t start, std::span<char> into) {
+                          return reader->ReadChunk(
+                              entry, entry.chunks(static_cast<int>(start / kChunkBytes)), into);
+                        }};
+    std::string_view name = entry.name();
+    StoredTensors* into = nullptr;
+    if (absl::ConsumePrefix(&name, kModelPrefix)) {
+      into = &found.weights;
+    } else if (absl::ConsumePrefix(&name, kEmaPrefix)) {
+      into = &found.ema;
+    } else if (absl::ConsumePrefix(&name, kOptimizerPrefix)) {
+      into = &optimizer[std::string(name.substr(0, name.find('/')))];
+      name.remove_prefix(name.find('/') + 1);
+    }
+    tensor.info.name = name;
+    if (into != nullptr) into->push_back(std::move(tensor));
+  }
+  if (!optimizer.empty()) found.optimizer.emplace_back();
+  for (auto& [name, state] : optimizer) found.optimizer[0].push_back({name, std::move(state)});
+  found.notes = {absl::StrCat("a Ballast checkpoint of step ", *found.step)};
+  return found;
+}
+
+absl::StatusOr<Found> ReadFolder(const std::string& uri, const std::vector<std::string>& names,
+                                 const std::string& key) {
+  if (Contains(names, kManifestName)) return ReadCheckpoint(uri);
+  if (Contains(names, ".metadata")) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("it is a PyTorch distributed checkpoint. Convert it: python -m "
+                     "torch.distributed.checkpoint.format_utils dcp_to_torch ",
+                     uri, " converted.pt"));
+  }
+  const Folder folder = OpenStore(uri);
+  for (const std::string name :
+       {"model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json",
+        "pytorch_model.bin", "diffusion_pytorch_model.safetensors"}) {
+    if (!Contains(names, name)) continue;
+    absl::StatusOr<Found> found = ReadNamed(folder, name, key);
+    RETURN_IF_ERROR(Annotate(found.status(), name));
+    found->notes.insert(found->notes.begin(), "read " + name);
+    AddOptimizer(folder, "optimizer.pt", *found);
+    nlohmann::json state =
+        ReadJson(folder, "trainer_state.json").value_or(nlohmann::json::object());
+    if (state["global_step"].is_number_unsigned())
+      found->step = state["global_step"].get<int64_t>();
+    return found;
+  }
+  return absl::NotFoundError(
+      "the folder has no manifest.json, model.safetensors or pytorch_model.bin. Name a file in it");
+}
+
+absl::StatusOr<Found> ReadAnything(const v1::InitFrom& from) {
+  const std::string uri = ResolveUri(from.path(), "");
+  std::error_code ignored;
+  if (IsS3(uri) || std::filesystem::is_directory(uri, ignored)) {
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, OpenStore(uri)->List());
+    if (!IsS3(uri) || !names.empty()) return ReadFolder(uri, names, from.key());
+  }
+  const size_t slash = uri.rfind('/');
+  const Folder folder = OpenStore(slash == std::string::npos ? "." : uri.substr(0, slash + 1));
+  ASSIGN_OR_RETURN(Found found, ReadNamed(folder, uri.substr(slash + 1), from.key()));
+  RETURN_IF_ERROR(AddNumberedSiblings(folder, uri.substr(slash + 1), found));
+  return found;
+}
+
+absl::Status Choose(bool ema, Found& found) {
+  if (ema && found.ema.empty()) return absl::NotFoundError("it has no moving average");
+  if (ema) found.weights = found.ema;
+  if (!found.ema.empty()) {
+    found.notes.emplace_back(ema ? "took the moving average as the weights"
+                                 : "took the raw weights; `ema` takes the average");
+  }
+  if (found.weights.empty()) return absl::NotFoundError("it has no tensors");
+  for (const StoredTensor& tensor : found.weights) {
+    if (!absl::StrContains(tensor.info.name, "flat_param")) continue;
+    return absl::InvalidArgumentError(
+        "it holds FSDP's flat parameters, which have no names or shapes. Save a full state dict, "
+        "as "
+        "get_model_state_dict gives with full_state_dict=True");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Found> ReadWeightsFile(const Blob& blob, const std::string& key) {
+  std::string start(std::min<int64_t>(blob.size, 64), '\0');
+  RETURN_IF_ERROR(blob.read(0, start));
+  if (TorchFile::Recognises(start)) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<TorchFile> file, TorchFile::Open(blob));
+    return ReadLayout(file, key);
+  }
+  if (start.size() < 9 || start[7] != '\0' || start[8] != '{') {
+    return absl::InvalidArgumentError(WhatItIs(start));
+  }
+  if (!key.empty())
+    return absl::InvalidArgumentError("safetensors has no parts for `key` to choose");
+  Found found;
+  ASSIGN_OR_RETURN(found.weights, ReadSafetensors(blob));
+  found.notes = {"weights: " + Count(std::ssize(found.weights), "tensor")};
+  return found;
+}
+
+absl::StatusOr<Found> FindWeights(const v1::InitFrom& from) {
+  absl::StatusOr<Found> found = ReadAnything(from);
+  RETURN_IF_ERROR(Annotate(found.ok() ? Choose(from.ema(), *found) : found.status(),
+                           "cannot load " + from.path()));
+  return found;
+}
+
+}  // namespace ballast

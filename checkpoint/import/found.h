@@ -1,0 +1,55 @@
+// What the readers of other tools' files hand on.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/safetensors.h"
+
+namespace ballast {
+
+using ReadRange = std::function<absl::Status(int64_t start, std::span<char> into)>;
+
+// A file, wherever it is.
+struct Blob {
+  int64_t size = 0;
+  ReadRange read;
+};
+
+struct StoredTensor {
+  TensorInfo info;
+  // Of its row-major bytes, one of a checkpoint's chunks at a time. Not thread-safe.
+  ReadRange read;
+};
+using StoredTensors = std::vector<StoredTensor>;
+
+// The state of one parameter in a torch.optim optimizer. The tensors' names are the keys.
+struct OptimizerSlot {
+  // Empty unless the file says.
+  std::string parameter;
+  StoredTensors state;
+};
+using OptimizerGroups = std::vector<std::vector<OptimizerSlot>>;
+
+struct Found {
+  StoredTensors weights;
+  // Whether `weights` are in the model's own order.
+  bool ordered = false;
+  StoredTensors ema;
+  OptimizerGroups optimizer;
+  std::optional<int64_t> step;
+  // For the user: what was found where, and what was left out.
+  std::vector<std::string> notes;
+};
+
+// Far above real files, which have some thousands of tensors.
+inline constexpr size_t kMaxImportedTensors = 1'000'000;
+inline constexpr size_t kMaxNameBytes = 4096;
+inline constexpr size_t kMaxDimensions = 64;
+
+}  // namespace ballast

@@ -1,0 +1,104 @@
+#include "checkpoint/import/import.h"
+
+#include <map>
+
+#include "checkpoint/catalog.h"
+#include "checkpoint/import/find.h"
+#include "checkpoint/import/match.h"
+#include "checkpoint/import/optimizer_state.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/writer.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ballast {
+namespace {
+
+using Sources = std::map<std::string, StoredTensor>;
+
+absl::Status AddPlain(const StoredTensors& tensors, std::string_view prefix, Sources& sources) {
+  for (const StoredTensor& tensor : tensors) {
+    const auto [entry, is_new] =
+        sources.emplace(absl::StrCat(prefix, PlainName(tensor.info.name)), tensor);
+    if (is_new) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        entry->second.info.name, " and ", tensor.info.name,
+        " have the same name without wrappers. ",
+        "Give the file itself to init_from or ballast.load, which can compare it with the model"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AddOptimizer(Found& found, Sources& sources) {
+  if (found.optimizer.empty()) return absl::OkStatus();
+  std::vector<Parameter> parameters;
+  for (const StoredTensor& each : found.weights) {
+    parameters.push_back({{PlainName(each.info.name)}, each.info.name});
+  }
+  // Only a model can tell its parameters from its buffers, which positions depend on.
+  const bool named = !found.optimizer[0].empty() && !found.optimizer[0][0].parameter.empty();
+  absl::StatusOr<StoredTensors> state = absl::FailedPreconditionError(
+      "it is stored by position. Give the file itself to init_from, with continue_training");
+  if (named) state = NameOptimizerState(found.optimizer, std::move(parameters));
+  if (state.ok()) return AddPlain(*state, kOptimizerPrefix, sources);
+  found.notes.push_back(absl::StrCat("left out the optimizer state: ", state.status().message()));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Manifest> Write(const Sources& sources, const v1::Manifest& details,
+                                   Store& store) {
+  std::vector<TensorInfo> infos;
+  for (const auto& [name, tensor] : sources)
+    infos.push_back({name, tensor.info.dtype, tensor.info.shape});
+  ASSIGN_OR_RETURN(const Plan plan, Plan::Make(std::move(infos)));
+  std::string data;
+  for (int file = 0; file < plan.manifest().files_size(); ++file) {
+    data.resize(plan.DataSize(file));
+    std::span<char> rest = data;
+    for (const Plan::Piece piece : plan.pieces(file)) {
+      const v1::Chunk& chunk = plan.chunk(piece);
+      const StoredTensor& tensor = sources.at(plan.manifest().tensors(piece.tensor).name());
+      RETURN_IF_ERROR(
+          Annotate(tensor.read(chunk.start(), rest.first(chunk.size())), tensor.info.name));
+      rest = rest.subspan(chunk.size());
+    }
+    RETURN_IF_ERROR(WriteFile(store, plan, file, data));
+  }
+  ASSIGN_OR_RETURN(std::optional<v1::Manifest> manifest, TryToComplete(store, plan, details));
+  if (!manifest) return absl::DataLossError("the files that were just written are not all there");
+  return *std::move(manifest);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::ImportReport> Import(const v1::InitFrom& from, const std::string& uri) {
+  const std::unique_ptr<Store> store = OpenStore(uri);
+  ASSIGN_OR_RETURN(const std::vector<std::string> present, store->List());
+  if (!present.empty()) return absl::AlreadyExistsError(uri + " is not empty. Name a new folder");
+  ASSIGN_OR_RETURN(Found found, FindWeights(from));
+  Sources sources;
+  RETURN_IF_ERROR(AddPlain(found.weights, kModelPrefix, sources));
+  for (const StoredTensor& each : found.weights) {
+    if (PlainName(each.info.name) == each.info.name) continue;
+    found.notes.push_back(absl::StrCat("left out wrappers' names: ", each.info.name, " is now ",
+                                       PlainName(each.info.name), ", and so on"));
+    break;
+  }
+  if (!from.ema()) {
+    RETURN_IF_ERROR(AddPlain(found.ema, kEmaPrefix, sources));
+    RETURN_IF_ERROR(AddOptimizer(found, sources));
+  }
+  v1::Manifest details;
+  details.mutable_progress()->set_step(found.step.value_or(0));
+  const absl::StatusOr<v1::Manifest> manifest = Write(sources, details, *store);
+  if (!manifest.ok()) {
+    DeleteSave(uri).IgnoreError();
+    return Annotate(manifest.status(), "cannot import " + from.path());
+  }
+  v1::ImportReport report;
+  *report.mutable_checkpoint() = Summarize(uri, *manifest);
+  for (const std::string& note : found.notes) report.add_notes(ValidUtf8(note));
+  return report;
+}
+
+}  // namespace ballast

@@ -1,0 +1,119 @@
+#include "checkpoint/import/optimizer_state.h"
+
+#include <map>
+
+#include "checkpoint/import/match.h"
+#include "common/status.h"
+
+namespace ballast {
+namespace {
+
+using Pairing = std::vector<std::pair<const OptimizerSlot*, const Parameter*>>;
+
+constexpr size_t kMostOpenWays = 1000;
+
+absl::Status Uncertain(std::string_view why) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      "its optimizer state is stored by position, and ", why,
+      ". Save it from an optimizer that was given model.named_parameters(), or leave out "
+      "continue_training"));
+}
+
+// Counters aside. A parameter that never had a gradient has no state, and fits anywhere.
+bool Fits(const OptimizerSlot& slot, const Parameter& parameter) {
+  return std::ranges::all_of(slot.state, [&](const StoredTensor& each) {
+    return each.info.shape.empty() || each.info.shape == parameter.info.shape;
+  });
+}
+
+absl::StatusOr<Pairing> PairByName(const OptimizerGroups& groups,
+                                   const std::vector<Parameter>& parameters) {
+  std::map<std::string, const Parameter*> exact;
+  std::multimap<std::string, const Parameter*> plain;
+  for (const Parameter& each : parameters) {
+    exact[each.stored_name] = &each;
+    plain.emplace(PlainName(each.stored_name), &each);
+  }
+  Pairing pairing;
+  for (const auto& group : groups) {
+    for (const OptimizerSlot& slot : group) {
+      const std::string name = PlainName(slot.parameter);
+      const Parameter* parameter =
+          plain.count(name) == 1 ? plain.find(name)->second : exact[slot.parameter];
+      if (parameter == nullptr) {
+        return absl::FailedPreconditionError("its optimizer has state for " + slot.parameter +
+                                             ", which is not a parameter that was loaded");
+      }
+      pairing.emplace_back(&slot, parameter);
+    }
+  }
+  return pairing;
+}
+
+absl::StatusOr<Pairing> PairByPosition(const OptimizerGroups& groups,
+                                       const std::vector<Parameter>& parameters) {
+  // By how far it has come in each group, a way to deal out the parameters so far.
+  struct Way {
+    std::vector<int> groups;
+    bool only = true;
+  };
+  std::map<std::vector<size_t>, Way> ways = {{std::vector<size_t>(groups.size()), {}}};
+  for (const Parameter& parameter : parameters) {
+    std::map<std::vector<size_t>, Way> next;
+    for (const auto& [taken, way] : ways) {
+      for (int group = 0; group < std::ssize(groups); ++group) {
+        if (taken[group] == groups[group].size() || !Fits(groups[group][taken[group]], parameter))
+          continue;
+        std::vector<size_t> further = taken;
+        ++further[group];
+        const auto [entry, is_new] = next.emplace(std::move(further), way);
+        is_new ? entry->second.groups.push_back(group) : void(entry->second.only = false);
+      }
+      if (next.size() > kMostOpenWays) return Uncertain("its groups fit the model in several ways");
+    }
+    ways = std::move(next);
+  }
+  if (ways.empty()) return Uncertain("its shapes do not follow the model's parameters");
+  if (!ways.begin()->second.only) return Uncertain("its groups fit the model in several ways");
+  Pairing pairing;
+  std::vector<size_t> taken(groups.size());
+  for (const int group : ways.begin()->second.groups) {
+    pairing.emplace_back(&groups[group][taken[group]++], &parameters[pairing.size()]);
+  }
+  return pairing;
+}
+
+}  // namespace
+
+absl::StatusOr<StoredTensors> NameOptimizerState(const OptimizerGroups& groups,
+                                                 std::vector<Parameter> parameters) {
+  size_t slots = 0;
+  bool named = true;
+  for (const auto& group : groups) {
+    slots += group.size();
+    named = named && std::ranges::none_of(group, &std::string::empty, &OptimizerSlot::parameter);
+  }
+  if (!named && slots != parameters.size()) {
+    std::erase_if(parameters, [](const Parameter& each) { return !each.trainable; });
+    if (slots != parameters.size()) {
+      return Uncertain(
+          absl::StrCat("is for ", slots, " parameters where the model trains ", parameters.size()));
+    }
+  }
+  ASSIGN_OR_RETURN(const Pairing pairing,
+                   named ? PairByName(groups, parameters) : PairByPosition(groups, parameters));
+  StoredTensors state;
+  for (const auto& [slot, parameter] : pairing) {
+    for (const StoredTensor& each : slot->state) {
+      if (each.info.dtype.empty()) {
+        return absl::FailedPreconditionError("its optimizer's " + each.info.name +
+                                             " is not a tensor");
+      }
+      state.push_back(each);
+      state.back().info.name = parameter->info.name + "/" + each.info.name;
+    }
+  }
+  return state;
+}
+
+}  // namespace ballast

@@ -1,0 +1,162 @@
+#include "checkpoint/import/walker.h"
+
+#include <cstring>
+#include <map>
+#include <set>
+
+#include "checkpoint/import/torch_tensor.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ballast {
+namespace {
+
+constexpr int kMaxDepth = 100;
+
+}  // namespace
+
+using pickle::Value;
+
+std::string KeyText(const Value& key) {
+  return key.kind == Value::Kind::kText ? ValidUtf8(key.text.substr(0, kMaxNameBytes + 1))
+                                        : absl::StrCat(key.integer);
+}
+
+bool IsOptimizer(const Value& value) {
+  return value.Get("state") != nullptr && value.Get("param_groups") != nullptr;
+}
+
+absl::StatusOr<Walker::Children> Walker::ChildrenOf(const Value& value) {
+  const Value* fields = value.state;
+  RETURN_IF_ERROR(Spend(fields != nullptr ? fields->entries.size() : 0));
+  if (fields == nullptr || fields->Get("_modules") == nullptr) return Members(value);
+  std::set<std::string> transient;
+  if (const Value* set = fields->Get("_non_persistent_buffers_set")) {
+    ASSIGN_OR_RETURN(const Children names,
+                     Members(set->Argument(0) != nullptr ? *set->Argument(0) : *set));
+    for (const auto& [index, name] : names) transient.insert(KeyText(*name));
+  }
+  Children children;
+  for (const char* part : {"_parameters", "_buffers", "_modules"}) {
+    if (fields->Get(part) == nullptr) continue;
+    ASSIGN_OR_RETURN(const Children some, Members(*fields->Get(part)));
+    std::ranges::copy_if(some, std::back_inserter(children),
+                         [&](const auto& each) { return !transient.contains(each.first); });
+  }
+  return children;
+}
+
+absl::StatusOr<const Value*> Walker::At(std::string_view path) {
+  const Value* value = &file_->root();
+  while (!path.empty()) {
+    ASSIGN_OR_RETURN(const Children children, ChildrenOf(*value));
+    const auto child = std::ranges::find_if(children, [&](const auto& each) {
+      return path == each.first || path.starts_with(each.first + ".");
+    });
+    if (child == children.end()) return nullptr;
+    path.remove_prefix(std::min(path.size(), child->first.size() + 1));
+    value = child->second;
+  }
+  return value;
+}
+
+absl::StatusOr<StoredTensors> Walker::TensorsAt(std::string_view path) {
+  StoredTensors tensors;
+  ASSIGN_OR_RETURN(const Value* value, At(path));
+  if (value != nullptr) RETURN_IF_ERROR(Collect(*value, "", 0, tensors));
+  return tensors;
+}
+
+absl::StatusOr<OptimizerGroups> Walker::Optimizer(const Value& optimizer) {
+  ASSIGN_OR_RETURN(const Children listed, Members(*optimizer.Get("state")));
+  const std::map<std::string, const Value*> states(listed.begin(), listed.end());
+  OptimizerGroups groups;
+  for (const Value* group : optimizer.Get("param_groups")->items) {
+    RETURN_IF_ERROR(Spend(1 + group->entries.size()));
+    const Value* ids = group->Get("params");
+    const Value* names = group->Get("param_names");
+    if (ids == nullptr) return absl::DataLossError("its optimizer has a group without parameters");
+    ASSIGN_OR_RETURN(const Children members, Members(*ids));
+    std::vector<OptimizerSlot>& slots = groups.emplace_back(members.size());
+    for (size_t i = 0; i < slots.size(); ++i) {
+      const Value& id = *members[i].second;
+      if (id.kind == Value::Kind::kText) slots[i].parameter = KeyText(id);
+      if (names != nullptr && i < names->items.size())
+        slots[i].parameter = KeyText(*names->items[i]);
+      const auto state = states.find(KeyText(id));
+      if (state == states.end()) continue;
+      ASSIGN_OR_RETURN(slots[i].state, SlotState(*state->second));
+    }
+  }
+  return groups;
+}
+
+absl::Status Walker::Spend(size_t work) {
+  work_ += work;
+  if (work_ <= 4 * pickle::kMaxValues) return absl::OkStatus();
+  return absl::InvalidArgumentError("its values expand past the limit");
+}
+
+absl::StatusOr<Walker::Children> Walker::Members(const Value& value) {
+  // Python 2 passed an OrderedDict's pairs to its constructor.
+  const Value* pairs = value.Callee() == "collections.OrderedDict" ? value.Argument(0) : nullptr;
+  Children children;
+  const auto add = [&](const Value& key, const Value* child) {
+    children.emplace_back(KeyText(key), child);
+    return Spend(1 + (children.back().first.size() / 32));
+  };
+  for (const auto& [key, child] : value.entries) RETURN_IF_ERROR(add(*key, child));
+  for (const Value* item : value.items)
+    RETURN_IF_ERROR(add({.integer = std::ssize(children)}, item));
+  if (pairs == nullptr) return children;
+  RETURN_IF_ERROR(Spend(pairs->items.size()));
+  for (const Value* pair : pairs->items) {
+    if (pair->items.size() == 2) RETURN_IF_ERROR(add(*pair->items[0], pair->items[1]));
+  }
+  return children;
+}
+
+absl::Status Walker::Collect(const Value& value, const std::string& name, int depth,
+                             StoredTensors& tensors) {
+  if (depth > kMaxDepth || name.size() > kMaxNameBytes || tensors.size() == kMaxImportedTensors) {
+    return absl::InvalidArgumentError(
+        "it is past a limit: 100 levels of nesting, 4096 bytes in a name or 1,000,000 tensors");
+  }
+  RETURN_IF_ERROR(Spend(name.size() / 32));
+  if (IsTensor(value)) {
+    RETURN_IF_ERROR(Spend(32));
+    ASSIGN_OR_RETURN(tensors.emplace_back(),
+                     OpenTensor(file_, value, name.empty() ? "tensor" : name));
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const Children children, ChildrenOf(value));
+  if (IsOptimizer(value)) return absl::OkStatus();
+  for (const auto& [key, child] : children) {
+    RETURN_IF_ERROR(
+        Collect(*child, name.empty() ? key : absl::StrCat(name, ".", key), depth + 1, tensors));
+  }
+  return absl::OkStatus();
+}
+
+// Old versions count steps in an integer. Any other such value is marked by an empty dtype.
+absl::StatusOr<StoredTensors> Walker::SlotState(const Value& state) {
+  ASSIGN_OR_RETURN(const Children children, Members(state));
+  StoredTensors tensors;
+  for (const auto& [key, value] : children) {
+    if (IsTensor(*value)) {
+      RETURN_IF_ERROR(Collect(*value, key, 0, tensors));
+    } else if (key == "step" && value->kind == Value::Kind::kInteger) {
+      tensors.push_back(
+          {{key, "F32"},
+           [step = static_cast<float>(value->integer)](int64_t, std::span<char> into) {
+             std::memcpy(into.data(), &step, sizeof step);
+             return absl::OkStatus();
+           }});
+    } else if (value->kind != Value::Kind::kNone) {
+      tensors.push_back({{key}});
+    }
+  }
+  return tensors;
+}
+
+}  // namespace ballast

@@ -1,0 +1,259 @@
+// It uses only what every S3 service has: no copy, no conditional write, no checksum trailer, and
+// parts of equal size.
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
+#include <aws/core/Aws.h>
+#include <aws/core/auth/AWSCredentialsProviderChain.h>
+#include <aws/core/client/DefaultRetryStrategy.h>
+#include <aws/core/utils/stream/PreallocatedStreamBuf.h>
+#include <aws/s3/S3Client.h>
+#include <aws/s3/model/AbortMultipartUploadRequest.h>
+#include <aws/s3/model/CompleteMultipartUploadRequest.h>
+#include <aws/s3/model/CreateMultipartUploadRequest.h>
+#include <aws/s3/model/DeleteObjectRequest.h>
+#include <aws/s3/model/GetObjectRequest.h>
+#include <aws/s3/model/HeadObjectRequest.h>
+#include <aws/s3/model/ListMultipartUploadsRequest.h>
+#include <aws/s3/model/ListObjectsV2Request.h>
+#include <aws/s3/model/PutObjectRequest.h>
+#include <aws/s3/model/UploadPartRequest.h>
+
+#include <set>
+
+#include "checkpoint/store/store.h"
+#include "common/parallel.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/uri.h"
+
+namespace ballast {
+namespace {
+
+namespace s3 = Aws::S3::Model;
+
+constexpr int64_t kPartBytes = 8 << 20;
+constexpr int kParallelRequests = 8;
+
+Aws::S3::S3Client* NewClient() {
+  // The SDK is never shut down: a process may exit while a request is stuck.
+  static const Aws::SDKOptions kOptions;
+  Aws::InitAPI(kOptions);
+  // Otherwise it waits for EC2's metadata service to name a region. Credentials may still come from
+  // there.
+  Aws::S3::S3ClientConfiguration config(
+      Aws::Client::ClientConfigurationInitValues{.shouldDisableIMDS = true});
+  const std::string endpoint = GetEnv("AWS_ENDPOINT_URL_S3", GetEnv("AWS_ENDPOINT_URL"));
+  if (!endpoint.empty()) {
+    config.endpointOverride = endpoint;
+    config.useVirtualAddressing = GetEnv("BALLAST_S3_ADDRESSING") == "virtual";
+  }
+  config.caFile = GetEnv("AWS_CA_BUNDLE", config.caFile);
+  int seconds = 0;
+  if (!absl::SimpleAtoi(GetEnv("BALLAST_S3_TIMEOUT"), &seconds) || seconds < 1) seconds = 30;
+  config.connectTimeoutMs = config.requestTimeoutMs = seconds * 1000L;  // Of silence.
+  config.httpRequestTimeoutMs = 10 * config.requestTimeoutMs;
+  config.retryStrategy = std::make_shared<Aws::Client::DefaultRetryStrategy>(/*maxRetries=*/3);
+  config.checksumConfig.requestChecksumCalculation =
+      Aws::Client::RequestChecksumCalculation::WHEN_REQUIRED;
+  config.checksumConfig.responseChecksumValidation =
+      Aws::Client::ResponseChecksumValidation::WHEN_REQUIRED;
+  return new Aws::S3::S3Client(std::make_shared<Aws::Auth::DefaultAWSCredentialsProviderChain>(),
+                               /*endpointProvider=*/nullptr, config);
+}
+
+const Aws::S3::S3Client& Client() {
+  static const Aws::S3::S3Client* const kClient = NewClient();
+  return *kClient;
+}
+
+// A range of the pieces, end to end, as a request's body. Only one that spans pieces is copied.
+class Body : public Aws::IOStream {
+ public:
+  Body(std::span<const std::string_view> pieces, size_t start, size_t size)
+      : Aws::IOStream(nullptr) {
+    std::string_view range;
+    for (std::string_view piece : pieces) {
+      const size_t skipped = std::min(start, piece.size());
+      start -= skipped;
+      piece = piece.substr(skipped, size - range.size());
+      if (piece.empty()) continue;
+      range = piece.size() == size ? piece : joined_.append(piece);
+    }
+    auto* const bytes = reinterpret_cast<unsigned char*>(const_cast<char*>(range.data()));
+    rdbuf(&buffer_.emplace(bytes, range.size()));
+  }
+
+ private:
+  std::string joined_;
+  std::optional<Aws::Utils::Stream::PreallocatedStreamBuf> buffer_;
+};
+
+class S3Store final : public Store {
+ public:
+  explicit S3Store(const std::string& uri) {
+    const std::string path = uri.substr(kS3Scheme.size()) + (uri.ends_with('/') ? "" : "/");
+    bucket_ = path.substr(0, path.find('/'));
+    prefix_ = path.substr(path.find('/') + 1);
+  }
+
+  absl::Status Put(std::string_view name, std::span<const std::string_view> pieces) override {
+    int64_t size = 0;
+    for (const std::string_view piece : pieces) size += std::ssize(piece);
+    if (size <= kPartBytes) {
+      auto request = About<s3::PutObjectRequest>(name);
+      request.SetBody(std::make_shared<Body>(pieces, 0, size));
+      return Check(Client().PutObject(request), "write", name);
+    }
+    const auto begun =
+        Client().CreateMultipartUpload(About<s3::CreateMultipartUploadRequest>(name));
+    RETURN_IF_ERROR(Check(begun, "write", name));
+    const std::string& upload = begun.GetResult().GetUploadId();
+    absl::Status status = PutParts(name, upload, pieces, size);
+    if (!status.ok()) Abort(name, upload).IgnoreError();  // If it fails too, a later sweep does it.
+    return status;
+  }
+
+  absl::Status Read(std::string_view name, int64_t offset, std::span<char> into) override {
+    if (into.empty()) return Size(name).status();
+    auto request = About<s3::GetObjectRequest>(name);
+    request.SetRange(absl::StrCat("bytes=", offset, "-", offset + std::ssize(into) - 1));
+    const auto outcome = Client().GetObject(request);
+    RETURN_IF_ERROR(Check(outcome, "read", name));
+    const int64_t length = outcome.GetResult().GetContentLength();
+    if (length < std::ssize(into)) return absl::DataLossError(UriOf(name) + " is cut short");
+    if (length > std::ssize(into) || !outcome.GetResult().GetBody().read(into.data(), length)) {
+      return absl::UnavailableError("cannot read " + UriOf(name) +
+                                    ": the answer is not the range asked for");
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<int64_t> Size(std::string_view name) override {
+    const auto outcome = Client().HeadObject(About<s3::HeadObjectRequest>(name));
+    RETURN_IF_ERROR(Check(outcome, "read", name));
+    return outcome.GetResult().GetContentLength();
+  }
+
+  absl::StatusOr<std::vector<std::string>> List() override {
+    s3::ListObjectsV2Request request;
+    request.WithBucket(bucket_).WithPrefix(prefix_).WithDelimiter("/");
+    std::set<std::string> names;
+    const auto add = [&](std::string_view key) {
+      names.emplace(absl::StripSuffix(absl::StripPrefix(key, prefix_), "/"));
+    };
+    for (bool more = true; more;) {
+      const auto page = Client().ListObjectsV2(request);
+      RETURN_IF_ERROR(Check(page, "list", ""));
+      for (const s3::Object& each : page.GetResult().GetContents()) add(each.GetKey());
+      for (const s3::CommonPrefix& each : page.GetResult().GetCommonPrefixes())
+        add(each.GetPrefix());
+      more = page.GetResult().GetIsTruncated();
+      request.SetContinuationToken(page.GetResult().GetNextContinuationToken());
+    }
+    names.erase("");
+    return std::vector(names.begin(), names.end());
+  }
+
+  absl::Status Delete(std::string_view name) override {
+    const absl::Status status =
+        Check(Client().DeleteObject(About<s3::DeleteObjectRequest>(name)), "delete", name);
+    return absl::IsNotFound(status) ? absl::OkStatus() : status;
+  }
+
+  absl::Status AbortUploads(const std::function<bool(const std::string&)>& which) override {
+    s3::ListMultipartUploadsRequest request;
+    request.WithBucket(bucket_).WithPrefix(prefix_);
+    for (bool more = true; more;) {
+      const auto page = Client().ListMultipartUploads(request);
+      RETURN_IF_ERROR(Check(page, "list the uploads in", ""));
+      for (const s3::MultipartUpload& upload : page.GetResult().GetUploads()) {
+        if (!upload.GetKey().starts_with(prefix_)) continue;
+        const std::string path = upload.GetKey().substr(prefix_.size());
+        if (which(path)) RETURN_IF_ERROR(Abort(path, upload.GetUploadId()));
+      }
+      more = page.GetResult().GetIsTruncated();
+      request.WithKeyMarker(page.GetResult().GetNextKeyMarker())
+          .WithUploadIdMarker(page.GetResult().GetNextUploadIdMarker());
+    }
+    return absl::OkStatus();
+  }
+
+  int parallel_reads() const override { return kParallelRequests; }
+
+ private:
+  std::string UriOf(std::string_view name) const {
+    return absl::StrCat(kS3Scheme, bucket_, "/", prefix_, name);
+  }
+
+  template <typename Request>
+  Request About(std::string_view name) const {
+    Request request;
+    request.WithBucket(bucket_).WithKey(absl::StrCat(prefix_, name));
+    return request;
+  }
+
+  template <typename Outcome>
+  absl::Status Check(const Outcome& outcome, std::string_view verb, std::string_view name) const {
+    if (outcome.IsSuccess()) return absl::OkStatus();
+    using enum Aws::Http::HttpResponseCode;
+    const auto& error = outcome.GetError();
+    const auto said = [&](absl::StatusCode code, std::string_view why) {
+      return absl::Status(code, absl::StrCat("cannot ", verb, " ", UriOf(name), ": ", why));
+    };
+    // Only a missing object may count as damage to a checkpoint.
+    if (error.GetExceptionName() == "NoSuchBucket") {
+      return said(absl::StatusCode::kFailedPrecondition, "there is no such bucket");
+    }
+    switch (error.GetResponseCode()) {
+      case NOT_FOUND:
+        return said(absl::StatusCode::kNotFound, "it is not there");
+      case REQUESTED_RANGE_NOT_SATISFIABLE:
+        return said(absl::StatusCode::kDataLoss, "it is cut short");
+      case FORBIDDEN:
+        return said(
+            absl::StatusCode::kPermissionDenied,
+            "access was denied (" + error.GetExceptionName() + "). Check the AWS credentials");
+      default:
+        return said(absl::StatusCode::kUnavailable, error.GetMessage());
+    }
+  }
+
+  absl::Status PutParts(std::string_view name, const std::string& upload,
+                        std::span<const std::string_view> pieces, int64_t size) const {
+    Aws::Vector<s3::CompletedPart> parts((size + kPartBytes - 1) / kPartBytes);
+    RETURN_IF_ERROR(ParallelFor(std::ssize(parts), kParallelRequests, [&](int, int64_t index) {
+      auto request = About<s3::UploadPartRequest>(name);
+      const int number = static_cast<int>(index) + 1;
+      request.WithUploadId(upload).WithPartNumber(number);
+      const int64_t start = index * kPartBytes;
+      request.SetBody(std::make_shared<Body>(pieces, start, std::min(kPartBytes, size - start)));
+      const auto outcome = Client().UploadPart(request);
+      parts[index].WithPartNumber(number).WithETag(outcome.GetResult().GetETag());
+      return Check(outcome, "write", name);
+    }));
+    auto request = About<s3::CompleteMultipartUploadRequest>(name);
+    request.WithUploadId(upload).WithMultipartUpload(
+        s3::CompletedMultipartUpload().WithParts(std::move(parts)));
+    return Check(Client().CompleteMultipartUpload(request), "write", name);
+  }
+
+  absl::Status Abort(std::string_view name, const std::string& upload) const {
+    const absl::Status status =
+        Check(Client().AbortMultipartUpload(
+                  About<s3::AbortMultipartUploadRequest>(name).WithUploadId(upload)),
+              "abort the upload of", name);
+    return absl::IsNotFound(status) ? absl::OkStatus() : status;
+  }
+
+  std::string bucket_;
+  std::string prefix_;
+};
+
+}  // namespace
+
+std::unique_ptr<Store> OpenS3Store(const std::string& uri) {
+  return std::make_unique<S3Store>(uri);
+}
+
+}  // namespace ballast

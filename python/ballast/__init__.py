@@ -1,0 +1,44 @@
+"""Data-parallel training whose result does not depend on the number of GPUs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ballast._errors import Error, PermanentError
+
+if TYPE_CHECKING:
+    from ballast._context import Context, context
+    from ballast._fit import Result, fit
+    from ballast._load import load
+    from ballast._replica import Loss
+    from ballast.client import Client
+
+__all__ = [
+    "Client",
+    "Context",
+    "Error",
+    "Loss",
+    "PermanentError",
+    "Result",
+    "context",
+    "fit",
+    "load",
+]
+
+# Each is imported on first use, so that the client needs no torch and a worker no grpc.
+_HOMES = {
+    "Client": "client",
+    "Context": "_context",
+    "Loss": "_replica",
+    "Result": "_fit",
+    "context": "_context",
+    "fit": "_fit",
+    "load": "_load",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ballast' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"ballast.{_HOMES[name]}"), name)
+        return globals()[name]

@@ -1,0 +1,112 @@
+"""Makes micro-batches that depend on the job's seed and their place in the run, and nothing else."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from ballast import _context, _generators, _packing
+from ballast._errors import PermanentError
+
+Collate = Callable[[list[Any]], Any]
+Batches = Callable[[int, int], Iterable[Any]]
+
+
+class Request(NamedTuple):
+    """The engine's MicroBatch, with its samples from the stream."""
+
+    step: int
+    epoch: int
+    replica: int
+    replicas: int
+    pass_: int
+    passes: int
+    indices: list[Any]
+    seeds: list[int]
+
+
+class Loaded(NamedTuple):
+    structure: bytes
+    tensors: list[torch.Tensor]
+    samples: int
+
+
+def check_dataset(dataset: Any, name: str) -> None:
+    if isinstance(dataset, DataLoader):
+        raise PermanentError(
+            f"`{name}` is a DataLoader. Give its dataset, and its collate_fn as `collate`"
+        )
+    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, IterableDataset) or not indexable:
+        raise PermanentError(
+            f"`{name}` needs __len__ and __getitem__: an iterable dataset cannot be dealt out the "
+            "same way to any number of workers. Index it, or run the script with `launch: torchrun`"
+        )
+
+
+def _seed(value: int) -> None:
+    torch.default_generator.manual_seed(value)
+    _generators.seed(value)
+
+
+@dataclasses.dataclass
+class Sampler:
+    """The user's `batches`, dealt out as the engine deals out its own."""
+
+    batches: Batches
+    seed: int
+
+    def replace(self, request: Request) -> Request:
+        entropy = np.random.SeedSequence([self.seed % 2**64, request.step])
+        _seed(int(entropy.generate_state(1, np.uint64)[0]))
+        chosen = self.batches(request.step, self.seed)
+        indices = chosen.tolist() if hasattr(chosen, "tolist") else list(chosen)
+        if len(indices) < request.replicas * request.passes:
+            raise PermanentError(
+                f"`batches` gave {len(indices)} samples for step {request.step}, and each step needs "
+                f"replicas x accumulation, which is {request.replicas * request.passes}"
+            )
+        seeds = entropy.generate_state(1 + len(indices), np.uint64)[1:]
+        share = np.array_split(np.arange(len(indices)), request.replicas)[request.replica]
+        part = np.array_split(share, request.passes)[request.pass_]
+        return request._replace(indices=[indices[i] for i in part], seeds=seeds[part].tolist())
+
+
+@dataclasses.dataclass
+class Recipe:
+    """How one dataset's batches are made."""
+
+    dataset: Any
+    collate: Collate | None
+    sampler: Sampler | None = None
+
+    def make(self, request: Request) -> Loaded:
+        """It reseeds the global generators."""
+        context = _context.context()
+        context.step, context.epoch = request.step, request.epoch
+        if self.sampler:
+            request = self.sampler.replace(request)
+        samples = []
+        for index, seed in zip(request.indices, request.seeds, strict=True):
+            _seed(seed)
+            samples.append(self.dataset[index])
+        _seed(request.seeds[0] ^ (2**64 - 1))
+        return Loaded(*_packing.split((self.collate or default_collate)(samples)), len(samples))
+
+    def make_here(self, request: Request) -> Loaded:
+        """Gives the bits that a loader process would, and leaves the generators as they were."""
+        restore, state = _generators.save(), torch.get_rng_state()
+        threads = torch.get_num_threads()
+        try:
+            if threads > 1:
+                torch.set_num_threads(1)
+            with torch.enable_grad():
+                return self.make(request)
+        finally:
+            restore()
+            torch.set_rng_state(state)
+            if threads > 1:
+                torch.set_num_threads(threads)

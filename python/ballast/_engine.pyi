@@ -1,0 +1,37 @@
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+
+class Settings:
+    seed: int
+    loader_workers: int
+    float64: bool
+    has_own_optimizer: bool
+    evaluates_periodically: bool
+
+class Parked:
+    def __init__(self, tensor: torch.Tensor) -> None: ...
+    def take(self) -> torch.Tensor: ...
+
+def run(
+    make_program: Callable[[Settings, torch.device], object],
+    spec: bytes,
+    lone_command: list[str] | None,
+    open_device: int,
+    /,
+) -> tuple[int, dict[str, float], str]: ...
+def load(
+    targets: list[tuple[str, torch.Tensor]],
+    path: str,
+    ema: bool,
+    key: str,
+    allow_missing: list[str],
+    ignore: list[str],
+    rename: dict[str, str],
+    /,
+) -> list[str]: ...
+def fail_job(cause: str, /) -> NoReturn: ...
+def warn(message: str, /) -> None: ...
+def report_nondeterminism(warning: str, /) -> bool: ...
+def is_parking() -> bool: ...

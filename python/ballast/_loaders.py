@@ -1,0 +1,119 @@
+"""Processes that make batches ahead. The engine's loader threads each borrow one at a time."""
+
+import ctypes
+import os
+import queue
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import torch
+
+from ballast._data import Loaded, Recipe, Request
+from ballast._errors import Error, PermanentError, describe
+
+
+class LoaderError(Error):
+    """Its text is already a whole report, from the other process."""
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return memoryview(torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy())
+
+
+class _Loader:
+    """Tensors come back through an anonymous file, which a small /dev/shm does not limit."""
+
+    def __init__(self, recipes: Sequence[Recipe], siblings: Sequence["_Loader"]) -> None:
+        # conda's Python is built without os.memfd_create. The flag is MFD_CLOEXEC.
+        self.file: int = ctypes.CDLL(None).memfd_create(b"ballast-batch", 1)
+        self.connection, theirs = Pipe()
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            self.pid = os.fork()  # The child touches nothing of the engine's threads.
+        if self.pid == 0:
+            for each in (*siblings, self):
+                each.connection.close()
+            self._serve(recipes, theirs)
+        theirs.close()
+
+    def _serve(self, recipes: Sequence[Recipe], connection: "Connection[Any, Any]") -> NoReturn:
+        try:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+            torch.set_num_threads(1)
+            while True:
+                recipe, request = connection.recv()
+                try:
+                    connection.send(self._write(recipes[recipe].make(request)))
+                except Exception as error:
+                    permanent = isinstance(error, PermanentError)
+                    connection.send((PermanentError if permanent else LoaderError)(describe(error)))
+        finally:
+            os._exit(0)
+
+    def _write(self, loaded: Loaded) -> tuple[bytes, list[Any], int]:
+        with open(self.file, "wb", closefd=False) as file:
+            file.seek(0)
+            file.writelines(map(_bytes_of, loaded.tensors))
+        layouts = [(each.shape, each.stride(), each.dtype) for each in loaded.tensors]
+        return loaded.structure, layouts, loaded.samples
+
+    def make(self, recipe: int, request: Request) -> Loaded:
+        try:
+            self.connection.send((recipe, request))
+            answer = self.connection.recv()
+        except (EOFError, OSError):
+            raise LoaderError(
+                f"the loader process {self.pid} died. If memory ran out, lower loader_workers"
+            ) from None
+        if isinstance(answer, Error):
+            raise answer
+        structure, layouts, samples = answer
+        tensors = [
+            torch.empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layouts
+        ]
+        with open(self.file, "rb", closefd=False) as file:
+            file.seek(0)
+            for tensor in tensors:
+                file.readinto(_bytes_of(tensor))
+        return Loaded(structure, tensors, samples)
+
+    def close(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+        os.waitpid(self.pid, 0)
+        self.connection.close()
+        os.close(self.file)
+
+
+class Loaders:
+    """Made before the worker meets its peers, so that no child holds a connection to one open."""
+
+    def __init__(self, recipes: Sequence[Recipe], count: int) -> None:
+        self._recipes = recipes
+        self._all: list[_Loader] = []
+        self._idle: queue.SimpleQueue[_Loader] = queue.SimpleQueue()
+        sys.stdout.flush()
+        for _ in range(count):
+            self._all.append(_Loader(recipes, self._all))
+            self._idle.put(self._all[-1])
+
+    def size(self, recipe: int) -> int:
+        return len(self._recipes[recipe].dataset)
+
+    def make(self, recipe: int, *fields: Any) -> Loaded:
+        request = Request(*fields)
+        if not self._all:
+            return self._recipes[recipe].make_here(request)
+        loader = self._idle.get()
+        try:
+            return loader.make(recipe, request)
+        finally:
+            self._idle.put(loader)
+
+    def close(self) -> None:
+        while self._all:
+            self._all.pop().close()

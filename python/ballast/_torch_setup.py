@@ -1,0 +1,79 @@
+"""What must be different in PyTorch's Python layer while the engine runs."""
+
+import contextlib
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from ballast import _engine
+
+_NONDETERMINISM = r".*(does not have a deterministic implementation|non-deterministic algorithm)"
+
+
+def keep_compiler_off() -> None:
+    """For what was compiled before the environment said not to."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.set_stance("force_eager")
+
+
+@functools.cache
+def tell_that_compiling_is_refused() -> None:
+    _engine.warn(
+        "torch.compile is refused, and the model runs uncompiled: compiled BatchNorm would not be "
+        "synchronised, and compiled kernels follow the shapes that a worker has seen"
+    )
+
+
+def _not_compiling(model: Any = None, **options: Any) -> Any:
+    tell_that_compiling_is_refused()
+    return _not_compiling if model is None else model
+
+
+def _accept_any_batch_size(size: list[int]) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def _passing_on_nondeterminism() -> Iterator[None]:
+    """Python turns Torch's warnings into its own. The engine must hear of these."""
+    show = warnings.showwarning
+
+    def divert(message: Any, *details: Any) -> None:
+        if not _engine.report_nondeterminism(str(message)):
+            show(message, *details)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", _NONDETERMINISM)
+        # A skipped first step is no reason for this one.
+        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
+        warnings.showwarning = divert  # type: ignore[assignment]
+        yield
+
+
+def enter(stack: contextlib.ExitStack) -> None:
+    """The stack undoes it all, and the settings that the engine makes."""
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    stack.callback(
+        torch.use_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+    stack.enter_context(_passing_on_nondeterminism())
+    tell_that_compiling_is_refused.cache_clear()
+    stack.enter_context(mock.patch.object(torch, "compile", _not_compiling))
+    stack.enter_context(mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"))
+    stack.callback(lambda: "torch._dynamo" in sys.modules and torch.compiler.set_stance("default"))
+    # The engine synchronises every BatchNorm, so one row is enough and SyncBatchNorm is a plain one.
+    stack.enter_context(
+        mock.patch.object(nn.functional, "_verify_batch_size", _accept_any_batch_size)
+    )
+    stack.enter_context(mock.patch.object(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward))

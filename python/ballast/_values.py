@@ -1,0 +1,119 @@
+"""State dicts as JSON and named tensors, with their types kept. docs/checkpoints.md has the form."""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ballast._errors import PermanentError
+
+_MAPPINGS = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
+
+
+class Encoder:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.tensors: dict[str, torch.Tensor] = {}
+
+    def encode(self, value: Any, name: str) -> Any:
+        if isinstance(value, np.generic):
+            return {"numpy": value.dtype.name, "value": self.encode(value.item(), name)}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, np.ndarray):
+            return self._tensor(torch.from_numpy(value.copy()), name) | {"numpy": value.dtype.name}
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value.detach(), name)
+        if isinstance(value, Mapping):
+            entries = [
+                [self.encode(k, name), self.encode(v, f"{name}/{k}")] for k, v in value.items()
+            ]
+            kind = type(value).__name__
+            return {"dict": entries} | ({"type": kind} if kind in _MAPPINGS else {})
+        if isinstance(value, set | frozenset):
+            return {"set": self.encode(sorted(value, key=repr), name)}
+        if isinstance(value, list | tuple | collections.deque):
+            items = [self.encode(item, f"{name}/{i}") for i, item in enumerate(value)]
+            if isinstance(value, collections.deque):
+                return {"value": items, "deque": value.maxlen}
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, torch.dtype):
+            return {"value": str(value).removeprefix("torch."), "torch": "dtype"}
+        raise PermanentError(
+            f"{name} is a {type(value).__name__}, which cannot be saved without pickle. A state dict "
+            "may hold tensors, arrays, numbers and text, in lists, tuples, sets and dicts"
+        )
+
+    def _tensor(self, tensor: torch.Tensor, name: str) -> dict[str, Any]:
+        while name in self.tensors:  # The keys 1 and "1" are spelt alike.
+            name += "'"
+        self.tensors[name] = tensor
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        fields: dict[str, Any] = {"tensor": name, "dtype": dtype, "shape": list(tensor.shape)}
+        if not tensor.is_contiguous():
+            fields["strides"] = torch.empty_like(tensor, device="meta").stride()
+        if self._device.type != "cpu":
+            fields["host"] = tensor.is_cpu
+        return fields
+
+
+class Decoder:
+    """Makes tensors without values, and keeps them by name for the engine to fill."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.tensors: dict[str, torch.Tensor] = {}
+        # Those that may be filled where they are, which takes no more memory.
+        self.reusable: dict[str, torch.Tensor] = {}
+
+    def decode(self, value: Any, scalars_on_device: bool = False) -> Any:
+        def inner(item: Any) -> Any:
+            return self.decode(item, scalars_on_device)
+
+        match value:
+            case list():
+                return [inner(item) for item in value]
+            case {"tensor": _}:
+                return self._tensor(value, scalars_on_device)
+            case {"dict": entries}:
+                kind: Any = _MAPPINGS.get(value.get("type"), dict)
+                return kind({inner(key): inner(item) for key, item in entries})
+            case {"tuple": items}:
+                return tuple(inner(items))
+            case {"set": items}:
+                return set(inner(items))
+            case {"deque": limit, "value": items}:
+                return collections.deque(inner(items), limit)
+            case {"float": text}:
+                return float(text)
+            case {"numpy": dtype, "value": item}:
+                return np.dtype(dtype).type(inner(item))
+            case {"torch": "dtype", "value": name}:
+                return _dtype(name)
+        return value
+
+    def _tensor(self, fields: dict[str, Any], scalars_on_device: bool) -> Any:
+        name, shape, dtype = fields["tensor"], fields["shape"], _dtype(fields["dtype"])
+        tensor = self.reusable.get(name)
+        if tensor is None or (list(tensor.shape), tensor.dtype) != (shape, dtype):
+            # What was saved on a CPU does not say. PyTorch keeps counters on the host.
+            host = "numpy" in fields or fields.get("host", not shape and not scalars_on_device)
+            device = "cpu" if host else self._device
+            if "strides" in fields:
+                tensor = torch.empty_strided(shape, fields["strides"], dtype=dtype, device=device)
+            else:
+                tensor = torch.empty(shape, dtype=dtype, device=device)
+        self.tensors[name] = tensor
+        return tensor.numpy() if "numpy" in fields else tensor
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise PermanentError(f"the saved state has the unknown dtype {name}")
+    return dtype

@@ -1,0 +1,113 @@
+// ballast._engine: the worker library, for ballast.fit and ballast.load.
+
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "common/text.h"
+#include "python/binding/python_program.h"
+#include "worker/parallel/parking.h"
+#include "worker/run/init_from.h"
+#include "worker/run/worker.h"
+#include "worker/train/pass_scope.h"
+
+namespace ballast {
+namespace {
+
+namespace py = pybind11;
+
+[[noreturn]] void Raise(const char* type, const std::exception& error) {
+  py::set_error(py::module_::import("ballast._errors").attr(type),
+                ValidUtf8(MessageOf(error)).c_str());
+  throw py::error_already_set();
+}
+
+template <typename Action>
+auto InEngine(Action action) {
+  try {
+    const py::gil_scoped_release released;
+    return action();
+  } catch (const ProgramError& error) {
+    error.RethrowOriginal();
+    throw;
+  } catch (const PermanentError& error) {
+    Raise("PermanentError", error);
+  } catch (const std::exception& error) {
+    Raise("Error", error);
+  }
+}
+
+py::tuple Run(const py::function& factory, const std::string& spec_bytes,
+              const std::optional<std::vector<std::string>>& lone_command, uintptr_t open_device) {
+  v1::JobSpec spec;
+  if (!spec.ParseFromString(spec_bytes)) throw py::value_error("not a JobSpec");
+  WorkerOptions options{.training = spec.training()};
+  if (open_device != 0) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): ctypes gives a function's address as a number.
+    const auto open = reinterpret_cast<Device* (*)()>(open_device);
+    options.open_device = [open] { return std::unique_ptr<Device>(open()); };
+  }
+  const ProgramFactory make = [&](const Settings& settings, const Device& device) {
+    return MakePythonProgram(factory, settings, device);
+  };
+  const Outcome outcome = InEngine([&] {
+    return lone_command ? RunAlone(make, options, *lone_command) : RunInCluster(make, options);
+  });
+  return py::make_tuple(outcome.step, outcome.metrics, outcome.checkpoint);
+}
+
+std::vector<std::string> Load(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
+                              const std::string& path, bool ema, const std::string& key,
+                              const std::vector<std::string>& allow_missing,
+                              const std::vector<std::string>& ignore,
+                              const std::map<std::string, std::string>& rename) {
+  v1::InitFrom from;
+  from.set_path(path);
+  from.set_ema(ema);
+  from.set_key(key);
+  from.mutable_allow_missing()->Assign(allow_missing.begin(), allow_missing.end());
+  from.mutable_ignore()->Assign(ignore.begin(), ignore.end());
+  from.mutable_rename()->insert(rename.begin(), rename.end());
+  NamedTensors targets;
+  for (const auto& [name, tensor] : tensors) targets.push_back({name, tensor});
+  std::vector<std::string> notes = InEngine([&] { return LoadWeights(from, targets); });
+  for (std::string& note : notes) note = ValidUtf8(note);
+  return notes;
+}
+
+// A saved activation, for saved_tensors_hooks.
+struct Parked {
+  explicit Parked(const at::Tensor& tensor) : hooks(ParkingScope::NewHooks()) {
+    hooks->call_pack_hook(tensor);
+  }
+
+  std::shared_ptr<torch::autograd::SavedVariableHooks> hooks;
+};
+
+void Define(py::module_& module) {
+  py::module_::import("torch");
+  py::class_<Settings>(module, "Settings")
+      .def_property_readonly("seed", [](const Settings& s) { return static_cast<int64_t>(s.seed); })
+      .def_readonly("loader_workers", &Settings::loader_workers)
+      .def_property_readonly("float64",
+                             [](const Settings& s) { return s.precision == Precision::kFloat64; })
+      .def_property_readonly(
+          "has_own_optimizer",
+          [](const Settings& s) { return s.optimizer.kind == OptimizerSettings::Kind::kProgram; })
+      .def_property_readonly("evaluates_periodically", [](const Settings& s) {
+        return s.eval_every_steps > 0 || s.eval_every_epochs > 0;
+      });
+  py::class_<Parked>(module, "Parked")
+      .def(py::init<const at::Tensor&>())
+      .def("take", [](const Parked& parked) { return parked.hooks->call_unpack_hook(); });
+  module.def("run", Run);
+  module.def("load", Load);
+  module.def("fail_job", FailJob);
+  module.def("warn", WarnInEvents);
+  module.def("report_nondeterminism", NondeterminismWatch::Report);
+  module.def("is_parking", ParkingScope::active);
+}
+
+}  // namespace
+}  // namespace ballast
+
+PYBIND11_MODULE(_engine, module) { ballast::Define(module); }

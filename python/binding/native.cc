@@ -1,0 +1,87 @@
+// ballast._native: what the Python client shares with the CLI. It needs no LibTorch.
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "client/client.h"
+#include "client/job_file.h"
+#include "client/submission.h"
+#include "common/text.h"
+#include "workdir/archive.h"
+
+namespace ballast {
+namespace {
+
+namespace py = pybind11;
+
+void Check(const absl::Status& status) {
+  if (status.ok()) return;
+  const py::object type = py::module_::import("ballast._errors").attr("Error");
+  py::set_error(type, type(ValidUtf8(status.message()), absl::StatusCodeToString(status.code())));
+  throw py::error_already_set();
+}
+
+// Runs something slow without the GIL.
+template <typename Action>
+auto ValueOf(Action action) {
+  std::optional<py::gil_scoped_release> released(std::in_place);
+  auto result = action();
+  released.reset();
+  Check(result.status());
+  return *std::move(result);
+}
+
+template <typename Message>
+Message Parsed(const std::string& bytes) {
+  Message message;
+  if (!message.ParseFromString(bytes)) throw py::value_error("not a serialized message");
+  return message;
+}
+
+py::bytes Validated(const JobFile& file) {
+  return ValueOf([&] { return file.Validated(); }).SerializeAsString();
+}
+
+void Define(py::module_& module) {
+  module.def("load_spec", [](const std::string& path) {
+    v1::JobSpec named;
+    named.set_name(std::filesystem::path(path).stem().string());
+    JobFile file(named);
+    Check(file.Load(path));
+    return Validated(file);
+  });
+  module.def("parse_spec", [](const std::string& text) {
+    JobFile file;
+    Check(file.Parse(text, "spec"));
+    return Validated(file);
+  });
+  module.def("edit_spec", [](const std::string& spec, const std::vector<std::string>& assignments,
+                             const std::string& source) {
+    JobFile file(Parsed<v1::JobSpec>(spec));
+    for (const std::string& each : assignments) Check(file.Set(each, source));
+    return py::bytes(file.spec().SerializeAsString());
+  });
+  module.def("default_connection", [] {
+    const Client client = Client::FromEnvironment();
+    return std::pair(client.connection().address(), client.connection().token());
+  });
+  module.def("pack_workdir", [](const std::string& folder) {
+    return py::bytes(ValueOf([&]() -> absl::StatusOr<std::string> {
+      absl::StatusOr<std::string> archive = PackWorkdir(folder);
+      RETURN_IF_ERROR(Annotate(archive.status(), "workdir " + folder));
+      return archive;
+    }));
+  });
+  module.def("request_from_checkpoint", [](const std::string& uri) {
+    return py::bytes(ValueOf([&] { return RequestFromCheckpoint(uri); }).SerializeAsString());
+  });
+  module.def("original_workdir", [](const std::string& bytes) {
+    const auto request = Parsed<v1::SubmitJobRequest>(bytes);
+    return py::bytes(ValueOf([&] { return OriginalWorkdir(request); }));
+  });
+}
+
+}  // namespace
+}  // namespace ballast
+
+PYBIND11_MODULE(_native, module) { ballast::Define(module); }

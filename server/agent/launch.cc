@@ -1,0 +1,95 @@
+#include "server/agent/launch.h"
+
+#include <absl/strings/str_replace.h>
+
+#include "common/status.h"
+#include "common/uri.h"
+#include "common/worker_env.h"
+#include "server/agent/script_launch.h"
+#include "workdir/archive.h"
+#include "workdir/transfer.h"
+
+namespace ballast {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string AsFileName(const std::string& text) { return absl::StrReplaceAll(text, {{"/", "_"}}); }
+
+// The job's workers on this node share one copy, which appears whole or not at all.
+absl::Status FetchWorkdir(const Connection& coordinator, const std::string& digest,
+                          const fs::path& folder, const fs::path& archive_file) {
+  RETURN_IF_ERROR(MakeFolders(folder.parent_path()));
+  ASSIGN_OR_RETURN(const Descriptor lock, LockFile(folder.parent_path() / "lock", LockMode::kWait));
+  std::error_code error;
+  if (fs::exists(folder, error)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string archive, DownloadWorkdir(coordinator, digest));
+  RETURN_IF_ERROR(WriteFileAtomically(archive_file, archive));
+  const fs::path draft = folder.parent_path() / "draft";
+  fs::remove_all(draft, error);
+  RETURN_IF_ERROR(MakeFolders(draft));
+  RETURN_IF_ERROR(UnpackWorkdir(archive, draft));
+  return rename(draft.c_str(), folder.c_str()) == 0 ? absl::OkStatus()
+                                                    : FileError("create", folder);
+}
+
+void UseWorkdir(const v1::Assignment& assignment, const Host& host,
+                GuardedProcess::Options& options) {
+  const std::string& digest = assignment.workdir_digest();
+  const fs::path folder = fs::absolute(host.state) / "work" /
+                          AsFileName(assignment.key().job_id()) / AsFileName(digest.substr(0, 16));
+  const fs::path archive = folder.string() + ".tar.gz";
+  options.directory = folder;
+  options.environment[kWorkdirArchiveVariable] = archive;
+  options.preparations.emplace_back([&coordinator = host.coordinator, digest, folder, archive] {
+    return Annotate(FetchWorkdir(coordinator, digest, folder, archive),
+                    "cannot unpack the workdir");
+  });
+}
+
+}  // namespace
+
+GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host& host) {
+  const v1::WorkerKey& key = assignment.key();
+  const std::string stem =
+      host.state / "logs" / AsFileName(key.job_id()) / absl::StrCat("worker-", key.worker());
+  GuardedProcess::Options options{
+      .command = {assignment.command().begin(), assignment.command().end()},
+      .environment = CurrentEnvironment(),
+      .directory = assignment.directory(),
+      .log = stem + ".log",
+      .exit_note = stem + ".exit"};
+  std::vector<std::string> slots = {assignment.slot()};
+  const v1::ScriptPlace& script = assignment.script();
+  if (script.per_node()) slots.assign(script.node_slots().begin(), script.node_slots().end());
+  for (const std::string& slot : slots) {
+    options.slot_locks.push_back(host.state / absl::StrCat("slot-", AsFileName(slot), ".lock"));
+  }
+
+  Environment& environment = options.environment;
+  environment.try_emplace("PYTHONUNBUFFERED", "1");
+  for (const auto& [name, value] : assignment.env()) environment[name] = value;
+  for (const auto& [name, value] : host.inventory.EnvironmentFor(assignment.slot())) {
+    environment[name] = value;
+  }
+  std::string& path = environment["PATH"];
+  absl::StrAppend(&path, path.empty() ? "" : ":", ProgramFolder().string());
+  environment[kJobVariable] = key.job_id();
+  environment[kNodeAddressVariable] = host.address;
+  if (!assignment.workdir_digest().empty()) UseWorkdir(assignment, host, options);
+
+  if (assignment.has_script()) {
+    AddScriptEnvironment(assignment, stem + ".error.json", environment);
+    options.preparations.emplace_back([folder = script.checkpoint_folder()] {
+      return IsS3(folder) ? absl::OkStatus() : MakeFolders(folder);
+    });
+  } else {
+    environment[kServerVariable] = host.coordinator.address();
+    environment[kTokenVariable] = host.coordinator.token();
+    environment[kWorkerVariable] = absl::StrCat(key.worker());
+    environment[kExitNoteVariable] = options.exit_note;
+  }
+  return options;
+}
+
+}  // namespace ballast

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "common/rpc.h"
+#include "server/agent/guarded_process.h"
+#include "server/agent/inventory.h"
+
+namespace ballast {
+
+// The agent's side of a launch. The references outlive the process.
+struct Host {
+  const Connection& coordinator;
+  const Inventory& inventory;
+  std::filesystem::path state;
+  std::string address;
+};
+
+// How to run an assignment: its environment, its files, and what must be fetched first.
+GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host& host);
+
+}  // namespace ballast

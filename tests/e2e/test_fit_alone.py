@@ -1,0 +1,274 @@
+"""ballast.fit with no cluster, in this process, against plain PyTorch."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import zoo
+from torch import nn
+
+import ballast
+
+DATA = zoo.rows(50)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("BALLAST_HOME", str(tmp_path))
+
+
+def fit(**arguments):
+    usual = {
+        "model": lambda: zoo.make("batch_norm"),
+        "data": DATA,
+        "loss": zoo.loss,
+        "optimizer": zoo.adam,
+        "global_batch": 14,
+        "replicas": 4,
+        "steps": 6,
+        "precision": torch.float64,
+        "shuffle": False,
+    }
+    return ballast.fit(**usual | arguments)
+
+
+def plainly(*features, batch=14, steps=6):
+    model = zoo.make(*features).double()
+    return zoo.train_plainly(model, DATA, batch, steps, zoo.adam(model))
+
+
+@pytest.mark.parametrize("feature", zoo.FEATURES)
+def test_equals_plain_pytorch_on_the_whole_batch(feature):
+    result = fit(model=lambda: zoo.make(feature))
+    expected = plainly(feature)
+    zoo.assert_close(result.model, expected)
+    loaded = zoo.make(feature).double()
+    ballast.load(loaded, result.checkpoint)
+    zoo.assert_close(loaded, expected)
+
+
+def test_batch_norm_with_one_row_for_each_replica():
+    zoo.assert_close(fit(global_batch=4).model, plainly("batch_norm", batch=4))
+
+
+def test_wrappers_are_taken_off_whole_or_in_parts(tmp_path):
+    def wrapped():
+        model = zoo.make("batch_norm", "converted_batch_norm")
+        model[0] = nn.DataParallel(model[0])
+        model[4] = nn.parallel.DistributedDataParallel(model[4])
+        return nn.DataParallel(model)
+
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        result = fit(model=wrapped)
+        filled = wrapped().double()
+    finally:
+        dist.destroy_process_group()
+    expected = plainly("batch_norm", "converted_batch_norm")
+    zoo.assert_close(result.model, expected)
+    ballast.load(filled, result.checkpoint)
+    torch.testing.assert_close(filled.module[0].module.weight, expected[0].weight)
+
+
+@pytest.mark.parametrize("what", ["model", "loss"])
+def test_compiling_never_unsynchronises_batch_norm(what, capfd):
+    compiled = {
+        "model": lambda: torch.compile(zoo.make("batch_norm"), backend="aot_eager"),
+        "loss": torch.compile(zoo.loss, backend="aot_eager"),
+    }
+    zoo.assert_close(fit(**{what: compiled[what]}).model, plainly("batch_norm"))
+    assert "torch.compile is refused" in capfd.readouterr().err
+
+
+def test_an_optimizer_that_assigns_to_data_still_trains():
+    class Rebinding(torch.optim.SGD):
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                each.data = each.data - 0.1 * each.grad
+
+    model = zoo.make("batch_norm").double()
+    expected = zoo.train_plainly(model, DATA, 14, 6, torch.optim.SGD(model.parameters(), 0.1))
+    zoo.assert_close(fit(optimizer=lambda model: Rebinding(model.parameters())).model, expected)
+
+
+def test_tokens_weigh_the_mean_wherever_they_fall():
+    def by_token(model, batch):
+        errors = (model(batch["x"]).squeeze(1) - batch["target"][0]).square()
+        real = batch["x"][:, 1] > 0
+        return ballast.Loss((errors * real).sum(), real.sum(), {"ones": real.sum()})
+
+    seen = []
+    fit(loss=by_token, steps=1, on_step=seen.append)
+    batch = torch.utils.data.default_collate(DATA[:14])
+    whole = by_token(
+        zoo.make("batch_norm").double(), {"x": batch["x"].double(), "target": batch["target"]}
+    )
+    assert seen[0]["loss"] == pytest.approx((whole.total / whole.weight).item(), abs=1e-9)
+    assert seen[0]["ones"] == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"scheduler_interval": "step"}, [1, 0.5, 0.25, 0.125, 0.0625, 0.03125]),
+        ({"scheduler_interval": "epoch"}, [1, 1, 1, 1, 0.5, 0.5]),
+        (
+            {
+                "scheduler": lambda o: torch.optim.lr_scheduler.ReduceLROnPlateau(
+                    o, factor=0.5, patience=0
+                ),
+                "scheduler_interval": "eval",
+                "scheduler_metric": "eval_count",
+                "eval_data": DATA[:3],
+                "eval_every_steps": 2,
+            },
+            [1, 1, 1, 1, 0.5, 0.5],
+        ),
+        (
+            {"scheduler_interval": "epoch", "schedule": {"warmup_steps": 2}},
+            [0.5, 1, 1, 1, 0.5, 0.5],
+        ),
+    ],
+)
+def test_schedulers_step_when_they_are_told_to(arguments, expected):
+    seen = []
+    halving = {"scheduler": lambda o: torch.optim.lr_scheduler.ExponentialLR(o, 0.5)}
+    fit(on_step=seen.append, **halving | arguments)
+    assert [each["lr"] / 0.01 for each in seen] == pytest.approx(expected)
+
+
+def test_score_gets_each_whole_set_in_order_for_the_model_and_its_average():
+    sets = []
+
+    def score(outputs):
+        sets.append(torch.cat([each["target"] for each in outputs]))
+        return {"mean": torch.cat([each["guess"] for each in outputs]).mean()}
+
+    many = zoo.rows(101, seed=3)
+    result = fit(
+        eval_data={"many": many},
+        predict=lambda model, batch: {"guess": model(batch["x"]), "target": batch["target"][0]},
+        score=score,
+        ema_decay=0.5,
+    )
+    batch = torch.utils.data.default_collate(many)
+    assert [each.tolist() for each in sets] == [batch["target"][0].tolist()] * 2
+    for ema, name in [(False, "eval_many_mean"), (True, "eval_ema_many_mean")]:
+        model = zoo.make("batch_norm").double().eval()
+        ballast.load(model, result.checkpoint, ema=ema)
+        assert result.metrics[name] == pytest.approx(
+            model(batch["x"].double()).mean().item(), abs=1e-9
+        )
+    assert result.metrics["eval_many_count"] == 101
+
+
+def test_batches_chooses_the_samples_of_each_step():
+    seen = {}
+
+    def loss(model, batch):
+        seen.setdefault(ballast.context().step, []).extend(batch.tolist())
+        return model(torch.ones(1, 8, dtype=torch.float64)).sum()
+
+    def batches(step, seed):
+        return range(seed + step, seed + 2 * step + 8)
+
+    fit(model=zoo.make, data=range(50), loss=loss, batches=batches, steps=3, seed=5, accumulation=2)
+    assert seen == {step: list(batches(step, 5)) for step in range(3)}
+
+
+def test_data_loads_in_other_processes_with_the_same_draws():
+    class Drawing:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return {"draw": torch.rand(2, 3).t(), "pid": os.getpid(), "name": f"n{index}"}
+
+    def run(loader_workers):
+        seen = []
+
+        def loss(model, batch):
+            seen.append(batch)
+            return model(torch.ones(1, 8, dtype=torch.float64)).sum()
+
+        fit(model=zoo.make, data=Drawing(), loss=loss, loader_workers=loader_workers, steps=3)
+        return [(b["name"], b["draw"].tolist()) for b in seen], {
+            p for b in seen for p in b["pid"].tolist()
+        }
+
+    here, there = run(0), run(2)
+    assert here[0] == there[0]
+    assert here[1] == {os.getpid()}
+    assert os.getpid() not in there[1]
+    assert len({str(draw) for _, draws in here[0] for draw in draws}) == 3 * 14
+
+
+def test_on_eval_can_stop_the_run():
+    result = fit(eval_data=DATA[:3], eval_every_steps=2, on_eval=lambda: ballast.context().stop())
+    assert result.step == 2
+    zoo.assert_close(result.model, plainly("batch_norm", steps=2))
+
+
+def test_an_exception_reaches_the_caller_as_it_was():
+    class Mine(Exception):
+        pass
+
+    def loss(model, batch):
+        output = zoo.loss(model, batch)
+        output.register_hook(lambda _: throw())
+        return output
+
+    def throw():
+        raise Mine
+
+    with pytest.raises(Mine) as caught:
+        fit(loss=loss)
+    assert caught.traceback[-1].name == "throw"
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(DATA)
+
+
+class Opaque:
+    def state_dict(self):
+        return {"file": object()}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def skipping_a_batch_norm(model, batch):
+    return zoo.loss(model, batch) if len(batch["x"]) == 4 else model[0](batch["x"]).sum()
+
+
+SHARED = zoo.make()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"data": Stream()}, "iterable dataset.*launch: torchrun"),
+        ({"data": torch.utils.data.DataLoader(DATA)}, "Give its dataset"),
+        ({"data": []}, "training data is empty"),
+        ({"model": SHARED}, "must be a function"),
+        ({"model": lambda: SHARED}, "the same object each time"),
+        ({"model": lambda: nn.Embedding(3, 3, sparse=True)}, "sparse=False"),
+        ({"model": lambda: nn.LazyLinear(1)}, "run a lazy layer once"),
+        ({"optimizer": lambda m: torch.optim.LBFGS(m.parameters())}, "needs a closure"),
+        ({"optimizer": lambda m: [zoo.adam(m), zoo.adam(m)]}, "two optimizers"),
+        ({"optimizer": lambda m: zoo.adam(SHARED)}, "not of the model"),
+        ({"scheduler": lambda o: None}, "needs `scheduler_interval`"),
+        ({"loss": lambda model, batch: model(batch["x"])}, r"not shape \(4, 1\)"),
+        ({"loss": skipping_a_batch_norm}, "forward pass of BatchNorm layer 1"),
+        ({"state": {"log": Opaque()}}, "state/log/file is a object.*without pickle"),
+        ({"on_step": lambda: ballast.context().model.requires_grad_(False)}, "frozen or unfrozen"),
+        ({"globalbatch": 3}, "Did you mean global_batch"),
+        ({"global_batch": None}, "global_batch: is required"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_way_round(arguments, message):
+    with pytest.raises(ballast.Error, match=message):
+        fit(**arguments)

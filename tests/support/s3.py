@@ -1,0 +1,128 @@
+"""A real MinIO, behind a proxy that plays a choosier service and can be made to fail."""
+
+import http.client
+import http.server
+import os
+import socket
+import subprocess
+import threading
+from urllib.parse import parse_qs, urlsplit
+
+from support.cluster import until
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, headers=(("Content-Length", "0"),), body=b""):
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def forward(self):
+        s3 = self.server.s3
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        query = {k: v[0] for k, v in parse_qs(urlsplit(self.path).query).items()}
+        if any(
+            h.lower().startswith(("x-amz-copy", "x-amz-trailer", "x-amz-checksum-"))
+            for h in self.headers
+        ):
+            return self.answer(501)
+        if "partNumber" in query:
+            s3.uploads.setdefault(query["uploadId"], {})[int(query["partNumber"])] = len(body)
+            if s3.parts != "pass":
+                s3.parts_held.set()
+                return self.answer(500) if s3.parts == "fail" else s3.closing.wait()
+        elif "uploadId" in query:
+            sizes = [size for _, size in sorted(s3.uploads.pop(query["uploadId"], {}).items())]
+            s3.ended[self.command] += 1
+            if self.command == "POST" and len(set(sizes[:-1])) > 1:
+                return self.answer(400)
+        minio = http.client.HTTPConnection("127.0.0.1", s3.minio_port)
+        minio.request(
+            self.command,
+            self.path,
+            body,
+            {k: v for k, v in self.headers.items() if k.lower() != "expect"},
+        )
+        response = minio.getresponse()
+        data = response.read()
+        headers = {
+            k.title(): v for k, v in response.getheaders() if k.lower() != "transfer-encoding"
+        }
+        minio.close()
+        return self.answer(
+            response.status, ({"Content-Length": str(len(data))} | headers).items(), data
+        )
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def handle_error(self, *_):
+        """Clients are killed in mid-request."""
+
+
+class S3:
+    def __init__(self, folder):
+        (folder / "data/bucket").mkdir(parents=True)
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            self.minio_port = unused.getsockname()[1]
+        settings = {
+            "ROOT_USER": "tester",
+            "ROOT_PASSWORD": "tester-secret",
+            "UPDATE": "off",
+            "BROWSER": "off",
+        }
+        flags = [
+            "--address",
+            f"127.0.0.1:{self.minio_port}",
+            "--certs-dir",
+            folder / "certs",
+            "--quiet",
+        ]
+        self.minio = subprocess.Popen(
+            ["minio", "server", *flags, folder / "data"],
+            env=os.environ | {f"MINIO_{name}": value for name, value in settings.items()},
+            stdout=subprocess.DEVNULL,
+        )
+        # What becomes of a multipart upload's parts: "pass", "fail" or "hang".
+        self.parts = "pass"
+        self.parts_held, self.closing = threading.Event(), threading.Event()
+        # The part sizes of the unfinished uploads, and how many were completed and aborted.
+        self.uploads, self.ended = {}, {"POST": 0, "DELETE": 0}
+        self.proxy = Proxy(("127.0.0.1", 0), Handler)
+        self.proxy.s3 = self
+        threading.Thread(target=self.proxy.serve_forever, daemon=True).start()
+        self.env = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.proxy.server_port}",
+            "AWS_ENDPOINT_URL_S3": "",
+            "AWS_ACCESS_KEY_ID": settings["ROOT_USER"],
+            "AWS_SECRET_ACCESS_KEY": settings["ROOT_PASSWORD"],
+            "AWS_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        until(self.is_ready, "MinIO")
+
+    def is_ready(self):
+        try:
+            connection = http.client.HTTPConnection("127.0.0.1", self.minio_port)
+            connection.request("GET", "/minio/health/cluster")
+            return connection.getresponse().status == 200
+        except OSError:
+            return False
+
+    def close(self):
+        self.closing.set()
+        self.proxy.shutdown()
+        self.minio.kill()
+        self.minio.wait()
