@@ -50,35 +50,47 @@ absl::StatusOr<Pairing> PairByName(const OptimizerGroups& groups,
   return pairing;
 }
 
+// A way to deal out the first parameters.
+struct Way {
+  // For each, its slot; or null for one with no state, which it would make no difference to swap.
+  std::vector<const OptimizerSlot*> slots;
+  bool only = true;
+};
+// By how far they have come in each group.
+using Ways = std::map<std::vector<size_t>, Way>;
+
+Ways DealNext(const Ways& ways, const OptimizerGroups& groups, const Parameter& parameter) {
+  Ways next;
+  for (const auto& [taken, way] : ways) {
+    for (size_t group = 0; group < groups.size() && next.size() <= kMostOpenWays; ++group) {
+      if (taken[group] == groups[group].size()) continue;
+      const OptimizerSlot& slot = groups[group][taken[group]];
+      if (!Fits(slot, parameter)) continue;
+      std::vector<size_t> further = taken;
+      ++further[group];
+      Way longer = way;
+      longer.slots.push_back(slot.state.empty() ? nullptr : &slot);
+      Way& known = next.try_emplace(std::move(further), longer).first->second;
+      known.only = known.only && longer.only && known.slots == longer.slots;
+    }
+  }
+  return next;
+}
+
 absl::StatusOr<Pairing> PairByPosition(const OptimizerGroups& groups,
                                        const std::vector<Parameter>& parameters) {
-  // By how far it has come in each group, a way to deal out the parameters so far.
-  struct Way {
-    std::vector<int> groups;
-    bool only = true;
-  };
-  std::map<std::vector<size_t>, Way> ways = {{std::vector<size_t>(groups.size()), {}}};
+  const absl::Status ambiguous = Uncertain("its groups fit the model in several ways");
+  Ways ways = {{std::vector<size_t>(groups.size()), {}}};
   for (const Parameter& parameter : parameters) {
-    std::map<std::vector<size_t>, Way> next;
-    for (const auto& [taken, way] : ways) {
-      for (int group = 0; group < std::ssize(groups); ++group) {
-        if (taken[group] == groups[group].size() || !Fits(groups[group][taken[group]], parameter))
-          continue;
-        std::vector<size_t> further = taken;
-        ++further[group];
-        const auto [entry, is_new] = next.emplace(std::move(further), way);
-        is_new ? entry->second.groups.push_back(group) : void(entry->second.only = false);
-      }
-      if (next.size() > kMostOpenWays) return Uncertain("its groups fit the model in several ways");
-    }
-    ways = std::move(next);
+    ways = DealNext(ways, groups, parameter);
+    if (ways.size() > kMostOpenWays) return ambiguous;
   }
   if (ways.empty()) return Uncertain("its shapes do not follow the model's parameters");
-  if (!ways.begin()->second.only) return Uncertain("its groups fit the model in several ways");
+  const Way& way = ways.begin()->second;
+  if (!way.only) return ambiguous;
   Pairing pairing;
-  std::vector<size_t> taken(groups.size());
-  for (const int group : ways.begin()->second.groups) {
-    pairing.emplace_back(&groups[group][taken[group]++], &parameters[pairing.size()]);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (way.slots[i] != nullptr) pairing.emplace_back(way.slots[i], &parameters[i]);
   }
   return pairing;
 }

@@ -35,6 +35,9 @@ namespace s3 = Aws::S3::Model;
 constexpr int64_t kPartBytes = 8 << 20;
 constexpr int kParallelRequests = 8;
 
+// Empty for Amazon's own service.
+std::string Endpoint() { return GetEnv("AWS_ENDPOINT_URL_S3", GetEnv("AWS_ENDPOINT_URL")); }
+
 Aws::S3::S3Client* NewClient() {
   // The SDK is never shut down: a process may exit while a request is stuck.
   static const Aws::SDKOptions kOptions;
@@ -43,9 +46,8 @@ Aws::S3::S3Client* NewClient() {
   // there.
   Aws::S3::S3ClientConfiguration config(
       Aws::Client::ClientConfigurationInitValues{.shouldDisableIMDS = true});
-  const std::string endpoint = GetEnv("AWS_ENDPOINT_URL_S3", GetEnv("AWS_ENDPOINT_URL"));
-  if (!endpoint.empty()) {
-    config.endpointOverride = endpoint;
+  if (!Endpoint().empty()) {
+    config.endpointOverride = Endpoint();
     config.useVirtualAddressing = GetEnv("BALLAST_S3_ADDRESSING") == "virtual";
   }
   config.caFile = GetEnv("AWS_CA_BUNDLE", config.caFile);
@@ -163,7 +165,9 @@ class S3Store final : public Store {
 
   absl::Status AbortUploads(const std::function<bool(const std::string&)>& which) override {
     s3::ListMultipartUploadsRequest request;
-    request.WithBucket(bucket_).WithPrefix(prefix_);
+    request.SetBucket(bucket_);
+    // MinIO takes a prefix here for an object's whole name.
+    if (Endpoint().empty()) request.SetPrefix(prefix_);
     for (bool more = true; more;) {
       const auto page = Client().ListMultipartUploads(request);
       RETURN_IF_ERROR(Check(page, "list the uploads in", ""));

@@ -14,6 +14,7 @@ import time
 from datetime import datetime
 from pathlib import Path
 
+import checkpoints
 from support.cluster import Cluster, members, probe, until
 
 WARM_STEPS = 10
@@ -151,10 +152,23 @@ def summary(seconds):
     return f"{statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f})"
 
 
+def measure_checkpoints(cluster, repeats):
+    cases = checkpoints.cases(cluster, PEER_TUNING | {"GLOO_SOCKET_IFNAME": "lo"})
+    runs = [{name: case() for name, case in cases.items()} for _ in range(repeats)]
+    for name in cases:
+        print(name)
+        for figure in runs[0][name]:
+            text = summary([run[name][figure] for run in runs])
+            print(
+                f"  {figure:10}{text.replace(' s ', ' ') if 'MiB' in figure else text}", flush=True
+            )
+    return runs
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("names", nargs="*", choices=list(MEASURES))
+    parser.add_argument("names", nargs="*", choices=[*MEASURES, "checkpoint"])
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", type=Path, help="also write every timing here")
     arguments = parser.parse_intermixed_args()
@@ -164,7 +178,10 @@ def main():
         contextlib.closing(Cluster(folder).up(2)) as cluster,
     ):
         sides = {"ballast": Ours(cluster, arguments.data), "torchrun": Peer(arguments.data)}
-        for name in arguments.names or MEASURES:
+        for name in arguments.names or [*MEASURES, "checkpoint"]:
+            if name == "checkpoint":
+                results[name] = measure_checkpoints(cluster, arguments.repeats)
+                continue
             times = results[name] = {side: [] for side in sides}
             for _ in range(arguments.repeats):
                 for side, runner in sides.items():

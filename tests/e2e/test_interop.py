@@ -115,13 +115,17 @@ def test_state_that_cannot_be_matched_with_certainty_is_refused(tmp_path, theirs
 
 
 class Lit(lightning.LightningModule):
-    def __init__(self, anything):
+    def __init__(self, path):
         super().__init__()
         self.save_hyperparameters()
         self.model = make()
 
     def training_step(self, batch):
         return zoo.loss(self.model, batch)
+
+    def on_train_epoch_end(self):
+        # After the run, Lightning overwrites the weights with their average.
+        self.trainer.save_checkpoint(self.hparams.path, weights_only=False)
 
     def configure_optimizers(self):
         return adam(self.model)
@@ -137,8 +141,7 @@ def test_a_lightning_run_with_averaging_goes_on(tmp_path):
             callbacks=[EMAWeightAveraging(decay=0.5)],
             **quiet,
         )
-        trainer.fit(Lit(range(3)), torch.utils.data.DataLoader(DATA, 12))
-        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt", weights_only=False)
+        trainer.fit(Lit(tmp_path / f"{steps}.ckpt"), torch.utils.data.DataLoader(DATA, 12))
         return tmp_path / f"{steps}.ckpt"
 
     result = fit(

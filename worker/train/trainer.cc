@@ -92,8 +92,9 @@ StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update
       for (const Tally& replica : summary.tallies) tally += replica;
       reports.push_back(summary.report);
     }
-    BufferBroadcast buffers(group_, state_.replicas().hosted()[0].buffers);
+    // First, because a group's first step sends its buckets here, and must peak no higher for it.
     const bool complete = reducer_.Agree(reports);
+    BufferBroadcast buffers(group_, state_.replicas().hosted()[0].buffers);
     const Reducer::Sum sum = reducer_.Finish();
     buffers.Await();
     if (!complete) continue;

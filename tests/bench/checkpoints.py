@@ -1,0 +1,96 @@
+"""Times saving and restoring, beside torch.distributed.checkpoint. See docs/performance.md."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from datetime import datetime
+from pathlib import Path
+
+from support.scripts import python_job
+
+SCRIPT = Path(__file__).with_name("state.py")
+GIB = 1 << 30
+SAVE_EVERY = 5
+
+
+def read(log):
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def seconds(timestamp):
+    return datetime.fromisoformat(timestamp).timestamp()
+
+
+def ours(cluster, workers, size=GIB, count=256):
+    with tempfile.TemporaryDirectory() as name:
+        log = Path(name) / "log"
+        policy = {"every_steps": SAVE_EVERY, "store": name, "keep": 9}
+        fields = {
+            "workers": workers,
+            "replicas": workers,
+            "steps": 3 * SAVE_EVERY,
+            "loader_workers": 0,
+        }
+        job = cluster.train(
+            python_job(SCRIPT, "ballast", log, size, count, checkpoint=policy, **fields)
+        )
+        steps = {each["step"]: each for each in read(log)}
+        # What a step takes beyond its computing. The first save also makes the buffer.
+        rest = {
+            s: each["end"] - steps[s - 1]["end"] - each["compute"]
+            for s, each in steps.items()
+            if s > 1
+        }
+        usual = statistics.median(rest[step] for step in range(2, SAVE_EVERY + 1))
+        after = range(2 * SAVE_EVERY + 1, 3 * SAVE_EVERY + 1)
+        quiet = (steps[SAVE_EVERY]["end"] - steps[1]["end"]) / (SAVE_EVERY - 1)
+        times = {
+            "stall": rest[after[0]] - usual,
+            "lost": steps[after[-1]]["end"] - steps[after[0] - 1]["end"] - len(after) * quiet,
+            "durable": seconds(job["latest_checkpoint"]["time"]) - steps[after[-1]]["end"],
+        }
+        if workers == 2:
+            cluster.resume(job, workers, f"training.steps={after[-1] + 1}")
+            events = cluster.json("events", job["id"])["events"]
+            formed = [each["time"] for each in events if each["kind"] == "EVENT_KIND_GENERATION"][
+                -1
+            ]
+            (restore,) = [each for each in read(log) if "restored" in each]
+            times["restore"] = restore["restored"] - seconds(formed)
+            times["extra MiB"] = restore["extra_memory"] / (1 << 20)
+        return times
+
+
+def peer(workers, environment):
+    folder = Path(tempfile.mkdtemp())
+    flags = [f"--nproc-per-node={workers}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    words = [*flags, "--local-addr=127.0.0.1", SCRIPT, "peer", folder / "log", GIB, 256, folder]
+    subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *map(str, words)],
+        env=os.environ | environment,
+        check=True,
+        capture_output=True,
+    )
+    times = {}
+    for name, value in (entry for each in read(folder / "log") for entry in each.items()):
+        times[name] = min(value, times.get(name, value))
+    shutil.rmtree(folder)
+    return times
+
+
+def cases(cluster, peer_environment):
+    """Each returns its figures by name."""
+    return {
+        "1 GiB on 2 workers, ballast": lambda: ours(cluster, 2),
+        "1 GiB on 2 workers, dcp": lambda: peer(2, peer_environment),
+        "1 GiB on 1 worker, ballast": lambda: ours(cluster, 1),
+        "1 GiB on 1 worker, dcp": lambda: peer(1, peer_environment),
+        "a tenth of the size, ballast": lambda: ours(cluster, 2, GIB // 10),
+        "a tenth of the size in 10 times the tensors, ballast": lambda: ours(
+            cluster, 2, GIB // 10, 2560
+        ),
+    }
