@@ -38,6 +38,10 @@ std::string WhatItIs(std::string_view start) {
       {"\0\0\0\0\0\0\0\0"sv, "all zeros at its start: a download that never finished?"},
   });
   if (start.empty()) return "it is empty";
+  if (start.size() > 262 && start.substr(257, 5) == "ustar") {
+    return "it is a tar archive. If PyTorch 0.1 saved it and you trust it, convert it: "
+           "torch.save(torch.load(FILE, weights_only=False), OUT)";
+  }
   for (const auto& [sign, what] : kSigns) {
     if (absl::StripLeadingAsciiWhitespace(start).starts_with(sign))
       return absl::StrCat("it is ", what);
@@ -108,9 +112,11 @@ absl::Status AddNumberedSiblings(const Folder& folder, std::string_view name, Fo
       !absl::ascii_isdigit(name[0]) || !absl::SimpleAtoi(absl::StripSuffix(name, ".pt"), &step)) {
     return absl::OkStatus();
   }
-  found.step = found.step.value_or(step);
-  found.notes.push_back(absl::StrCat("step ", step, " in its name"));
   AddOptimizer(folder, absl::StrCat("opt", name), found);
+  if (!found.step && folder->Size(absl::StrCat("opt", name)).ok()) {
+    found.step = step;
+    found.notes.push_back(absl::StrCat("step ", step, " in its name"));
+  }
   ASSIGN_OR_RETURN(std::vector<std::string> averages, folder->List());
   std::erase_if(averages, [&](const std::string& each) {
     return !each.starts_with("ema_") || !each.ends_with(absl::StrCat("_", name));
@@ -216,7 +222,7 @@ absl::Status Choose(bool ema, Found& found) {
 }  // namespace
 
 absl::StatusOr<Found> ReadWeightsFile(const Blob& blob, const std::string& key) {
-  std::string start(std::min<int64_t>(blob.size, 64), '\0');
+  std::string start(std::min<int64_t>(blob.size, 512), '\0');
   RETURN_IF_ERROR(blob.read(0, start));
   if (TorchFile::Recognises(start)) {
     ASSIGN_OR_RETURN(const std::shared_ptr<TorchFile> file, TorchFile::Open(blob));

@@ -41,6 +41,8 @@ struct Found {
   // Whether `weights` are in the model's own order.
   bool ordered = false;
   StoredTensors ema;
+  // `weights` are the average too, for want of raw ones.
+  bool only_average = false;
   OptimizerGroups optimizer;
   std::optional<int64_t> step;
   // For the user: what was found where, and what was left out.

@@ -3,6 +3,7 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 
+#include <ranges>
 #include <set>
 
 #include "checkpoint/import/torch_tensor.h"
@@ -22,6 +23,11 @@ const Keys kEmaKeys = {"model_ema",      "state_dict_ema", "ema",
                        "ema_state_dict", "ema_model",      "params_ema"};
 const Keys kStepKeys = {"global_step", "iter_num", "step", "iter", "iteration", "meta.iter"};
 
+absl::Status Ambiguous(const std::vector<std::string>& keys) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      "it has weights in each of ", absl::StrJoin(keys, ", "), ". Choose one with `key`"));
+}
+
 class Layout {
  public:
   explicit Layout(const std::shared_ptr<TorchFile>& file) : root_(file->root()), walker_(file) {}
@@ -33,8 +39,11 @@ class Layout {
     } else {
       RETURN_IF_ERROR(Take(key, "weights", found_.weights));
       if (found_.weights.empty()) return NothingAt(key);
+      if (const std::string ema = EmaKey(); !ema.empty() && ema != key) {
+        RETURN_IF_ERROR(Take(ema, "moving average", found_.ema));
+      }
     }
-    RETURN_IF_ERROR(FindOptimizer());
+    NoteIfUnread("the optimizer state", FindOptimizer());
     for (const std::string_view name : kStepKeys) {
       ASSIGN_OR_RETURN(const Value* step, walker_.At(name));
       if (found_.step || step == nullptr || step->kind != Value::Kind::kInteger ||
@@ -56,6 +65,18 @@ class Layout {
     }
     return absl::NotFoundError(
         absl::StrCat("it has no tensors in ", key, ". Its keys are ", absl::StrJoin(keys, ", ")));
+  }
+
+  // The weights are worth having without it.
+  void NoteIfUnread(std::string_view what, const absl::Status& status) {
+    if (!status.ok())
+      found_.notes.push_back(absl::StrCat("left out ", what, ": ", status.message()));
+  }
+
+  std::string EmaKey() {
+    const absl::StatusOr<std::string> key = OneOf(kEmaKeys);
+    NoteIfUnread("the moving average", key.status());
+    return key.value_or("");
   }
 
   absl::Status Take(std::string_view key, std::string_view what, StoredTensors& into) {
@@ -81,24 +102,38 @@ class Layout {
       if (!tensors.empty()) present.emplace_back(key);
     }
     if (present.size() < 2) return present.empty() ? "" : present[0];
-    return absl::InvalidArgumentError(absl::StrCat(
-        "it has weights in each of ", absl::StrJoin(present, ", "), ". Choose one with `key`"));
+    return Ambiguous(present);
   }
 
-  // A lone container of tensors under a name of the user's own, or else the whole file.
-  absl::StatusOr<std::string> Guess() {
-    std::string lone;
-    for (const auto& [name, value] : root_.entries) {
-      if (IsTensor(*value) || root_.entries.size() > 100) return "";
+  // The keys of the user's own under which there are containers of tensors.
+  absl::StatusOr<std::vector<std::string>> OtherContainers() {
+    std::vector<std::string> keys;
+    for (const auto& [name, value] : root_.entries | std::views::take(100)) {
+      if (IsTensor(*value) || std::ranges::count(kEmaKeys, name->text) > 0) continue;
       ASSIGN_OR_RETURN(const StoredTensors tensors, walker_.TensorsAt(KeyText(*name)));
-      if (!tensors.empty() && !std::exchange(lone, KeyText(*name)).empty()) return "";
+      if (!tensors.empty()) keys.push_back(KeyText(*name));
     }
-    return lone;
+    return keys;
+  }
+
+  absl::Status FindUnderOtherKey() {
+    ASSIGN_OR_RETURN(const std::vector<std::string> keys, OtherContainers());
+    if (found_.ema.empty()) {
+      const bool flat = std::ranges::any_of(
+          root_.entries, [](const auto& each) { return IsTensor(*each.second); });
+      return Take(keys.size() == 1 && !flat ? keys[0] : "", "weights", found_.weights);
+    }
+    if (keys.size() == 1) return Take(keys[0], "weights", found_.weights);
+    if (!keys.empty()) return Ambiguous(keys);
+    found_.weights = found_.ema;
+    found_.only_average = true;
+    found_.notes.emplace_back("it has no raw weights, so the average stands for them");
+    return absl::OkStatus();
   }
 
   absl::Status FindWeights() {
     ASSIGN_OR_RETURN(std::string raw, OneOf(kWeightKeys));
-    ASSIGN_OR_RETURN(std::string ema, OneOf(kEmaKeys));
+    std::string ema = EmaKey();
     // Lightning and mmengine put the average where the weights usually are.
     if (raw == "state_dict" && root_.Get("current_model_state") != nullptr) {
       ema = std::exchange(raw, "current_model_state");
@@ -106,15 +141,7 @@ class Layout {
       std::swap(raw, ema);
     }
     if (!ema.empty()) RETURN_IF_ERROR(Take(ema, "moving average", found_.ema));
-    if (raw.empty() && !ema.empty()) {
-      found_.weights = found_.ema;
-      found_.notes.emplace_back("it has no raw weights, so the average stands for them");
-      return absl::OkStatus();
-    }
-    if (raw.empty()) {
-      ASSIGN_OR_RETURN(raw, Guess());
-    }
-    return Take(raw, "weights", found_.weights);
+    return raw.empty() ? FindUnderOtherKey() : Take(raw, "weights", found_.weights);
   }
 
   absl::Status FindOptimizer() {

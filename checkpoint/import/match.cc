@@ -93,6 +93,7 @@ class Matcher {
 
   absl::StatusOr<std::vector<const StoredTensor*>> Run(const StoredTensors& stored) && {
     RETURN_IF_ERROR(Rename(stored));
+    DropIgnored();
     PeelCommonPrefix();
     DropIgnored();
     RETURN_IF_ERROR(Pair());

@@ -1,6 +1,8 @@
 #include "checkpoint/import/optimizer_state.h"
 
 #include <map>
+#include <ranges>
+#include <set>
 
 #include "checkpoint/import/match.h"
 #include "common/status.h"
@@ -35,8 +37,13 @@ absl::StatusOr<Pairing> PairByName(const OptimizerGroups& groups,
     plain.emplace(PlainName(each.stored_name), &each);
   }
   Pairing pairing;
+  std::set<std::string> seen;
   for (const auto& group : groups) {
     for (const OptimizerSlot& slot : group) {
+      if (!seen.insert(slot.parameter).second) {
+        return absl::FailedPreconditionError("its optimizer has two parameters named " +
+                                             slot.parameter);
+      }
       const std::string name = PlainName(slot.parameter);
       const Parameter* parameter =
           plain.count(name) == 1 ? plain.find(name)->second : exact[slot.parameter];
@@ -48,6 +55,23 @@ absl::StatusOr<Pairing> PairByName(const OptimizerGroups& groups,
     }
   }
   return pairing;
+}
+
+// Whether the group's shapes are found in order among the parameters in one place only. They are if
+// the earliest place is also the latest.
+bool FitsOnce(const std::vector<OptimizerSlot>& group, const std::vector<Parameter>& parameters) {
+  const auto places = [](auto slots, auto all) {
+    std::set<const Parameter*> taken;
+    auto slot = slots.begin();
+    for (const Parameter& each : all) {
+      if (slot == slots.end() || !Fits(*slot, each)) continue;
+      taken.insert(&each);
+      ++slot;
+    }
+    return taken;
+  };
+  return places(std::views::all(group), std::views::all(parameters)) ==
+         places(std::views::reverse(group), std::views::reverse(parameters));
 }
 
 // A way to deal out the first parameters.
@@ -106,7 +130,11 @@ absl::StatusOr<StoredTensors> NameOptimizerState(const OptimizerGroups& groups,
     named = named && std::ranges::none_of(group, &std::string::empty, &OptimizerSlot::parameter);
   }
   if (!named && slots != parameters.size()) {
+    const bool certain =
+        std::ranges::all_of(groups, [&](const auto& each) { return FitsOnce(each, parameters); });
     std::erase_if(parameters, [](const Parameter& each) { return !each.trainable; });
+    if (slots == parameters.size() && !certain)
+      return Uncertain("could be for the frozen parameters");
     if (slots != parameters.size()) {
       return Uncertain(
           absl::StrCat("is for ", slots, " parameters where the model trains ", parameters.size()));

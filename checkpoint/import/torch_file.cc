@@ -220,15 +220,16 @@ absl::StatusOr<const Value*> TorchFile::Unpickle(std::string_view& bytes) {
   return pickle::Parse(bytes, arena_);
 }
 
-absl::StatusOr<std::string_view> TorchFile::Storage(const std::string& key) {
-  if (held_key_ != key) {
-    held_key_.reset();
+absl::StatusOr<std::string_view> TorchFile::Storage(const std::string& key, bool shared) {
+  if (!held_.contains(key)) {
+    if (passing_) held_.erase(*passing_);
+    passing_ = shared ? std::nullopt : std::optional(key);
     ASSIGN_OR_RETURN(const int64_t size, StorageSize(key));
-    held_.resize(size);
-    RETURN_IF_ERROR(ReadStorage(key, held_));
-    held_key_ = key;
+    std::string bytes(size, '\0');
+    RETURN_IF_ERROR(ReadStorage(key, bytes));
+    held_[key] = std::move(bytes);
   }
-  return held_;
+  return held_[key];
 }
 
 // ("storage", type, key, device, count), and in old files a view: (key, offset, count) or None.

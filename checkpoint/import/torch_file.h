@@ -1,6 +1,7 @@
 // The two containers of torch.save: a zip archive, or pickles followed by the storages.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 
@@ -22,8 +23,9 @@ class TorchFile {
 
   virtual absl::StatusOr<int64_t> StorageSize(const std::string& key) const = 0;
 
-  // It is read whole, and the view lasts until another is asked for.
-  absl::StatusOr<std::string_view> Storage(const std::string& key);
+  // It is read whole, and the view lasts until another is asked for. One that is `shared` by
+  // several tensors is kept, because those may be asked for in any order.
+  absl::StatusOr<std::string_view> Storage(const std::string& key, bool shared);
 
  protected:
   virtual absl::Status Start(const Blob& blob) = 0;
@@ -37,8 +39,9 @@ class TorchFile {
   pickle::Arena arena_;
   const pickle::Value* root_ = nullptr;
   int64_t size_ = 0;
-  std::optional<std::string> held_key_;
-  std::string held_;
+  std::map<std::string, std::string> held_;
+  // The one of those that goes when another is read.
+  std::optional<std::string> passing_;
 };
 
 // What a persistent id says of a storage.

@@ -18,6 +18,7 @@ struct View {
   std::string key;
   int64_t offset = 0;
   std::vector<int64_t> strides;
+  bool shared = false;
 };
 
 // Looks through a Parameter or a subclass for the call that makes the plain tensor.
@@ -118,6 +119,7 @@ absl::StatusOr<View> Describe(const TorchFile& file, const Value& call, TensorIn
       !Fits(info, view, storage_bytes) || bytes - storage_bytes > kMostExpansion) {
     return absl::DataLossError("reaches outside its storage");
   }
+  view.shared = bytes < storage_bytes;
   return view;
 }
 
@@ -136,7 +138,7 @@ absl::StatusOr<StoredTensor> OpenTensor(const std::shared_ptr<TorchFile>& file, 
   RETURN_IF_ERROR(Annotate(view.status(), info.name));
   return StoredTensor{
       info, [file, info, view = *view](int64_t start, std::span<char> into) -> absl::Status {
-        ASSIGN_OR_RETURN(const std::string_view storage, file->Storage(view.key));
+        ASSIGN_OR_RETURN(const std::string_view storage, file->Storage(view.key, view.shared));
         Gather(storage, info, view, start, into);
         return absl::OkStatus();
       }};

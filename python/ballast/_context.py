@@ -15,6 +15,8 @@ class Context:
     epoch: int = 0
     """Completed epochs."""
     total_steps: int = 0
+    evaluating: bool = False
+    """For a dataset or `collate`: whether the batch is for evaluation."""
     is_main: bool = False
     """True on one worker, for logging. Which one may change as workers come and go."""
     model: torch.nn.Module = dataclasses.field(default_factory=torch.nn.Module)

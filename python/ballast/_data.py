@@ -18,6 +18,7 @@ Batches = Callable[[int, int], Iterable[Any]]
 class Request(NamedTuple):
     """The engine's MicroBatch, with its samples from the stream."""
 
+    total_steps: int
     step: int
     epoch: int
     replica: int
@@ -82,11 +83,13 @@ class Recipe:
     dataset: Any
     collate: Collate | None
     sampler: Sampler | None = None
+    evaluating: bool = False
 
     def make(self, request: Request) -> Loaded:
         """It reseeds the global generators."""
         context = _context.context()
         context.step, context.epoch = request.step, request.epoch
+        context.total_steps, context.evaluating = request.total_steps, self.evaluating
         if self.sampler:
             request = self.sampler.replace(request)
         samples = []
@@ -100,12 +103,14 @@ class Recipe:
         """Gives the bits that a loader process would, and leaves the generators as they were."""
         restore, state = _generators.save(), torch.get_rng_state()
         threads = torch.get_num_threads()
+        context = vars(_context.context()).copy()
         try:
             if threads > 1:
                 torch.set_num_threads(1)
             with torch.enable_grad():
                 return self.make(request)
         finally:
+            vars(_context.context()).update(context)
             restore()
             torch.set_rng_state(state)
             if threads > 1:

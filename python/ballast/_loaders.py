@@ -1,6 +1,7 @@
 """Processes that make batches ahead. The engine's loader threads each borrow one at a time."""
 
 import ctypes
+import hashlib
 import os
 import queue
 import signal
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from ballast import _context
 from ballast._data import Loaded, Recipe, Request
 from ballast._errors import Error, PermanentError, describe
 
@@ -105,7 +107,21 @@ class Loaders:
         return len(self._recipes[recipe].dataset)
 
     def make(self, recipe: int, *fields: Any) -> Loaded:
-        request = Request(*fields)
+        return self._make(recipe, Request(_context.context().total_steps, *fields))
+
+    def fingerprint(self, recipe: int) -> str:
+        """Of a few samples. Processes that differ in it do not have the same data."""
+        indices = sorted({self.size(recipe) * i // 8 for i in range(8)})
+        try:
+            loaded = self._make(recipe, Request(1, 0, 0, 0, 1, 0, 1, indices, indices))
+        except Exception:  # Training will report it, unless `collate` or `batches` copes.
+            return ""
+        digest = hashlib.blake2b(loaded.structure, digest_size=16)
+        for tensor in loaded.tensors:
+            digest.update(_bytes_of(tensor))
+        return digest.hexdigest()
+
+    def _make(self, recipe: int, request: Request) -> Loaded:
         if not self._all:
             return self._recipes[recipe].make_here(request)
         loader = self._idle.get()

@@ -71,6 +71,11 @@ def check(model: nn.Module) -> None:
             raise PermanentError(
                 f"{name} has no values yet. In the model's factory, run a lazy layer once"
             )
+        if parameter._post_accumulate_grad_hooks:
+            raise PermanentError(
+                f"{name} has a post-accumulate hook, which would see one replica's gradient. Use "
+                "the optimizer's register_step_pre_hook, which sees the step's"
+            )
     registered = {id(each) for each in model.parameters()}
     for name, module in model.named_modules():
         _refuse_strays(name, module, registered)

@@ -31,6 +31,11 @@ def _check(optimizer: object, names: Mapping[int, str]) -> None:
             f"{type(optimizer).__name__} needs a closure, and a step has one forward pass. Use "
             "another optimizer, or run the script with `launch: torchrun`"
         )
+    if extra := optimizer.state_dict().keys() - {"state", "param_groups"}:
+        raise PermanentError(
+            f"{type(optimizer).__name__} keeps {sorted(extra)} outside its `state` and `param_groups`, "
+            "which are what is saved. Move that there, or run the script with `launch: torchrun`"
+        )
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise PermanentError("SparseAdam needs sparse gradients. Use Adam, with sparse=False")
     for group in optimizer.param_groups:

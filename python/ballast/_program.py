@@ -115,6 +115,9 @@ class Program:
                 "the job began with the spec's optimizer and now has the program's, or the reverse. "
                 "Submit a new job, with its checkpoint as training.init_from"
             )
+        if device.type == "cuda":
+            # Or seeds that the script set earlier would take effect in the middle of a step.
+            torch.cuda.init()
         self._arguments = arguments
         self._dtype = torch.float64 if settings.float64 else torch.float32
         self.context = _context.current = _context.Context(device)
@@ -127,13 +130,17 @@ class Program:
         self.has_callbacks = any((arguments.on_step, arguments.on_eval, arguments.scheduler))
         self.predicts = arguments.predict is not None
         self.evaluation_names = list(arguments.eval_data)
+        sampler = Sampler(arguments.batches, settings.seed) if arguments.batches else None
         recipes = [
-            Recipe(each, arguments.collate)
-            for each in (arguments.data, *arguments.eval_data.values())
+            Recipe(arguments.data, arguments.collate, sampler),
+            *(
+                Recipe(each, arguments.collate, evaluating=True)
+                for each in arguments.eval_data.values()
+            ),
+            Recipe(arguments.data, list),
         ]
-        if arguments.batches is not None:
-            recipes[0].sampler = Sampler(arguments.batches, settings.seed)
         self.loaders = Loaders(recipes, settings.loader_workers)
+        self._data_fingerprint = self.loaders.fingerprint(len(recipes) - 1)
 
     def make_model(self) -> Replica:
         made = self._arguments.model()
@@ -210,7 +217,7 @@ class Program:
                 name: encoder.encode(objects[name].state_dict(), f"state/{name}")
                 for name in sorted(objects)
             }
-        return list(encoder.tensors.items()), json.dumps(saved) if saved else ""
+        return list(encoder.tensors.items()), json.dumps(saved | {"data": self._data_fingerprint})
 
     def begin_load(self, description: str) -> Named:
         saved = json.loads(description or "{}")
@@ -218,6 +225,11 @@ class Program:
         if sorted(objects) != sorted(saved.get("state", [])):
             raise PermanentError(
                 f"the saved `state` has {sorted(saved.get('state', []))}, and the program's {sorted(objects)}"
+            )
+        if saved.get("data", self._data_fingerprint) != self._data_fingerprint:
+            _engine.end_same_bits(
+                "`data` gives other samples in one of the job's processes than in another. If the "
+                "script splits or shuffles it before ballast.fit, seed that"
             )
         decoder = Decoder(self.context.device)
         if self._optimization is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,6 +33,14 @@ Predict = Callable[[Any, Any], Any]
 
 def _as_tensor(value: Number) -> torch.Tensor:
     return value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
+
+
+@functools.cache
+def _tell_of_cache(name: str) -> None:
+    _engine.warn(
+        f"the buffer {name} changed its shape, so each replica now keeps its own, unsaved. The bits "
+        "stay the same only if its values do not depend on earlier batches"
+    )
 
 
 class Replica:
@@ -74,7 +83,9 @@ class Replica:
             if own is not None and assigned is not None and assigned.shape == own.shape:
                 own.detach().copy_(assigned.detach())
                 owner._buffers[name] = own
-            elif name not in owner._non_persistent_buffers_set:
+            elif name in owner._non_persistent_buffers_set:
+                _tell_of_cache(path)
+            else:
                 raise PermanentError(
                     f"the buffer {path} changed its shape. Give it the final one from the start, or "
                     "if it is only a cache, register it with persistent=False"
@@ -86,6 +97,7 @@ class Replica:
         parking: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if _engine.is_parking():
             parking = torch.autograd.graph.saved_tensors_hooks(_engine.Parked, _engine.Parked.take)
+        torch._C._set_graph_executor_optimize(False)  # Each replica's thread has its own setting.
         with parking:
             loss = self._loss(self.module, _packing.join(structure, tensors))
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:

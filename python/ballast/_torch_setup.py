@@ -40,6 +40,11 @@ def _accept_any_batch_size(size: list[int]) -> None:
     pass
 
 
+def _only_wrap(wrapper: nn.Module, module: nn.Module, *details: Any, **options: Any) -> None:
+    nn.Module.__init__(wrapper)
+    wrapper.module = module
+
+
 @contextlib.contextmanager
 def _passing_on_nondeterminism() -> Iterator[None]:
     """Python turns Torch's warnings into its own. The engine must hear of these."""
@@ -72,6 +77,12 @@ def enter(stack: contextlib.ExitStack) -> None:
     stack.enter_context(mock.patch.object(torch, "compile", _not_compiling))
     stack.enter_context(mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"))
     stack.callback(lambda: "torch._dynamo" in sys.modules and torch.compiler.set_stance("default"))
+    # TorchScript's optimiser would go round the BatchNorm kernel, and fuse after a count of calls.
+    stack.enter_context(torch.jit.optimized_execution(False))
+    stack.callback(torch._C._jit_set_profiling_mode, torch._C._jit_set_profiling_mode(False))
+    # They are taken off at once, so they need no process group and no other device.
+    for wrapper in (nn.DataParallel, nn.parallel.DistributedDataParallel):
+        stack.enter_context(mock.patch.object(wrapper, "__init__", _only_wrap))
     # The engine synchronises every BatchNorm, so one row is enough and SyncBatchNorm is a plain one.
     stack.enter_context(
         mock.patch.object(nn.functional, "_verify_batch_size", _accept_any_batch_size)

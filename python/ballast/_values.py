@@ -1,8 +1,9 @@
 """State dicts as JSON and named tensors, with their types kept. docs/checkpoints.md has the form."""
 
 import collections
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,20 @@ import torch
 
 from ballast._errors import PermanentError
 
-_MAPPINGS = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict}
+_MAPPINGS: dict[str, Callable[[dict[Any, Any]], Any]] = {
+    "dict": dict,
+    "Counter": collections.Counter,
+    "OrderedDict": collections.OrderedDict,
+} | {
+    f"defaultdict({factory.__name__})": functools.partial(collections.defaultdict, factory)
+    for factory in (bool, int, float, str, list, set, dict)
+}
+
+
+def _kind_of(value: object) -> str:
+    if isinstance(value, collections.defaultdict):
+        return f"defaultdict({getattr(value.default_factory, '__name__', None)})"
+    return type(value).__name__
 
 
 class Encoder:
@@ -29,15 +43,14 @@ class Encoder:
             return self._tensor(torch.from_numpy(value.copy()), name) | {"numpy": value.dtype.name}
         if isinstance(value, torch.Tensor):
             return self._tensor(value.detach(), name)
-        if isinstance(value, Mapping):
+        if (kind := _kind_of(value)) in _MAPPINGS:
             entries = [
                 [self.encode(k, name), self.encode(v, f"{name}/{k}")] for k, v in value.items()
             ]
-            kind = type(value).__name__
-            return {"dict": entries} | ({"type": kind} if kind in _MAPPINGS else {})
+            return {"dict": entries} | ({} if kind == "dict" else {"type": kind})
         if isinstance(value, set | frozenset):
             return {"set": self.encode(sorted(value, key=repr), name)}
-        if isinstance(value, list | tuple | collections.deque):
+        if isinstance(value, list | tuple | collections.deque) and not hasattr(value, "_fields"):
             items = [self.encode(item, f"{name}/{i}") for i, item in enumerate(value)]
             if isinstance(value, collections.deque):
                 return {"value": items, "deque": value.maxlen}
@@ -45,7 +58,7 @@ class Encoder:
         if isinstance(value, torch.dtype):
             return {"value": str(value).removeprefix("torch."), "torch": "dtype"}
         raise PermanentError(
-            f"{name} is a {type(value).__name__}, which cannot be saved without pickle. A state dict "
+            f"{name} is a {kind}, which cannot be saved without pickle. A state dict "
             "may hold tensors, arrays, numbers and text, in lists, tuples, sets and dicts"
         )
 
@@ -81,7 +94,7 @@ class Decoder:
             case {"tensor": _}:
                 return self._tensor(value, scalars_on_device)
             case {"dict": entries}:
-                kind: Any = _MAPPINGS.get(value.get("type"), dict)
+                kind = _MAPPINGS[value.get("type", "dict")]
                 return kind({inner(key): inner(item) for key, item in entries})
             case {"tuple": items}:
                 return tuple(inner(items))

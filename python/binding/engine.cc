@@ -103,6 +103,7 @@ void Define(py::module_& module) {
   module.def("load", Load);
   module.def("fail_job", FailJob);
   module.def("warn", WarnInEvents);
+  module.def("end_same_bits", EndSameBits);
   module.def("report_nondeterminism", NondeterminismWatch::Report);
   module.def("is_parking", ParkingScope::active);
 }

@@ -92,7 +92,7 @@ void Agent::PollUntilStopped() {
     request.set_known_fingerprint(response.fingerprint());
     const Roster::Actions actions = roster_.Reconcile(response);
     for (const ProcessKey& key : actions.kill) children_.at(key).process->Kill();
-    for (const ProcessKey& key : actions.terminate) children_.at(key).process->TerminateGroup();
+    for (const ProcessKey& key : actions.terminate) children_.at(key).process->Terminate();
     for (const v1::Assignment& assignment : actions.start) Start(assignment);
     has_news_ = true;
   }

@@ -75,7 +75,8 @@ bool HasExited(pid_t worker, int& status) {
   }
 }
 
-int Watch(pid_t worker, int child_signals) {
+// `patient` is set while a whole group has been asked to stop, and may take its time.
+int Watch(pid_t worker, int child_signals, bool& patient) {
   std::array<pollfd, 2> inputs = {
       {{.fd = child_signals, .events = POLLIN}, {.fd = kGuardSocket, .events = POLLIN}}};
   int status = 0;
@@ -86,13 +87,27 @@ int Watch(pid_t worker, int child_signals) {
     if (inputs[1].revents == 0) continue;
     char order = 0;
     if (read(kGuardSocket, &order, 1) == 1) {
-      kill(order == kTerminateGroup ? -worker : worker, SIGTERM);
+      patient = order == kTerminateGroup;
+      kill(patient ? -worker : worker, SIGTERM);
     } else {
+      patient = false;
       kill(worker, SIGKILL);
       inputs[1].fd = -1;
     }
   }
   return status;
+}
+
+// A shell that wraps a script dies of SIGTERM at once, while the script is still saving.
+void AwaitOrphans(int child_signals) {
+  std::array<pollfd, 2> inputs = {
+      {{.fd = child_signals, .events = POLLIN}, {.fd = kGuardSocket, .events = POLLIN}}};
+  for (pid_t reaped = 0; (reaped = waitpid(-1, nullptr, WNOHANG)) >= 0;) {
+    if (reaped > 0) continue;
+    poll(inputs.data(), inputs.size(), -1);
+    signalfd_siginfo signal{};
+    if (inputs[1].revents != 0 || read(child_signals, &signal, sizeof signal) < 0) return;
+  }
 }
 
 void KillChildren() {
@@ -145,8 +160,13 @@ int Guard(const char* slot_locks, const char* directory, char** command) {
   if (worker == 0) BecomeWorker(guard, directory, command);
   setpgid(worker, worker);
   Tell(Kind::kStarted, worker);
-  const int status = Watch(worker, child_signals);
-  kill(-worker, SIGKILL);
+  bool patient = false;
+  const int status = Watch(worker, child_signals, patient);
+  if (patient) {
+    AwaitOrphans(child_signals);
+  } else {
+    kill(-worker, SIGKILL);
+  }
   Tell(Kind::kExited, status);
   ReapAll();
   return 0;

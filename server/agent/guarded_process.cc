@@ -46,10 +46,6 @@ absl::StatusOr<pid_t> StartGuard(const GuardedProcess::Options& options,
   return Spawn(std::move(command), options.environment, options.log, socket);
 }
 
-void Order(const Descriptor& socket, char order) {
-  send(socket.get(), &order, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
-}
-
 }  // namespace
 
 GuardedProcess::GuardedProcess(Options options, Observer observer)
@@ -57,9 +53,11 @@ GuardedProcess::GuardedProcess(Options options, Observer observer)
       observer_(std::move(observer)),
       watcher_(&GuardedProcess::Watch, this, MakeSocket(socket_)) {}
 
-void GuardedProcess::Terminate() const { Order(socket_, kTerminateWorker); }
-
-void GuardedProcess::TerminateGroup() const { Order(socket_, kTerminateGroup); }
+void GuardedProcess::Terminate() {
+  if (terminated_.exchange(true)) return;
+  const char order = options_.is_script ? kTerminateGroup : kTerminateWorker;
+  send(socket_.get(), &order, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+}
 
 void GuardedProcess::Kill() const { shutdown(socket_.get(), SHUT_WR); }
 
@@ -118,6 +116,8 @@ void GuardedProcess::Exited(int wait_status, v1::Process& process) const {
   if (const absl::StatusOr<std::string> note = ReadFile(options_.exit_note, 1 << 16); note.ok()) {
     if (!exit.mutable_note()->ParseFromString(*note)) exit.clear_note();
   }
+  if (options_.is_script && terminated_)
+    SetNote(process, v1::EXIT_KIND_LEFT, "it was asked to stop");
   for (std::string& line : LastLines(options_.log, kTailLines)) exit.add_log_tail(std::move(line));
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <functional>
 #include <string>
@@ -21,6 +22,7 @@ class GuardedProcess {
     std::vector<std::string> slot_locks;
     std::filesystem::path log;
     std::filesystem::path exit_note;
+    bool is_script = false;
     // Run first, on the process's own thread. If one fails, that is how the worker exits.
     std::vector<std::function<absl::Status()>> preparations;
   };
@@ -32,8 +34,9 @@ class GuardedProcess {
   GuardedProcess(Options options, Observer observer);
   ~GuardedProcess() { Kill(); }
 
-  void Terminate() const;
-  void TerminateGroup() const;
+  // Sends SIGTERM, once. A script's goes to its whole group, and however it then exits, it has
+  // left.
+  void Terminate();
   void Kill() const;
 
  private:
@@ -43,6 +46,7 @@ class GuardedProcess {
 
   Options options_;
   Observer observer_;
+  std::atomic<bool> terminated_ = false;
   Descriptor socket_;
   std::jthread watcher_;
 };

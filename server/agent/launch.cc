@@ -1,6 +1,7 @@
 #include "server/agent/launch.h"
 
 #include <absl/strings/str_replace.h>
+#include <unistd.h>
 
 #include "common/status.h"
 #include "common/uri.h"
@@ -29,6 +30,7 @@ absl::Status FetchWorkdir(const Connection& coordinator, const std::string& dige
   fs::remove_all(draft, error);
   RETURN_IF_ERROR(MakeFolders(draft));
   RETURN_IF_ERROR(UnpackWorkdir(archive, draft));
+  if (syncfs(lock.get()) != 0) return FileError("sync", draft);
   return rename(draft.c_str(), folder.c_str()) == 0 ? absl::OkStatus()
                                                     : FileError("create", folder);
 }
@@ -58,7 +60,8 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
       .environment = CurrentEnvironment(),
       .directory = assignment.directory(),
       .log = stem + ".log",
-      .exit_note = stem + ".exit"};
+      .exit_note = stem + ".exit",
+      .is_script = assignment.has_script()};
   std::vector<std::string> slots = {assignment.slot()};
   const v1::ScriptPlace& script = assignment.script();
   if (script.per_node()) slots.assign(script.node_slots().begin(), script.node_slots().end());
@@ -84,6 +87,8 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
       return IsS3(folder) ? absl::OkStatus() : MakeFolders(folder);
     });
   } else {
+    // Or the order of a Python set would differ from worker to worker.
+    environment.try_emplace("PYTHONHASHSEED", "0");
     environment[kServerVariable] = host.coordinator.address();
     environment[kTokenVariable] = host.coordinator.token();
     environment[kWorkerVariable] = absl::StrCat(key.worker());

@@ -19,8 +19,7 @@ Roster::Actions Roster::Reconcile(const v1::PollAssignmentsResponse& wanted) {
       actions.start.push_back(assignment);
     } else if (assignment.kill() && !entry.process.reaped()) {
       actions.kill.push_back(found->first);
-    } else if (assignment.terminate() && !entry.process.reaped() &&
-               !std::exchange(entry.terminated, true)) {
+    } else if (assignment.terminate() && !entry.process.reaped()) {
       actions.terminate.push_back(found->first);
     }
   }

@@ -40,7 +40,6 @@ class Roster {
   struct Entry {
     v1::Process process;
     bool assigned = true;
-    bool terminated = false;
   };
 
   void Forget();

@@ -19,6 +19,8 @@ absl::Duration Backoff(int failures) {
 void CountFailure(JobRecord& job, Blame blame, const v1::Failure& failure, Draft& draft) {
   if (job.failures() == 0 || blame == Blame::kPermanent) *job.mutable_failure() = failure;
   job.set_failures(job.failures() + 1);
+  if (IsPlainScript(job.spec()) && blame != Blame::kPermanent)
+    job.set_failed_generation(job.generation().number());
   // A permanent failure is told once, by the job's change of state.
   if (blame != Blame::kPermanent) draft.Record(job, v1::EVENT_KIND_FAILURE, failure.cause());
   if (blame == Blame::kPermanent || job.failures() > MaxRestarts(job.spec())) {
@@ -47,6 +49,22 @@ void LoseJoiner(JobRecord& job, Blame blame, const v1::Failure& failure, Draft& 
     StopWorker(*FindWorker(job, id), absl::ZeroDuration(), draft.now());
   }
   CountFailure(job, blame, failure, draft);
+}
+
+// A script's other ranks fail on a broken connection long before their peer's node is found lost.
+void ForgiveEchoOfLostNode(JobRecord& job, Draft& draft) {
+  if (job.failures() == 0 || job.failed_generation() != job.generation().number() ||
+      !IsPlainScript(job.spec())) {
+    return;
+  }
+  job.clear_failed_generation();
+  job.set_failures(job.failures() - 1);
+  if (job.failures() == 0) job.clear_failure();
+  if (job.target() == v1::JOB_STATE_FAILED) {
+    job.set_target(v1::JOB_STATE_RUNNING);
+    job.clear_message();
+  }
+  draft.Record(job, v1::EVENT_KIND_WORKER_LOST, "a node was lost, so that failure is not counted");
 }
 
 // Changes the one setting that frees the most memory. False if none is left.
@@ -110,6 +128,8 @@ void LoseNode(const NodeRecord& node, const std::string& cause, Draft& draft) {
   draft.Edit(node).mutable_node()->set_state(v1::NODE_STATE_LOST);
   for (const std::string& id : draft.cluster().JobsOn(name)) {
     JobRecord& job = draft.Edit(*draft.cluster().job(id));
+    if (std::ranges::count(job.workers(), name, &WorkerRecord::node) > 0)
+      ForgiveEchoOfLostNode(job, draft);
     for (WorkerRecord& worker : *job.mutable_workers()) {
       if (worker.node() == name) {
         LoseWorker(job, worker, Blame::kCluster, "was lost with its node: " + cause, draft);

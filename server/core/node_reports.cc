@@ -26,7 +26,9 @@ std::pair<Blame, std::string> Judge(const v1::Exit& exit, const WorkerRecord& wo
     default:
       break;
   }
-  if (exit.signal() == SIGTERM) return {Blame::kCluster, "left: it was sent SIGTERM"};
+  // A script that signals itself would otherwise be restarted for ever.
+  if (exit.signal() == SIGTERM && !worker.has_script())
+    return {Blame::kCluster, "left: it was sent SIGTERM"};
   if (exit.signal() != 0) {
     return {Blame::kCrash, absl::StrFormat("was killed by signal %d (%s)", exit.signal(),
                                            strsignal(exit.signal()))};
@@ -75,7 +77,7 @@ void NoteProcess(const std::string& node, const v1::Process& process, Draft& dra
                                  Describe(worker), absl::StrJoin(process.stray_gpus(), ", ")));
   }
   if (process.has_exit()) NoteExit(job, worker, process.exit(), draft);
-  if (process.reaped() && worker.state() == v1::WORKER_STATE_STOPPING) {
+  if (process.has_exit() && process.reaped()) {
     EraseIf(*job.mutable_workers(),
             [&](const WorkerRecord& each) { return each.id() == process.key().worker(); });
   }

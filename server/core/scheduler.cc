@@ -118,6 +118,11 @@ class Pass {
     claim.max = MostWorkers(job);
     claim.replicas =
         IsPlainScript(job.spec()) ? kEverySlotHelps : std::max(Replicas(job), claim.max);
+    // A script whose first ranks have ended needs only the slots that it still has.
+    if (IsPlainScript(job.spec()) && job.generation().members_size() > job.workers_size() &&
+        !job.workers().empty()) {
+      claim.min = claim.max = job.workers_size();
+    }
     claim.frozen = draft_.now() < FromTimestamp(job.start_after());
     claim.pools = ChoosePools(job);
     for (const WorkerRecord& worker : job.workers()) {

@@ -67,8 +67,9 @@ def run_ballast():
         return model(batch).mean()
 
     def optimizer(model):
+        made = torch.optim.SGD([model.weight, model.bias], 0.1)
         watch.begin()
-        return torch.optim.SGD([model.weight, model.bias], 0.1)
+        return made
 
     ballast.fit(
         model=make_model,

@@ -85,3 +85,8 @@ def test_status_shows_the_python_traceback(cluster, option, expected):
 def test_an_operator_with_no_deterministic_kernel_is_named(cluster):
     job = cluster.train(fit_probe("put", steps=1))
     assert job["same_bits_ended_by"] == ["the operator put_ has no deterministic kernel"]
+
+
+def test_workers_whose_data_differs_are_found_out(cluster):
+    job = cluster.train(fit_probe("own-data", steps=1, workers=2))
+    assert "`data` gives other samples" in job["same_bits_ended_by"][0]

@@ -59,9 +59,9 @@ def test_wrappers_are_taken_off_whole_or_in_parts(tmp_path):
         model[4] = nn.parallel.DistributedDataParallel(model[4])
         return nn.DataParallel(model)
 
+    result = fit(model=wrapped)
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        result = fit(model=wrapped)
         filled = wrapped().double()
     finally:
         dist.destroy_process_group()
@@ -202,6 +202,46 @@ def test_data_loads_in_other_processes_with_the_same_draws():
     assert here[1] == {os.getpid()}
     assert os.getpid() not in there[1]
     assert len({str(draw) for _, draws in here[0] for draw in draws}) == 3 * 14
+
+
+def test_a_callback_can_change_a_buffer():
+    result = fit(
+        model=lambda: zoo.make("assigned_buffer"),
+        on_step=lambda: ballast.context().model[1].calls.add_(10),
+    )
+    assert result.model[1].calls == 6 * 11
+
+
+@pytest.mark.parametrize("loader_workers", [0, 1])
+def test_collate_knows_where_its_batch_belongs(loader_workers):
+    seen = set()
+
+    def collate(samples):
+        context = ballast.context()
+        return torch.utils.data.default_collate(samples) | {
+            "for": (context.step, context.total_steps, context.evaluating)
+        }
+
+    def loss(model, batch):
+        seen.add((*batch["for"], model.training))
+        return zoo.loss(model.train(), batch)
+
+    fit(collate=collate, loss=loss, eval_data=DATA, steps=2, loader_workers=loader_workers)
+    assert seen == {(0, 2, False, True), (1, 2, False, True), (2, 2, True, False)}
+
+
+def test_a_replicas_choice_of_kernels_is_its_own():
+    seen = set()
+
+    def loss(model, batch):
+        before = torch.backends.cuda.flash_sdp_enabled()
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            output = zoo.loss(model, batch)
+            seen.add((before, torch.backends.cuda.flash_sdp_enabled()))
+        return output
+
+    fit(loss=loss)
+    assert seen == {(True, False)}
 
 
 def test_on_eval_can_stop_the_run():

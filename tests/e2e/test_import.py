@@ -4,6 +4,7 @@ import argparse
 import collections
 import os
 import pickle
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -162,6 +163,11 @@ def test_loading_is_strict_but_for_the_patterns(files):
     assert_same(loaded(old, allow_missing="head.*"), RAW | {"head.bias": net().head.bias.detach()})
 
 
+def test_an_owners_prefix_goes_once_its_other_tensors_are_ignored(files):
+    path = files.save({"state_dict": prefixed("model.", RAW) | {"criterion.weight": torch.ones(4)}})
+    assert_same(loaded(path, ignore="criterion.*"), RAW)
+
+
 def test_tied_weights_load_under_one_name_or_both(files):
     model = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 4, bias=False))
     model[1].weight = model[0].weight
@@ -200,6 +206,7 @@ LAYOUTS = {
         "ema_state_dict": {"steps": torch.tensor(9)} | prefixed("module.", RAW),
         "message_hub": {"loss": argparse.Namespace(history=np.arange(3.0))},
     },
+    "own names": lambda: {"unet": RAW, "ema": EMA},
     "yolo": lambda: {"model": net(1), "ema": net(2), "updates": 5, "optimizer": None},
 }
 
@@ -229,6 +236,7 @@ def test_a_whole_half_precision_module_with_no_raw_weights(files):
 
 def test_guided_diffusions_files_side_by_side(files):
     torch.save(RAW, files.folder / "model000120.pt")
+    torch.save(torch.optim.Adam(net().parameters()).state_dict(), files.folder / "opt000120.pt")
     torch.save(EMA, files.folder / "ema_0.999_000120.pt")
     assert "step 120 in its name" in files.imported(files.folder / "model000120.pt")[1]
     assert_same(loaded(files.folder / "model000120.pt", ema=True), EMA)
@@ -254,6 +262,7 @@ def test_what_is_no_checkpoint_is_named(files):
         (safetensors.torch.save(RAW)[:-1], "cut-off download"),
         (whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], "does not match its checksum"),
         (pickle.dumps({"a": 1}), "plain pickle"),
+        (tarfile.TarInfo("sys_info").tobuf(), "tar archive"),
         (b"", "empty"),
     ]:
         (path := files.new()).write_bytes(content)

@@ -88,6 +88,10 @@ def test_without_continue_training_only_the_weights_are_taken(tmp_path):
     zoo.assert_close(fit(steps=2, init_from=first.checkpoint).model, expected)
 
 
+def only_trainable(model):
+    return torch.optim.Adam([each for each in model.parameters() if each.requires_grad])
+
+
 def split_at_random(model):
     parameters = list(model.parameters())
     return torch.optim.Adam([{"params": parameters[:3]}, {"params": parameters[3:]}])
@@ -101,6 +105,7 @@ def split_at_random(model):
         (lambda m: torch.optim.Adam(m[0].parameters()), {}, "is for 2 parameters"),
         (sgd, {"optimizer": {"kind": "adam"}}, "momentum_buffer, and the job's has no such"),
         (sgd, {"optimizer": adam}, "momentum_buffer, and the job's has no such"),
+        (only_trainable, {}, "could be for the frozen parameters"),
         (adam, {"ema_decay": 0.9}, "no moving average"),
     ],
 )

@@ -95,7 +95,7 @@ def test_the_upload_of_a_killed_worker_is_aborted(cluster, s3):
     s3.parts = "hang"
     job = cluster.submit(probe(*LARGE, steps=2, replicas=1))
     assert s3.parts_held.wait(120)
-    (upload,) = s3.uploads
+    upload = next(iter(s3.uploads))
     os.kill(members(cluster.status(job))[0]["pid"], signal.SIGKILL)
     cluster.await_event(job, "killed by signal 9")
     s3.parts = "pass"

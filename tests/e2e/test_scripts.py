@@ -113,12 +113,10 @@ def test_it_succeeds_only_when_every_rank_has(cluster, tmp_path):
     early = job.started(0, 2)[0]
     job.exit(0, [0])
     until(lambda: not is_alive(early["pid"]), "rank 0 to end")
-    queued = Script(cluster, tmp_path, workers=5)
-    cluster.await_job(queued.id, lambda s: "held by jobs" in s["message"], "a reason to wait")
+    Script(cluster, tmp_path, workers=5).started(0, 5)
     job.exit(0, [1])
     assert cluster.wait(job.id)["generation"] == 1
     assert job.terminated() == []
-    queued.started(0, 5)
 
 
 def test_resize_pause_and_preemption_restart_it_in_the_same_folder(cluster, tmp_path):
@@ -161,3 +159,45 @@ def test_training_fields_are_refused(cluster):
         "means nothing with `launch: torchrun`"
         in cluster.cli("submit", cluster.write(spec), status=1).stderr
     )
+
+
+def test_a_script_behind_a_shell_gets_its_grace_period(cluster, tmp_path):
+    wrapped = ["sh", "-c", 'python -c "$0" stubborn; true', SCRIPT]
+    job = Script(cluster, tmp_path, command=wrapped)
+    (seen,) = job.started(0, 1)
+    shell = cluster.await_job(job.id, lambda s: s["workers"][0]["pid"], "its pid")["workers"][0][
+        "pid"
+    ]
+    pause = cluster.popen("pause", job.id)
+    until(lambda: job.terminated() and not is_alive(shell), "SIGTERM")
+    assert cluster.status(job.id)["state"] == "JOB_STATE_RUNNING"
+    assert is_alive(seen["pid"])
+    job.exit(0, [0])
+    assert pause.wait() == 0
+
+
+def test_a_script_that_signals_itself_is_not_restarted_for_ever(cluster):
+    job = cluster.fail({"command": ["sh", "-c", "kill 0"], "launch": "torchrun", "max_restarts": 1})
+    assert "killed by signal 15" in job["message"]
+
+
+def test_a_lost_node_is_not_counted_although_the_other_ranks_fail_first(new_cluster, tmp_path):
+    cluster = new_cluster(BALLAST_HEARTBEAT_TIMEOUT="5").up(1)
+    agent = cluster.add_node("zz", "--cpu-slots", 1)
+    job = Script(cluster, tmp_path, workers="1:2", max_restarts=0)
+    job.started(0, 2)
+    agent.kill()
+    job.exit(0, [0], status=1)
+    assert job.started(1, 1)[0]["WORLD_SIZE"] == "1"
+    assert "exited with status 1" in cluster.events(job.id, "FAILURE")[0]
+
+
+def test_a_script_that_its_agent_stopped_has_not_succeeded(new_cluster, tmp_path):
+    cluster = new_cluster().up(1)
+    job = Script(cluster, tmp_path)
+    job.started(0, 1)
+    os.kill(cluster.info["server_pid"], signal.SIGKILL)
+    os.kill(cluster.info["agent_pid"], signal.SIGTERM)
+    until(lambda: job.terminated() and not is_alive(cluster.info["agent_pid"]), "the agent to stop")
+    cluster.up(1)
+    job.started(1, 1)

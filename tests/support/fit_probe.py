@@ -43,7 +43,7 @@ class Noisy(list):
 
 class Ledger:
     def __init__(self):
-        self.state = {"seen": collections.Counter(), "total": torch.zeros(2), 7: (1.5, None)}
+        self.state = {"seen": collections.defaultdict(int), "total": torch.zeros(2), 7: (1.5, None)}
 
     def state_dict(self):
         return self.state
@@ -102,7 +102,7 @@ if "everything" in options:
 else:
     result = ballast.fit(
         model=make_model,
-        data=Noisy(zoo.rows(50)),
+        data=Noisy(zoo.rows(50, seed=os.getpid() if "own-data" in options else 0)),
         eval_data={"near": zoo.rows(21, 1), "far": zoo.rows(1, 2)},
         collate=mixup,
         loss=noisy_loss,

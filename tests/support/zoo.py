@@ -97,7 +97,9 @@ FEATURES = {
     "converted_batch_norm": lambda: nn.SyncBatchNorm(WIDTH),
     "checkpointing": lambda: Recomputed(reentrant=False),
     "reentrant_checkpointing": lambda: Recomputed(reentrant=True),
-    "torchscript": lambda: torch.jit.script(nn.Sequential(linear(), nn.BatchNorm1d(WIDTH))),
+    "torchscript": lambda: torch.jit.script(
+        grid(nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.ReLU(), nn.Tanh()))
+    ),
 }
 
 

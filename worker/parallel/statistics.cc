@@ -4,6 +4,8 @@
 
 #include <format>
 
+#include "worker/parallel/kernel_choices.h"
+
 namespace ballast {
 namespace {
 
@@ -39,7 +41,10 @@ class StatisticsExchange::Seat final : public BatchNormPeers {
     tag = TagOf(layer, direction);
     row = posted;
     const std::function<void()> restore_generators = exchange_.generators_.Save();
+    const KernelChoices own_choices;
+    usual_choices_.Restore();
     exchange_.turns_.Yield();
+    own_choices.Restore();
     restore_generators();
     tag = Rounds::kClosing;
     return std::move(row);
@@ -51,6 +56,7 @@ class StatisticsExchange::Seat final : public BatchNormPeers {
 
  private:
   StatisticsExchange& exchange_;
+  KernelChoices usual_choices_;
 };
 
 StatisticsExchange::StatisticsExchange(Replicas& replicas, const Layout& layout, Turns& turns,

@@ -97,9 +97,9 @@ std::vector<Parameter> ParametersOf(const ModelState& state, const Loading& load
   return parameters;
 }
 
-// Most tools count the steps. For the others, an optimizer's counters do if they agree.
+// Most tools count the steps. An optimizer's counters, if they agree, check that or stand in for
+// it.
 int64_t StepOf(Loading& loading, const StoredTensors& optimizer) {
-  if (const std::optional<int64_t> step = loading.found().step) return *step;
   std::set<int64_t> counts;
   const at::Tensor count = at::empty({}, at::kLong);
   for (const StoredTensor& each : optimizer) {
@@ -107,8 +107,17 @@ int64_t StepOf(Loading& loading, const StoredTensors& optimizer) {
     loading.Copy(each, count);
     counts.insert(count.item<int64_t>());
   }
-  if (counts.size() != 1) loading.Refuse("it does not say how many steps were taken");
-  return *counts.begin();
+  const std::optional<int64_t> step = loading.found().step;
+  if (counts.size() != 1) {
+    if (!step) loading.Refuse("it does not say how many steps were taken");
+    return step.value_or(0);
+  }
+  // Mixed precision skips a few.
+  const int64_t counted = *counts.begin();
+  if (step && std::abs(*step - counted) > 20 + (counted / 20)) {
+    loading.Refuse(absl::StrCat("it says step ", *step, ", and its optimizer has taken ", counted));
+  }
+  return step.value_or(counted);
 }
 
 void FillOptimizer(Loading& loading, const StoredTensors& stored, ModelState& state) {
@@ -155,6 +164,7 @@ std::vector<std::string> InitFrom(const v1::InitFrom& from, const Settings& sett
     return loading.notes();
   }
 
+  if (found.only_average) loading.Refuse("it has no raw weights");
   if (found.optimizer.empty()) loading.Refuse("it has no state of a single optimizer");
   const auto optimizer = NameOptimizerState(found.optimizer, ParametersOf(state, loading, sources));
   if (!optimizer.ok()) loading.Refuse(optimizer.status().message());

@@ -5,6 +5,7 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/writer.h"
 #include "common/files.h"
+#include "common/parallel.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/worker_env.h"
@@ -13,6 +14,9 @@
 namespace ballast {
 namespace {
 
+// So that the store is busy with one while another is hashed or synced.
+constexpr int kFilesAtOnce = 3;
+constexpr int kWritten = -1;
 constexpr int kErrorsBeforeTrouble = 4;
 constexpr absl::Duration kFirstRetry = absl::Milliseconds(200);
 constexpr absl::Duration kLongestRetry = absl::Seconds(10);
@@ -95,11 +99,17 @@ absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<ShareCopy::Par
   if (save.rank == 0) RETURN_IF_ERROR(KeepWorkdir(save.details.spec()));
   const std::string uri = save.id.Uri(folder_);
   const std::unique_ptr<Store> store = OpenStore(uri);
-  for (; !parts.empty(); parts.pop_back()) {
-    if (!Wanted(save)) return false;
-    const auto [file, data] = parts.back();
-    RETURN_IF_ERROR(WriteFile(*store, copy_.plan(), file, {data.data(), data.size()}));
-  }
+  const absl::Status written =
+      ParallelFor(std::ssize(parts), kFilesAtOnce, [&](int, int64_t index) {
+        auto& [file, data] = parts[index];
+        if (!Wanted(save)) return absl::OkStatus();
+        RETURN_IF_ERROR(WriteFile(*store, copy_.plan(), file, {data.data(), data.size()}));
+        file = kWritten;
+        return absl::OkStatus();
+      });
+  std::erase_if(parts, [](const ShareCopy::Part& part) { return part.file == kWritten; });
+  RETURN_IF_ERROR(written);
+  if (!parts.empty()) return false;
   ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
                    TryToComplete(*store, copy_.plan(), save.details));
   if (!manifest) return false;

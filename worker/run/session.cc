@@ -68,6 +68,7 @@ void Session::Run() {
     while (true) ServeGeneration();
   } catch (const Dismissed&) {
     checkpointer_.FinishWriting();
+    if (outcome_) Disband();
     throw;
   } catch (const Orphaned&) {
     if (holding_ == Holding::kJobState) checkpointer_.SaveAlone(membership_);

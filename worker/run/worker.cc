@@ -58,6 +58,7 @@ class Worker {
       if (program_->training_data().size() < 1) throw PermanentError("the training data is empty");
       session_.emplace(*program_, *device_, link_, *job, request.platform()).Run();
     } catch (const Dismissed&) {
+      sampler_ = {};  // The program may now exit in the ordinary way, which tears down the device.
       if (session_) return session_->outcome();
     }
     return std::nullopt;
@@ -142,6 +143,10 @@ Outcome RunAlone(const ProgramFactory& make_program, const WorkerOptions& option
 
 void WarnInEvents(const std::string& message) {
   if (Link* link = current_link) link->Notify(v1::EVENT_KIND_WARNING, message);
+}
+
+void EndSameBits(const std::string& reason) {
+  if (Link* link = current_link) link->Notify(v1::EVENT_KIND_SAME_BITS_ENDED, reason);
 }
 
 void FailJob(const std::string& cause) { GiveUp(v1::EXIT_KIND_PERMANENT, cause); }

@@ -32,8 +32,9 @@ Outcome RunInCluster(const ProgramFactory& make_program, const WorkerOptions& op
 Outcome RunAlone(const ProgramFactory& make_program, const WorkerOptions& options,
                  const std::vector<std::string>& command);
 
-// Adds a warning to the events of the job that this process is in.
+// These add an event to the job that this process is in.
 void WarnInEvents(const std::string& message);
+void EndSameBits(const std::string& reason);
 
 // Fails the job that this process was started for, with no retry.
 [[noreturn]] void FailJob(const std::string& cause);

@@ -91,6 +91,7 @@ class Evaluation {
     const int64_t ahead = std::min<int64_t>(batches_.end() - batch, 2 + settings_.loader_workers);
     loader_.Expect({batch, batch + ahead});
     const Replica& replica = state_.replicas().evaluator();
+    replica.model->SetEvaluating();  // The last batch may have changed the mode.
     replica.LoadBuffers(weights.buffers);
     state_.replicas().generators().Seed(SeedOf(batch->positions.begin));
     const Inputs inputs = loader_.Take(*batch);

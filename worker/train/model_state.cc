@@ -53,6 +53,11 @@ void ModelState::CallBack(const std::function<bool()>& callback) {
   replicas_.generators().Seed(
       SeedFor(seed_, Purpose::kCallback, progress.step, progress.evaluated ? 1 : 0));
   if (callback()) progress.stopped = true;
+  if (!weights_.buffers.empty()) {
+    replicas_.evaluator().model->CollectBuffers();
+    const at::NoGradGuard no_grad;
+    at::_foreach_copy_(weights_.buffers, replicas_.evaluator().buffers);
+  }
   replicas_.CollectParameters();
 }
 
