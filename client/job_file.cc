@@ -1,13 +1,12 @@
 #include "client/job_file.h"
 
 #include <absl/strings/numbers.h>
-#include <absl/strings/str_format.h>
 #include <absl/strings/str_split.h>
-#include <yaml-cpp/depthguard.h>
 #include <yaml-cpp/yaml.h>
 
 #include "client/scalars.h"
 #include "client/spec_reader.h"
+#include "client/yaml_text.h"
 #include "common/files.h"
 #include "common/status.h"
 #include "spec/validate.h"
@@ -17,45 +16,6 @@ namespace {
 
 using Field = SpecReader::Field;
 using Message = SpecReader::Message;
-
-// yaml-cpp's own message for this is about a map or a token, on some later line.
-absl::Status RefuseTabIndent(const std::string& text, const std::string& source) {
-  const size_t first = text.find_first_not_of(" \t\r\n\xef\xbb\xbf");
-  if (first != std::string::npos && text[first] == '{') return absl::OkStatus();  // JSON.
-  int number = 0;
-  for (const std::string_view line : absl::StrSplit(text, '\n')) {
-    ++number;
-    const size_t content = line.find_first_not_of(" \t\r");
-    if (line.starts_with('\t') && content != std::string_view::npos && line[content] != '#') {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("%s:%d: indented with a tab. YAML needs spaces", source, number));
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<YAML::Node> ParseYaml(const std::string& text, const std::string& source) {
-  RETURN_IF_ERROR(RefuseTabIndent(text, source));
-  try {
-    std::vector<YAML::Node> documents;
-    for (const YAML::Node& each : YAML::LoadAll(text)) {
-      if (!each.IsNull()) documents.push_back(each);
-    }
-    if (documents.size() > 1) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("%s:%d: a second document begins here. A file holds one job", source,
-                          documents[1].Mark().line + 1));
-    }
-    return documents.empty() ? YAML::Node() : documents[0];
-  } catch (const YAML::DeepRecursion& error) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s:%d: is nested past the limit of %d levels", source, error.mark.line + 1,
-                        error.depth()));
-  } catch (const YAML::Exception& error) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s:%d: not valid YAML: %s", source, error.mark.line + 1, error.msg));
-  }
-}
 
 // The spec's maps are from strings to strings.
 void SetMapEntry(Message& message, const Field& field, const std::string& key,

@@ -47,7 +47,8 @@ def loss(model: torch.nn.Module, batch: Any) -> ballast.Loss:
 def make_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
     matrices = [each for each in model.parameters() if each.dim() > 1]
     rest = [each for each in model.parameters() if each.dim() <= 1]
-    return torch.optim.AdamW([{"params": matrices}, {"params": rest, "weight_decay": 0}], lr=5e-5)
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": rest, "weight_decay": 0}]
+    return torch.optim.AdamW(groups, lr=5e-5)
 
 
 ballast.fit(

@@ -13,10 +13,11 @@ clang=(clang-22 --driver-mode=g++ "--gcc-install-dir=$(dirname "$(g++ -print-lib
   "--sysroot=$(g++ -print-sysroot)" -std=c++20 -O1 -g1 -DNDEBUG -DNDEBUG_SANITIZER -fclang-abi-compat=17
   "-fsanitize=address,undefined" -fno-sanitize-recover=undefined)
 mkdir -p "$out"
-printf '%s\n' tests/fuzz/{main,targets}.cc checkpoint/import/*.cc spec/validate.cc \
-  checkpoint/{json,manifest,pickle_writer,safetensors,torch_state}.cc client/{job_file,scalars,spec_reader}.cc |
-  xargs -P "$(nproc)" -I{} sh -c 'exec ccache "$@" -o "$0/$(echo {} | tr / _).o"' "$out" "${clang[@]}" \
-    -fsanitize=fuzzer-no-link -I. -isystem "$build/proto" -isystem "$prefix/include" -c {}
+for source in tests/fuzz/{main,targets}.cc checkpoint/import/*.cc spec/validate.cc \
+  checkpoint/{json,manifest,pickle_writer,safetensors,torch_state}.cc client/{job_file,scalars,spec_reader,yaml_text}.cc; do
+  printf '%s\0' "$source" -o "$out/${source//\//_}.o"
+done | xargs -0 -n 3 -P "$(nproc)" ccache "${clang[@]}" \
+  -fsanitize=fuzzer-no-link -I. -isystem "$build/proto" -isystem "$prefix/include" -c
 "${clang[@]}" -fsanitize=fuzzer --ld-path="$prefix/bin/mold" -o "$out/fuzzer" "$out"/*.o \
   "$build"/{checkpoint/libballast_checkpoint,spec/libballast_spec,common/libballast_common}.a \
   -L"$build/proto" -L"$prefix/lib" "-Wl,-rpath,$build/proto:$prefix/lib" -Wl,--as-needed \

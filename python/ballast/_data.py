@@ -1,4 +1,4 @@
-"""Makes micro-batches that depend on the job's seed and their place in the run, and nothing else."""
+"""Makes micro-batches that depend only on the job's seed and their place in the run."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -67,7 +67,7 @@ class Sampler:
         indices = chosen.tolist() if hasattr(chosen, "tolist") else list(chosen)
         if len(indices) < request.replicas * request.passes:
             raise PermanentError(
-                f"`batches` gave {len(indices)} samples for step {request.step}, and each step needs "
+                f"`batches` gave {len(indices)} samples for step {request.step}, and a step needs "
                 f"replicas x accumulation, which is {request.replicas * request.passes}"
             )
         seeds = entropy.generate_state(1 + len(indices), np.uint64)[1:]

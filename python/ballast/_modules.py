@@ -60,8 +60,8 @@ def _refuse_strays(name: str, module: nn.Module, registered: set[int]) -> None:
             parameters = item.parameters() if isinstance(item, nn.Module) else [item]
             if any(each.requires_grad and id(each) not in registered for each in parameters):
                 raise PermanentError(
-                    f"{path} is in a plain {type(value).__name__}, so it would not be moved, trained "
-                    "or saved. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList"
+                    f"{path} is in a plain {type(value).__name__}, so it would not be moved, "
+                    "trained or saved. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList"
                 )
 
 

@@ -33,16 +33,16 @@ def _check(optimizer: object, names: Mapping[int, str]) -> None:
         )
     if extra := optimizer.state_dict().keys() - {"state", "param_groups"}:
         raise PermanentError(
-            f"{type(optimizer).__name__} keeps {sorted(extra)} outside its `state` and `param_groups`, "
-            "which are what is saved. Move that there, or run the script with `launch: torchrun`"
+            f"{type(optimizer).__name__} keeps {sorted(extra)} outside its `state` and "
+            "`param_groups`, which are what is saved. Move that there, or use `launch: torchrun`"
         )
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise PermanentError("SparseAdam needs sparse gradients. Use Adam, with sparse=False")
     for group in optimizer.param_groups:
         if any(id(parameter) not in names for parameter in group["params"]):
             raise PermanentError(
-                "the optimizer has a parameter that is not of the model that it was given. Register "
-                "it in the model, and build the optimizer from the function's argument"
+                "the optimizer has a parameter that is not of the model that it was given. "
+                "Register it there, and build the optimizer from the function's argument"
             )
 
 
@@ -180,8 +180,8 @@ class Optimization:
                 change = f"{key} of {owner} changed from {original[key]} to {own[key]!r}"
                 if repr(saved[key]) != original[key]:
                     raise PermanentError(
-                        f"{change} in the program, but the run has moved it to {saved[key]!r}. Change "
-                        "it back, or submit a new job with this checkpoint as training.init_from"
+                        f"{change} in the program, but the run has moved it to {saved[key]!r}. "
+                        "Change it back, or submit a new job with this checkpoint as init_from"
                     )
                 saved[key], original[key] = copy.deepcopy(own[key]), repr(own[key])
                 changes.append(change)
@@ -217,8 +217,8 @@ class Optimization:
                     continue
                 if keys != stored[owner].keys():
                     raise PermanentError(
-                        f"cannot continue training: the file's optimizer keeps {sorted(stored[owner])}, "
-                        f"and the program's {sorted(keys)}"
+                        f"cannot continue training: the file's optimizer keeps "
+                        f"{sorted(stored[owner])}, and the program's {sorted(keys)}"
                     )
                 for key, tensor in stored[owner].items():
                     if tensor.shape == parameter.shape and key != "step":

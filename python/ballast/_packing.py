@@ -31,7 +31,7 @@ class _Joiner(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> torch.Tensor:
         index, kind, attributes = reference
-        tensor = self.tensors[index]
+        tensor: torch.Tensor = self.tensors[index]
         if kind is not torch.Tensor:
             tensor = tensor.as_subclass(kind)
         vars(tensor).update(attributes)

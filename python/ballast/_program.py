@@ -112,7 +112,7 @@ class Program:
             )
         if settings.has_own_optimizer != (arguments.optimizer is not None):
             raise PermanentError(
-                "the job began with the spec's optimizer and now has the program's, or the reverse. "
+                "the job began with the spec's optimizer and now has its own, or the reverse. "
                 "Submit a new job, with its checkpoint as training.init_from"
             )
         if device.type == "cuda":
@@ -224,7 +224,8 @@ class Program:
         objects = self._arguments.state
         if sorted(objects) != sorted(saved.get("state", [])):
             raise PermanentError(
-                f"the saved `state` has {sorted(saved.get('state', []))}, and the program's {sorted(objects)}"
+                f"the saved `state` has {sorted(saved.get('state', []))}, "
+                f"and the program's {sorted(objects)}"
             )
         if saved.get("data", self._data_fingerprint) != self._data_fingerprint:
             _engine.end_same_bits(

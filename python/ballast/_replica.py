@@ -38,7 +38,7 @@ def _as_tensor(value: Number) -> torch.Tensor:
 @functools.cache
 def _tell_of_cache(name: str) -> None:
     _engine.warn(
-        f"the buffer {name} changed its shape, so each replica now keeps its own, unsaved. The bits "
+        f"the buffer {name} changed its shape, so each replica keeps its own, unsaved. The bits "
         "stay the same only if its values do not depend on earlier batches"
     )
 
@@ -62,8 +62,8 @@ class Replica:
         for name, value in saved.items():
             if id(value) not in parameters and id(value) not in buffers:
                 raise PermanentError(
-                    f"{name} in the model's state dict is neither a parameter nor a buffer. Make it "
-                    "one, or keep it in an object that you give to `state`"
+                    f"{name} in the model's state dict is neither a parameter nor a buffer. Make "
+                    "it one, or keep it in an object that you give to `state`"
                 )
         listed = {id(each) for each in saved.values()}
         if unsaved := [name for key, name in parameters.items() if key not in listed]:
@@ -87,8 +87,8 @@ class Replica:
                 _tell_of_cache(path)
             else:
                 raise PermanentError(
-                    f"the buffer {path} changed its shape. Give it the final one from the start, or "
-                    "if it is only a cache, register it with persistent=False"
+                    f"the buffer {path} changed its shape. Give it the final one from the start, "
+                    "or if it is only a cache, register it with persistent=False"
                 )
 
     def compute_loss(

@@ -78,12 +78,12 @@ def enter(stack: contextlib.ExitStack) -> None:
     stack.enter_context(mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"))
     stack.callback(lambda: "torch._dynamo" in sys.modules and torch.compiler.set_stance("default"))
     # TorchScript's optimiser would go round the BatchNorm kernel, and fuse after a count of calls.
-    stack.enter_context(torch.jit.optimized_execution(False))
+    stack.enter_context(torch.jit._fuser.optimized_execution(False))
     stack.callback(torch._C._jit_set_profiling_mode, torch._C._jit_set_profiling_mode(False))
     # They are taken off at once, so they need no process group and no other device.
     for wrapper in (nn.DataParallel, nn.parallel.DistributedDataParallel):
         stack.enter_context(mock.patch.object(wrapper, "__init__", _only_wrap))
-    # The engine synchronises every BatchNorm, so one row is enough and SyncBatchNorm is a plain one.
+    # The engine synchronises every BatchNorm, so one row is enough and SyncBatchNorm is plain.
     stack.enter_context(
         mock.patch.object(nn.functional, "_verify_batch_size", _accept_any_batch_size)
     )

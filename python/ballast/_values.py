@@ -1,4 +1,4 @@
-"""State dicts as JSON and named tensors, with their types kept. docs/checkpoints.md has the form."""
+"""State dicts as JSON and named tensors, with their types kept. See docs/checkpoints.md."""
 
 import collections
 import functools

@@ -92,6 +92,8 @@ TEST(JobFile, AMistakeGetsItsLineAndField) {
 
 TEST(JobFile, RefusesWhatWouldNeverEnd) {
   EXPECT_THAT(ErrorOf(Read("env: &a {<<: *a}").status()), HasSubstr("limit"));
+  EXPECT_THAT(ErrorOf(Read("{\"name\": \"a\"},\n").status()),
+              HasSubstr("job.yaml:1: not valid YAML"));
   EXPECT_THAT(ErrorOf(Read(std::string(100'000, '[')).status()),
               HasSubstr("nested past the limit"));
 }

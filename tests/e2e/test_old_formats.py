@@ -1,4 +1,4 @@
-"""What earlier releases stored. Add to tests/formats for each new version, and change nothing there."""
+"""What earlier releases stored. Each new version adds to tests/formats and changes nothing."""
 
 import shutil
 import sqlite3

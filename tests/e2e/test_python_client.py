@@ -10,7 +10,8 @@ from ballast.v1 import job_pb2
 
 
 def test_it_finds_the_local_cluster_and_needs_no_torch(cluster):
-    code = "import sys; sys.modules['torch'] = None; import ballast; print(len(ballast.Client().nodes()))"
+    code = "import sys; sys.modules['torch'] = None\n"
+    code += "import ballast; print(len(ballast.Client().nodes()))"
     assert subprocess.check_output(["python", "-c", code], env=cluster.env, text=True) == "1\n"
 
 

@@ -12,7 +12,8 @@ from support.gpus import Machine
 SCRIPT = """
 import json, os, pathlib, signal, socket, sys, time
 folder = pathlib.Path(os.environ["BALLAST_CHECKPOINT_DIR"])
-me = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") + "-" + os.environ.get("RANK", os.environ["GROUP_RANK"])
+rank = os.environ.get("RANK", os.environ["GROUP_RANK"])
+me = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") + "-" + rank
 def on_term(*_):
     (folder / f"{me}.term").touch()
     if "stubborn" not in sys.argv:

@@ -15,13 +15,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import zoo
 from torch import nn
 
 import ballast
 from ballast import _fit
-
-sys.path[0] = str(Path(__file__).parents[1])
-from support import zoo
 
 options = dict([*word.split("=", 1), ""][:2] for word in sys.argv[1:])
 

@@ -1,6 +1,6 @@
-"""gated.py FOLDER SCRIPT ARG...: runs a ballast.fit script that waits after step N while FOLDER/N exists.
+"""gated.py FOLDER SCRIPT ARG...: runs a ballast.fit script with gates.
 
-So a test can disturb a short run at a step of its choice.
+It waits after step N while FOLDER/N exists, so a test can disturb a short run at that step.
 """
 
 import runpy
@@ -27,4 +27,5 @@ def gated_fit(on_step=lambda _: None, **arguments):
 
 ballast.fit = gated_fit
 sys.argv = sys.argv[2:]
+sys.path[0] = str(Path(sys.argv[0]).parent)
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -111,7 +111,7 @@ def make(*features):
 def adam(model):
     matrices = [p for p in model.parameters() if p.dim() > 1]
     rest = [p for p in model.parameters() if p.dim() <= 1]
-    # A large eps, or rounding noise in a gradient that should be 0 would be blown up to a whole step.
+    # A large eps, or rounding noise in a gradient that should be 0 would become a whole step.
     return torch.optim.AdamW(
         [{"params": matrices}, {"params": rest, "lr": 0.02}], lr=0.01, eps=1e-3
     )
