@@ -23,7 +23,7 @@ class Vetting final : public json::json_sax_t {
   bool string(string_t&) override { return true; }
   bool binary(binary_t&) override { return true; }
   bool start_object(size_t) override { return ++depth_ <= kMaxJsonDepth; }
-  bool start_array(size_t) override { return depth_ > 0 && ++depth_ <= kMaxJsonDepth; }
+  bool start_array(size_t) override { return ++depth_ <= kMaxJsonDepth; }
   bool end_object() override { return --depth_ >= 0; }
   bool end_array() override { return --depth_ >= 0; }
   bool key(string_t& name) override {

@@ -23,8 +23,8 @@ done | xargs -0 -n 3 -P "$(nproc)" ccache "${clang[@]}" \
   -L"$build/proto" -L"$prefix/lib" "-Wl,-rpath,$build/proto:$prefix/lib" -Wl,--as-needed \
   -lballast_proto -lprotobuf -lyaml-cpp -lzip -lxxhash -laws-cpp-sdk-{s3,core} -lutf8_validity "$prefix"/lib/libabsl_*.so
 
-# Protobuf's containers are also grown by code that is not instrumented.
-export ASAN_OPTIONS=detect_container_overflow=0
+# Protobuf's and Abseil's types mark their spare bytes, which their uninstrumented libraries do not unmark.
+export ASAN_OPTIONS=detect_container_overflow=0:allow_user_poisoning=0
 for target in "${targets[@]}"; do
   mkdir -p "$out/$target"
   FUZZ_TARGET=$target "$out/fuzzer" -max_total_time="$seconds" -timeout=60 -rss_limit_mb=4096 \

@@ -103,15 +103,15 @@ Ways DealNext(const Ways& ways, const OptimizerGroups& groups, const Parameter& 
 
 absl::StatusOr<Pairing> PairByPosition(const OptimizerGroups& groups,
                                        const std::vector<Parameter>& parameters) {
-  const absl::Status ambiguous = Uncertain("its groups fit the model in several ways");
+  constexpr std::string_view kAmbiguous = "its groups fit the model in several ways";
   Ways ways = {{std::vector<size_t>(groups.size()), {}}};
   for (const Parameter& parameter : parameters) {
     ways = DealNext(ways, groups, parameter);
-    if (ways.size() > kMostOpenWays) return ambiguous;
+    if (ways.size() > kMostOpenWays) return Uncertain(kAmbiguous);
   }
   if (ways.empty()) return Uncertain("its shapes do not follow the model's parameters");
   const Way& way = ways.begin()->second;
-  if (!way.only) return ambiguous;
+  if (!way.only) return Uncertain(kAmbiguous);
   Pairing pairing;
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (way.slots[i] != nullptr) pairing.emplace_back(way.slots[i], &parameters[i]);

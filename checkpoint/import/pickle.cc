@@ -132,8 +132,11 @@ class Machine {
 
   void Recall(uint64_t key) {
     const auto found = memo_.find(key);
-    if (found == memo_.end()) return Fail("refers to a value that it never stored");
-    stack_.push_back(found->second);
+    if (found == memo_.end()) {
+      Fail("refers to a value that it never stored");
+    } else {
+      stack_.push_back(found->second);
+    }
   }
 
   // clang-format off

@@ -10,6 +10,10 @@ namespace {
 
 using nlohmann::json;
 
+absl::Status CutOff() {
+  return absl::DataLossError("it is a safetensors file that ends too soon: a cut-off download?");
+}
+
 struct Entry {
   TensorInfo info;
   std::pair<int64_t, int64_t> range;
@@ -37,15 +41,13 @@ absl::StatusOr<Entry> ParseEntry(const std::string& name, const json& fields) {
 }  // namespace
 
 absl::StatusOr<StoredTensors> ReadSafetensors(const Blob& blob) {
-  const absl::Status cut_off =
-      absl::DataLossError("it is a safetensors file that ends too soon: a cut-off download?");
   uint64_t length = 0;
-  if (blob.size < int64_t{sizeof length}) return cut_off;
+  if (blob.size < int64_t{sizeof length}) return CutOff();
   RETURN_IF_ERROR(blob.read(0, {reinterpret_cast<char*>(&length), sizeof length}));
   if (length > kMaxJsonBytes)
     return absl::InvalidArgumentError("its header is past the limit of 100 MB");
   const auto data = static_cast<int64_t>(sizeof length + length);
-  if (data > blob.size) return cut_off;
+  if (data > blob.size) return CutOff();
   std::string text(length, '\0');
   RETURN_IF_ERROR(blob.read(sizeof length, text));
   ASSIGN_OR_RETURN(const json header, ParseJsonObject(text));
@@ -62,7 +64,7 @@ absl::StatusOr<StoredTensors> ReadSafetensors(const Blob& blob) {
     if (entry.range.first != covered)
       return absl::DataLossError("its tensors overlap or leave gaps");
     covered = entry.range.second;
-    if (covered > blob.size - data) return cut_off;
+    if (covered > blob.size - data) return CutOff();
     tensors.push_back({std::move(entry.info), [read = blob.read, base = data + entry.range.first](
                                                   int64_t start, std::span<char> into) {
                          return read(base + start, into);

@@ -26,7 +26,7 @@ class StoreContract : public testing::Test {
 };
 
 TEST_F(StoreContract, GivesBackAnyRangeOfWhatWasPutInPieces) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (const size_t size : {0, 1, 8 << 20, (8 << 20) + 1, 25 << 20}) {
     std::string bytes(size, '\0');
     for (char& byte : bytes) byte = static_cast<char>(random());

@@ -100,7 +100,7 @@ TEST(Limits, AManifestOrAJobFileThatIsDeepIsRefused) {
 }
 
 TEST(Pickle, AnyStridedViewReadsAsItsElementsInRowMajorOrder) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 500; ++trial) {
     std::string shape, strides;
     std::string expected(1, static_cast<char>(random() % 8));
