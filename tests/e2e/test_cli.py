@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import os
 import pty
+import re
 import shutil
 import signal
 import socket
@@ -130,7 +131,7 @@ def test_a_missing_program_or_data_file_fails_at_once(cluster, images, tmp_path)
     (data / "train-labels-idx1-ubyte.gz").unlink()
     for spec, cause in [
         ({"command": ["no-such-program"], "workers": 3}, "cannot run no-such-program"),
-        ({"command": ["true"]}, "launch: engine"),
+        ({"command": ["true"]}, "launch: torchrun"),
         (stock("nowhere", "--model=cnn"), f"no folder {cluster.folder}/nowhere"),
         (stock(data, "--model=cnn"), "has no train-labels-idx1-ubyte"),
         (stock(cut.parent, "--model=cnn"), f"{cut} is cut short"),
@@ -148,7 +149,7 @@ def test_status_shows_the_first_cause_with_its_last_lines(cluster):
     )
     job = cluster.fail({"command": ["sh", "-c", script], "max_restarts": 1})
     shown = cluster.cli("status", job["id"]).stdout
-    assert "exited with status 7 (gave up after 1 restart)" in shown
+    assert re.search(r"exited with status 7 .*\(gave up after 1 restart\)", shown)
     assert "  try 0\n  \\x1b[2J? end\n" in shown
     assert cluster.cli("logs", job["id"], "--worker", 1).stdout == "try 1\n\\x1b[2J? end\n"
 

@@ -111,7 +111,9 @@ Outcome RunInCluster(const ProgramFactory& make_program, const WorkerOptions& op
     v1::WorkerKey key;
     key.set_job_id(GetEnv(kJobVariable));
     key.set_worker(std::stoi(GetEnv(kWorkerVariable)));
-    worker = new Worker(OpenDevice(options, GetEnv(kDeviceVariable) == "gpu"),
+    // First, because it sets variables, which is safe only before gRPC has started its threads.
+    std::unique_ptr<Device> device = OpenDevice(options, GetEnv(kDeviceVariable) == "gpu");
+    worker = new Worker(std::move(device),
                         DialCoordinator(GetEnv(kServerVariable), GetEnv(kTokenVariable)), key);
     if (std::optional<Outcome> outcome = worker->Run(make_program, options.training)) {
       return *std::move(outcome);
