@@ -6,6 +6,7 @@ option(BALLAST_TESTS "Build the tests" ON)
 set(BALLAST_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize")
 
 include(cmake/Targets.cmake)
+include(cmake/Embed.cmake)
 
 # Protobuf and gRPC go first: Torch would otherwise find Protobuf its own way.
 find_package(Protobuf CONFIG REQUIRED)

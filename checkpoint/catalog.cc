@@ -7,6 +7,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/store/store.h"
@@ -15,6 +16,8 @@
 
 namespace ballast {
 namespace {
+
+constexpr std::string_view kWitnessPrefix = ".witness-";
 
 std::string NameOf(const SaveId& id) {
   return absl::StrFormat("step-%09d-g%d%s", id.step, id.generation,
@@ -63,6 +66,19 @@ absl::StatusOr<std::vector<SaveId>> ListSaves(const std::string& folder) {
   }
   std::ranges::sort(saves);
   return saves;
+}
+
+std::string WitnessName(int worker) { return absl::StrCat(kWitnessPrefix, worker); }
+
+absl::Status DeleteSaves(const std::string& folder, std::span<const std::string> keep) {
+  RETURN_IF_ERROR(Sweep(folder, {.generation = std::numeric_limits<int64_t>::max()}, keep));
+  const std::unique_ptr<Store> store = OpenStore(folder);
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, store->List());
+  for (const std::string& name : names) {
+    const bool code = keep.empty() && fnmatch("workdir-*.tar.gz", name.c_str(), 0) == 0;
+    if (code || name.starts_with(kWitnessPrefix)) RETURN_IF_ERROR(store->Delete(name));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std::string> keep) {

@@ -30,6 +30,12 @@ absl::StatusOr<std::vector<SaveId>> ListSaves(const std::string& folder);
 // stay.
 absl::Status DeleteSave(const std::string& uri);
 
+// An empty file by which nodes find out whether they share the folder.
+std::string WitnessName(int worker);
+
+// Deletes the saves that are not in `keep`, and the folder if nothing else is in it.
+absl::Status DeleteSaves(const std::string& folder, std::span<const std::string> keep);
+
 // Deletes the saves before `newest`, whole or abandoned, whose URIs are not in `keep`.
 absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std::string> keep);
 

@@ -1,8 +1,10 @@
 #include "client/client.h"
 
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_replace.h>
 
 #include "client/local_cluster.h"
+#include "common/address.h"
 #include "common/text.h"
 #include "common/worker_env.h"
 #include "workdir/archive.h"
@@ -29,26 +31,42 @@ Client::Client(Connection connection)
 Client Client::FromEnvironment() {
   const std::string server = GetEnv(kServerVariable);
   if (server.empty()) return Client(LocalCluster().Connect());
-  return Client(Connection(server, GetEnv(kTokenVariable)));
+  return Client(Connection(server, TokenFromEnvironment().value_or("")));
 }
 
 absl::Status Client::Explain(const absl::Status& status) const {
+  const std::string& address = connection_.address();
   if (absl::IsUnauthenticated(status)) {
+    RETURN_IF_ERROR(
+        Annotate(TokenFromEnvironment().status(), absl::StrCat("$", kTokenFileVariable)));
     return {status.code(), absl::StrFormat("the coordinator at %s refused the token. Check $%s",
-                                           connection_.address(), kTokenVariable)};
+                                           address, kTokenVariable)};
   }
   if (!IsTransient(status)) return status;
+  const std::string what =
+      absl::StrCat(absl::IsDeadlineExceeded(status) ? "no answer from" : "cannot reach",
+                   " the coordinator at ", address);
+  const Transport& transport = connection_.transport();
+  if (!transport.UsesTls(address)) {
+    return {status.code(),
+            absl::StrFormat("%s. Start a local one with `ballast up`, or check $%s%s", what,
+                            kServerVariable,
+                            IsUnixSocket(address) ? "" : ". If it has TLS, set $BALLAST_CA_FILE")};
+  }
+  if (!transport.ca_file.empty()) {
+    RETURN_IF_ERROR(Annotate(ReadPem(transport.ca_file).status(), "the CA file"));
+  }
   return {
       status.code(),
-      absl::StrFormat("%s the coordinator at %s. Start a local one with `ballast up`, or check $%s",
-                      absl::IsDeadlineExceeded(status) ? "no answer from" : "cannot reach",
-                      connection_.address(), kServerVariable)};
+      absl::StrFormat("%s over TLS. Check $%s and $%s, and that the certificate names %s (%s)",
+                      what, kServerVariable, kCaFileVariable, HostOf(address), status.message())};
 }
 
-template <typename Request, typename Response>
-absl::StatusOr<Response> Client::Call(Method<Request, Response> method,
-                                      const Request& request) const {
-  absl::StatusOr<Response> response = connection_.Call(*stub_, method, request);
+template <typename Request, typename Response, typename Service>
+absl::StatusOr<Response> Client::Call(Method<Request, Response, Service> method,
+                                      const Request& request, absl::Duration timeout) const {
+  Service stub(connection_.channel());
+  absl::StatusOr<Response> response = connection_.Call(stub, method, request, timeout);
   RETURN_IF_ERROR(Explain(response.status()));
   return response;
 }
@@ -132,6 +150,14 @@ absl::StatusOr<v1::Job> Client::Cancel(const std::string& job) const {
   return response.job();
 }
 
+absl::StatusOr<v1::DeleteJobResponse> Client::Delete(const std::string& job) const {
+  return Call(&Stub::DeleteJob, About<v1::DeleteJobRequest>(job), kPatience);
+}
+
+absl::StatusOr<v1::ListJobsResponse> Client::PageOfJobs(const v1::ListJobsRequest& request) const {
+  return Call(&Stub::ListJobs, request);
+}
+
 absl::StatusOr<v1::ListJobsResponse> Client::Jobs(const v1::ListJobsRequest& request) const {
   return AllPages(&Stub::ListJobs, request);
 }
@@ -150,6 +176,37 @@ absl::StatusOr<v1::ListCheckpointsResponse> Client::Checkpoints(const std::strin
 
 absl::StatusOr<v1::ListNodesResponse> Client::Nodes() const {
   return AllPages(&Stub::ListNodes, v1::ListNodesRequest());
+}
+
+absl::StatusOr<v1::CreateTokenResponse> Client::CreateToken(const v1::Token& token) const {
+  v1::CreateTokenRequest request;
+  *request.mutable_token() = token;
+  return Call(&TokenStub::CreateToken, request);
+}
+
+absl::StatusOr<v1::ListTokensResponse> Client::Tokens() const {
+  return Call(&TokenStub::ListTokens, v1::ListTokensRequest());
+}
+
+absl::StatusOr<v1::Token> Client::RevokeToken(const std::string& name) const {
+  v1::RevokeTokenRequest request;
+  request.set_name(name);
+  ASSIGN_OR_RETURN(const auto response, Call(&TokenStub::RevokeToken, request));
+  return response.token();
+}
+
+absl::StatusOr<v1::GetCallerResponse> Client::Caller() const {
+  return Call(&TokenStub::GetCaller, v1::GetCallerRequest());
+}
+
+absl::StatusOr<v1::CreateDashboardLinkResponse> Client::DashboardLink() const {
+  ASSIGN_OR_RETURN(v1::CreateDashboardLinkResponse link,
+                   Call(&TokenStub::CreateDashboardLink, v1::CreateDashboardLinkRequest()));
+  const std::string& address = connection_.address();
+  std::string host = "//" + JoinHostPort(IsUnixSocket(address) ? "127.0.0.1" : HostOf(address), 0);
+  host.pop_back();
+  absl::StrReplaceAll({{"//0.0.0.0:", host}, {"//[::]:", host}}, link.mutable_url());
+  return link;
 }
 
 absl::StatusOr<v1::Job> Client::Pause(const std::string& job) const {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "ballast/v1/job_service.grpc.pb.h"
+#include "ballast/v1/token_service.grpc.pb.h"
 #include "common/rpc.h"
 #include "common/status.h"
 
@@ -18,7 +19,7 @@ class Client {
  public:
   explicit Client(Connection connection);
 
-  // $BALLAST_SERVER with $BALLAST_TOKEN, or else the local cluster.
+  // $BALLAST_SERVER with $BALLAST_TOKEN or $BALLAST_TOKEN_FILE, or else the local cluster.
   static Client FromEnvironment();
 
   const Connection& connection() const { return connection_; }
@@ -33,12 +34,23 @@ class Client {
   absl::StatusOr<v1::ResizeJobResponse> Resize(const v1::ResizeJobRequest& request) const;
   absl::StatusOr<v1::Job> Get(const std::string& job) const;
   absl::StatusOr<v1::Job> Cancel(const std::string& job) const;
+  absl::StatusOr<v1::DeleteJobResponse> Delete(const std::string& job) const;
 
   absl::StatusOr<v1::ListJobsResponse> Jobs(const v1::ListJobsRequest& request) const;
+  // Only the page that the request asks for.
+  absl::StatusOr<v1::ListJobsResponse> PageOfJobs(const v1::ListJobsRequest& request) const;
   absl::StatusOr<v1::ListEventsResponse> Events(const std::string& job) const;
   absl::StatusOr<v1::ListMetricsResponse> Metrics(const std::string& job) const;
   absl::StatusOr<v1::ListCheckpointsResponse> Checkpoints(const std::string& job) const;
   absl::StatusOr<v1::ListNodesResponse> Nodes() const;
+
+  // See token_service.proto.
+  absl::StatusOr<v1::CreateTokenResponse> CreateToken(const v1::Token& token) const;
+  absl::StatusOr<v1::ListTokensResponse> Tokens() const;
+  absl::StatusOr<v1::Token> RevokeToken(const std::string& name) const;
+  absl::StatusOr<v1::GetCallerResponse> Caller() const;
+  // With a host that this machine can reach.
+  absl::StatusOr<v1::CreateDashboardLinkResponse> DashboardLink() const;
 
   // The calls below take as long as the job does. If the coordinator goes away once they have
   // begun, they wait up to ten minutes for it and go on where they were.
@@ -56,11 +68,13 @@ class Client {
 
  private:
   using Stub = v1::JobService::Stub;
-  template <typename Request, typename Response>
-  using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Response*);
+  using TokenStub = v1::TokenService::Stub;
+  template <typename Request, typename Response, typename Service = Stub>
+  using Method = grpc::Status (Service::*)(grpc::ClientContext*, const Request&, Response*);
 
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(Method<Request, Response> method, const Request& request) const;
+  template <typename Request, typename Response, typename Service>
+  absl::StatusOr<Response> Call(Method<Request, Response, Service> method, const Request& request,
+                                absl::Duration timeout = kCallTimeout) const;
   template <typename Request, typename Response>
   absl::StatusOr<Response> CallPatiently(Method<Request, Response> method,
                                          const Request& request) const;

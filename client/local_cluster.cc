@@ -110,13 +110,16 @@ absl::StatusOr<v1::LocalClusterInfo> LocalCluster::Start(std::optional<int> cpu_
        absl::SleepFor(kCheckPeriod)) {
     RETURN_IF_ERROR(ensure("server", {"--listen", Address(), "--state", home_}));
     const Client client(Connect());  // A new one each time, which has no back-off to wait out.
-    if (!client.Nodes().ok()) continue;
+    // A coordinator of an earlier release may still be running, and has no such call.
+    const absl::StatusOr<v1::GetCallerResponse> caller = client.Caller();
+    if (!caller.ok() && !absl::IsUnimplemented(caller.status())) continue;
     RETURN_IF_ERROR(ensure("agent", agent_flags));
     v1::LocalClusterInfo info;
     info.set_server_pid(RunningPid("server").value_or(0));
     info.set_agent_pid(RunningPid("agent").value_or(0));
     info.set_address(Address());
     info.set_token_file(home_ / "token");
+    if (caller.ok()) info.set_http_url(caller->http_url());
     if (ReadyNode(client, info.agent_pid())) return info;
   }
   return StartFailure(RunningPid("agent") ? "agent" : "server");

@@ -1,7 +1,9 @@
+find_package(OpenSSL REQUIRED)
+
 ballast_library(ballast_common
-  SOURCES daemon.cc files.cc proto.cc rpc.cc spawn.cc text.cc
+  SOURCES address.cc daemon.cc files.cc proto.cc rpc.cc spawn.cc tensorboard.cc text.cc
   DEPS ballast_proto absl::log absl::log_initialize absl::statusor absl::strings absl::synchronization
-       absl::random_random absl::cleanup absl::check absl::log_globals
+       absl::random_random absl::cleanup absl::check absl::log_globals absl::crc32c OpenSSL::Crypto
   HEADERS_OF ballast_rpc_headers)
 configure_file(version.h.in ${CMAKE_BINARY_DIR}/generated/common/version.h)
 target_include_directories(ballast_common PUBLIC $<BUILD_INTERFACE:${CMAKE_BINARY_DIR}/generated>)

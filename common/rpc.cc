@@ -1,12 +1,24 @@
 #include "common/rpc.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <grpcpp/create_channel.h>
+#include <openssl/crypto.h>
 
+#include "common/address.h"
 #include "common/files.h"
 #include "common/status.h"
+#include "common/text.h"
+#include "common/worker_env.h"
 
 namespace ballast {
+namespace {
+
+// gRPC's threads may still be closing a connection when the process exits, and would crash if
+// OpenSSL were torn down under them. Only the first initialisation can turn that off.
+const int kOpenSslStays = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+
+}  // namespace
 
 absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
@@ -23,8 +35,16 @@ bool IsTransient(const absl::Status& status) {
          absl::IsCancelled(status);
 }
 
-Connection::Connection(std::string address, std::string token)
-    : address_(std::move(address)), token_(std::move(token)) {
+Transport Transport::FromEnvironment() {
+  return {.ca_file = GetEnv(kCaFileVariable), .no_tls = GetEnv(kNoTlsVariable) == "1"};
+}
+
+bool Transport::UsesTls(const std::string& address) const {
+  return !no_tls && !IsUnixSocket(address) && (!ca_file.empty() || !IsLocal(address));
+}
+
+Connection::Connection(std::string address, std::string token, Transport transport)
+    : address_(std::move(address)), token_(std::move(token)), transport_(std::move(transport)) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
@@ -36,7 +56,13 @@ Connection::Connection(std::string address, std::string token)
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetMaxReceiveMessageSize(-1);
-  channel_ = grpc::CreateCustomChannel(address_, grpc::InsecureChannelCredentials(), arguments);
+  grpc::SslCredentialsOptions tls;
+  // A file that cannot be read must trust nobody, where no text would trust the system's roots.
+  if (!transport_.ca_file.empty()) tls.pem_root_certs = ReadPem(transport_.ca_file).value_or("-");
+  channel_ = grpc::CreateCustomChannel(
+      address_,
+      transport_.UsesTls(address_) ? grpc::SslCredentials(tls) : grpc::InsecureChannelCredentials(),
+      arguments);
 }
 
 std::unique_ptr<grpc::ClientContext> Connection::NewContext(absl::Duration timeout) const {
@@ -56,6 +82,21 @@ absl::StatusOr<std::string> ReadToken(const std::string& path) {
   absl::StripAsciiWhitespace(&token);
   if (token.empty()) return absl::InvalidArgumentError(absl::StrCat(path, " holds no token"));
   return token;
+}
+
+absl::StatusOr<std::string> TokenFromEnvironment() {
+  const std::string token = GetEnv(kTokenVariable);
+  const std::string file = GetEnv(kTokenFileVariable);
+  if (!token.empty() || file.empty()) return token;
+  return ReadToken(file);
+}
+
+absl::StatusOr<std::string> ReadPem(const std::string& path) {
+  ASSIGN_OR_RETURN(std::string text, ReadFile(path, 4 << 20));
+  if (!absl::StrContains(text, "-----BEGIN ")) {
+    return absl::InvalidArgumentError(path + " is not in PEM format");
+  }
+  return text;
 }
 
 }  // namespace ballast

@@ -21,13 +21,28 @@ grpc::Status ToGrpc(const absl::Status& status);
 // Whether the coordinator may simply be away, so that the same call is worth making again.
 bool IsTransient(const absl::Status& status);
 
+// How to reach a coordinator. TLS is used if there is a `ca_file` or the address is not this
+// machine's own, but never over a Unix socket.
+struct Transport {
+  // $BALLAST_CA_FILE, and whether $BALLAST_INSECURE_NO_TLS is 1.
+  static Transport FromEnvironment();
+
+  bool UsesTls(const std::string& address) const;
+
+  // The certificates to trust, in place of the system's.
+  std::string ca_file;
+  bool no_tls = false;
+};
+
 // A channel to the coordinator, and the token that goes with every call. Thread-safe.
 class Connection {
  public:
-  Connection(std::string address, std::string token);
+  Connection(std::string address, std::string token,
+             Transport transport = Transport::FromEnvironment());
 
   const std::string& address() const { return address_; }
   const std::string& token() const { return token_; }
+  const Transport& transport() const { return transport_; }
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
 
   std::unique_ptr<grpc::ClientContext> NewContext(absl::Duration timeout) const;
@@ -45,10 +60,17 @@ class Connection {
  private:
   std::string address_;
   std::string token_;
+  Transport transport_;
   std::shared_ptr<grpc::Channel> channel_;
 };
 
 // Reads a token, without the white space around it.
 absl::StatusOr<std::string> ReadToken(const std::string& path);
+
+// $BALLAST_TOKEN, or else what is in $BALLAST_TOKEN_FILE.
+absl::StatusOr<std::string> TokenFromEnvironment();
+
+// Reads a file of certificates, or of a key.
+absl::StatusOr<std::string> ReadPem(const std::string& path);
 
 }  // namespace ballast

@@ -5,6 +5,11 @@ namespace ballast {
 
 inline constexpr char kServerVariable[] = "BALLAST_SERVER";
 inline constexpr char kTokenVariable[] = "BALLAST_TOKEN";
+// A worker gets its token in a file, so that one that prints its environment gives nothing away.
+inline constexpr char kTokenFileVariable[] = "BALLAST_TOKEN_FILE";
+// See Transport.
+inline constexpr char kCaFileVariable[] = "BALLAST_CA_FILE";
+inline constexpr char kNoTlsVariable[] = "BALLAST_INSECURE_NO_TLS";
 inline constexpr char kJobVariable[] = "BALLAST_JOB_ID";
 inline constexpr char kWorkerVariable[] = "BALLAST_WORKER_ID";
 // "cpu" or "gpu", and the slot's id on its node.

@@ -22,6 +22,11 @@ dependencies:
   - libgit2=1.9
   - libzip=1
   - aws-sdk-cpp=1.11
+  - openssl=3
+  - cpp-httplib=0.43
+  - prometheus-cpp=1
+  # For its plotly.min.js, which the dashboard embeds.
+  - plotly=6
   # The Python package
   - python=3.13
   - pybind11=3.0

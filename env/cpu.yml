@@ -9,5 +9,13 @@ dependencies:
   - timm=1
   - lightning=2
   - minio-server
+  - playwright-python
+  - tensorboard=2
+  - prometheus=2
+  - jsonschema=4
+  - etcd
+  - kubernetes-server
+  - kubernetes-client
+  - kubernetes-helm
   # libFuzzer
   - compiler-rt=22

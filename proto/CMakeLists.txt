@@ -1,5 +1,5 @@
-set(messages v1/spec v1/job v1/checkpoint v1/node record/v1/record)
-set(services v1/job_service v1/agent_service v1/worker_service v1/workdir_service)
+set(messages v1/spec v1/job v1/checkpoint v1/node v1/doctor record/v1/record tensorboard/v1/event)
+set(services v1/job_service v1/agent_service v1/worker_service v1/workdir_service v1/token_service)
 
 foreach(name IN LISTS messages services)
   list(APPEND inputs ${CMAKE_CURRENT_SOURCE_DIR}/ballast/${name}.proto)
@@ -15,8 +15,15 @@ add_custom_command(
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${inputs}
   DEPENDS ${inputs})
 
+# With its comments, which the JSON Schema of job files quotes.
+add_custom_command(
+  OUTPUT spec.descriptors
+  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --include_source_info
+          --descriptor_set_out=spec.descriptors ballast/v1/spec.proto
+  DEPENDS ballast/v1/spec.proto)
+
 # Shared, because a process may register these messages only once, and Python loads two modules.
-add_library(ballast_proto SHARED ${generated})
+add_library(ballast_proto SHARED ${generated} spec.descriptors)
 target_include_directories(ballast_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(ballast_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
 

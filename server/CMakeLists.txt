@@ -1,6 +1,9 @@
 add_subdirectory(core)
 add_subdirectory(sqlite)
 add_subdirectory(rpc)
+add_subdirectory(web)
 add_subdirectory(agent)
 
-ballast_program(ballast-server SOURCES main.cc DEPS ballast_rpc CLI11::CLI11)
+ballast_program(ballast-server SOURCES main.cc server.cc
+  DEPS ballast_web gRPC::grpc++_reflection CLI11::CLI11
+  HEADERS_OF ballast_rpc_headers)

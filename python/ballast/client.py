@@ -17,10 +17,12 @@ from ballast.v1 import (
     job_service_pb2_grpc,
     node_pb2,
     spec_pb2,
+    token_service_pb2_grpc,
     workdir_service_pb2,
     workdir_service_pb2_grpc,
 )
 from ballast.v1 import job_service_pb2 as api
+from ballast.v1 import token_service_pb2 as tokens
 
 Spec = spec_pb2.JobSpec | Mapping[str, Any] | str | os.PathLike[str]
 Workers = int | str
@@ -58,17 +60,30 @@ def _read(spec: Spec) -> bytes:
 class Client:
     """Talks to `address`, or to $BALLAST_SERVER, or to the local cluster.
 
+    `token` and `ca_file` default to $BALLAST_TOKEN, or $BALLAST_TOKEN_FILE, and $BALLAST_CA_FILE.
     A `job` is an id or a name. A call that fails raises `ballast.Error`.
     """
 
-    def __init__(self, address: str | None = None, token: str | None = None) -> None:
+    def __init__(
+        self,
+        address: str | None = None,
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
         default_address, default_token = _native.default_connection()
         self.address = address or default_address
         # The local cluster's token is not for another server.
-        own_token = os.environ.get("BALLAST_TOKEN", "") if address else default_token
-        self._metadata = [("authorization", f"Bearer {token or own_token}")]
+        token = token or (_native.token_from_environment() if address else default_token)
+        self._metadata = [("authorization", f"Bearer {token}")]
         options = [("grpc.max_receive_message_length", 16 << 20), ("grpc.enable_http_proxy", 0)]
-        self._channel = grpc.insecure_channel(self.address, options)
+        roots = _native.tls_roots(self.address, os.fspath(ca_file or ""))
+        self._tls = roots is not None
+        if self._tls:
+            credentials = grpc.ssl_channel_credentials(roots or None)
+            self._channel = grpc.secure_channel(self.address, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(self.address, options)
+        self._tokens = token_service_pb2_grpc.TokenServiceStub(self._channel)
         self._jobs = job_service_pb2_grpc.JobServiceStub(self._channel)
         self._workdirs = workdir_service_pb2_grpc.WorkdirServiceStub(self._channel)
 
@@ -137,6 +152,13 @@ class Client:
     def cancel(self, job: str) -> job_pb2.Job:
         return self._rest(self._job(self._jobs.CancelJob, api.CancelJobRequest(job=job)).id)
 
+    def delete(self, job: str, checkpoints: bool = False) -> job_pb2.Job:
+        """Forgets a job that is at rest. Its checkpoints go too only if asked."""
+        gone = self._call(self._jobs.DeleteJob, api.DeleteJobRequest(job=job), _PATIENCE_SECONDS)
+        if checkpoints:
+            _native.delete_saves(gone.checkpoint_folder, list(gone.borrowed))
+        return cast(job_pb2.Job, gone.job)
+
     def wait(self, job: str) -> job_pb2.Job:
         """Returns the job once it has succeeded. If it comes to rest otherwise, raises."""
         final = self._rest(job)
@@ -187,6 +209,26 @@ class Client:
         request = api.DrainNodeRequest(node=node, undo=undo)
         return cast(node_pb2.Node, self._call(self._jobs.DrainNode, request, timeout=None).node)
 
+    def create_token(
+        self,
+        name: str,
+        role: str = "user",
+        max_slots: int | None = None,
+        max_priority: int | None = None,
+    ) -> str:
+        """Returns the secret, which cannot be had again."""
+        token = tokens.Token(
+            name=name, role=f"ROLE_{role.upper()}", max_slots=max_slots, max_priority=max_priority
+        )
+        request = tokens.CreateTokenRequest(token=token)
+        return str(self._call(self._tokens.CreateToken, request).secret)
+
+    def revoke_token(self, name: str) -> None:
+        self._call(self._tokens.RevokeToken, tokens.RevokeTokenRequest(name=name))
+
+    def list_tokens(self) -> Sequence[tokens.Token]:
+        return [*self._call(self._tokens.ListTokens, tokens.ListTokensRequest()).tokens]
+
     def _submit(self, request: api.SubmitJobRequest) -> job_pb2.Job:
         request.request_id = request.request_id or uuid.uuid4().hex
         self._send_workdir(request.spec)
@@ -215,9 +257,8 @@ class Client:
         except grpc.RpcError as error:
             message = error.details()
             if error.code() == grpc.StatusCode.UNAVAILABLE:
-                message = (
-                    f"cannot reach the coordinator at {self.address}. Start one with `ballast up`"
-                )
+                hint = f" over TLS: {message}" if self._tls else ". Start one with `ballast up`"
+                message = f"cannot reach the coordinator at {self.address}{hint}"
             raise Error(message, error.code().name) from None
 
     def _call(

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "checkpoint/catalog.h"
 #include "client/client.h"
 #include "client/job_file.h"
 #include "client/submission.h"
@@ -64,6 +65,22 @@ void Define(py::module_& module) {
   module.def("default_connection", [] {
     const Client client = Client::FromEnvironment();
     return std::pair(client.connection().address(), client.connection().token());
+  });
+  module.def("token_from_environment", [] { return ValueOf(TokenFromEnvironment); });
+  module.def(
+      "tls_roots",
+      [](const std::string& address, const std::string& ca_file) -> std::optional<py::bytes> {
+        Transport transport = Transport::FromEnvironment();
+        if (!ca_file.empty()) transport = {.ca_file = ca_file};
+        if (!transport.UsesTls(address)) return std::nullopt;
+        if (transport.ca_file.empty()) return py::bytes();
+        return py::bytes(ValueOf([&] { return ReadPem(transport.ca_file); }));
+      });
+  module.def("delete_saves", [](const std::string& folder, const std::vector<std::string>& keep) {
+    ValueOf([&]() -> absl::StatusOr<bool> {
+      RETURN_IF_ERROR(DeleteSaves(folder, keep));
+      return true;
+    });
   });
   module.def("pack_workdir", [](const std::string& folder) {
     return py::bytes(ValueOf([&]() -> absl::StatusOr<std::string> {

@@ -198,7 +198,10 @@ void Agent::NoteFailure(const absl::Status& status) {
   LOG_EVERY_N_SEC(WARNING, 30) << "cannot report to " << connection_.address() << ": "
                                << status.message();
   const absl::MutexLock lock(mutex_);
-  if (absl::IsAborted(status) || absl::IsUnauthenticated(status)) status_ = status;
+  if (absl::IsAborted(status) || absl::IsUnauthenticated(status) ||
+      absl::IsPermissionDenied(status)) {
+    status_ = status;
+  }
   if (node_.state() != v1::NODE_STATE_DRAINING) return;
   // Nobody can arrange their leaving, so the workers must save for themselves.
   for (const auto& [key, child] : children_) child.process->Terminate();

@@ -76,6 +76,7 @@ void GuardedProcess::Watch(absl::StatusOr<Descriptor> guards_end) {
   } else {
     SetNote(process, v1::EXIT_KIND_ERROR, guard.status().message());
   }
+  if (!options_.secret_file.empty()) unlink(options_.secret_file.c_str());
   process.set_reaped(true);
   observer_(process);
 }

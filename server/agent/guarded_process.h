@@ -22,6 +22,8 @@ class GuardedProcess {
     std::vector<std::string> slot_locks;
     std::filesystem::path log;
     std::filesystem::path exit_note;
+    // Deleted once the worker has ended.
+    std::filesystem::path secret_file;
     bool is_script = false;
     // Run first, on the process's own thread. If one fails, that is how the worker exits.
     std::vector<std::function<absl::Status()>> preparations;

@@ -49,6 +49,36 @@ void UseWorkdir(const v1::Assignment& assignment, const Host& host,
   });
 }
 
+// A job that was submitted from another machine names a folder that is not here.
+void UseEmptyFolder(const v1::Assignment& assignment, const Host& host,
+                    GuardedProcess::Options& options) {
+  const fs::path folder = host.state / "work" / AsFileName(assignment.key().job_id()) / "empty";
+  const std::string note = absl::StrCat(
+      "ballast: ", options.directory,
+      " is not on this node, so the command runs in an empty folder. `workdir` sends code along\n");
+  options.directory = folder;
+  options.preparations.emplace_back([folder, note, log = options.log] {
+    RETURN_IF_ERROR(MakeFolders(folder));
+    return WriteFileAtomically(log, note);
+  });
+}
+
+void ConnectWorker(const v1::Assignment& assignment, const Host& host, const std::string& stem,
+                   GuardedProcess::Options& options) {
+  Environment& environment = options.environment;
+  const Transport& transport = host.coordinator.transport();
+  environment[kServerVariable] = host.coordinator.address();
+  environment[kCaFileVariable] = transport.ca_file;
+  environment[kNoTlsVariable] = transport.no_tls ? "1" : "";
+  environment[kTokenFileVariable] = stem + ".token";
+  environment[kWorkerVariable] = absl::StrCat(assignment.key().worker());
+  environment[kExitNoteVariable] = options.exit_note;
+  options.secret_file = stem + ".token";
+  options.preparations.emplace_back([file = options.secret_file, token = assignment.token()] {
+    return WriteFileAtomically(file, token, 0600);
+  });
+}
+
 }  // namespace
 
 GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host& host) {
@@ -70,6 +100,8 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
   }
 
   Environment& environment = options.environment;
+  environment.erase(kTokenVariable);
+  environment.erase(kTokenFileVariable);
   environment.try_emplace("PYTHONUNBUFFERED", "1");
   for (const auto& [name, value] : assignment.env()) environment[name] = value;
   for (const auto& [name, value] : host.inventory.EnvironmentFor(assignment.slot())) {
@@ -79,7 +111,11 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
   absl::StrAppend(&path, path.empty() ? "" : ":", ProgramFolder().string());
   environment[kJobVariable] = key.job_id();
   environment[kNodeAddressVariable] = host.address;
-  if (!assignment.workdir_digest().empty()) UseWorkdir(assignment, host, options);
+  if (!assignment.workdir_digest().empty()) {
+    UseWorkdir(assignment, host, options);
+  } else if (!options.directory.empty() && access(options.directory.c_str(), X_OK) != 0) {
+    UseEmptyFolder(assignment, host, options);
+  }
 
   if (assignment.has_script()) {
     AddScriptEnvironment(assignment, stem + ".error.json", environment);
@@ -89,10 +125,7 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
   } else {
     // Or the order of a Python set would differ from worker to worker.
     environment.try_emplace("PYTHONHASHSEED", "0");
-    environment[kServerVariable] = host.coordinator.address();
-    environment[kTokenVariable] = host.coordinator.token();
-    environment[kWorkerVariable] = absl::StrCat(key.worker());
-    environment[kExitNoteVariable] = options.exit_note;
+    ConnectWorker(assignment, host, stem, options);
   }
   return options;
 }

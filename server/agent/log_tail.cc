@@ -8,6 +8,7 @@ namespace ballast {
 namespace {
 
 constexpr size_t kChunkLimit = 64 << 10;
+constexpr int64_t kBytesKept = 64 << 20;
 
 }  // namespace
 
@@ -26,6 +27,14 @@ std::optional<v1::LogChunk> LogTail::Peek(bool complete) const {
   chunk.set_offset(offset_);
   chunk.set_data(std::move(data));
   return chunk;
+}
+
+void LogTail::Acknowledge(const v1::LogChunk& chunk) {
+  offset_ = chunk.offset() + std::ssize(chunk.data());
+  if (offset_ <= kBytesKept) return;
+  if (const absl::StatusOr<Descriptor> file = OpenFile(path_, O_WRONLY); file.ok()) {
+    fallocate(file->get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, offset_ - kBytesKept);
+  }
 }
 
 }  // namespace ballast

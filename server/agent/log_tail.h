@@ -17,9 +17,8 @@ class LogTail {
   // line needs no ending.
   std::optional<v1::LogChunk> Peek(bool complete) const;
 
-  void Acknowledge(const v1::LogChunk& chunk) {
-    offset_ = chunk.offset() + std::ssize(chunk.data());
-  }
+  // The file keeps its length, but gives back the disk under all but its last 64 MiB.
+  void Acknowledge(const v1::LogChunk& chunk);
 
  private:
   v1::WorkerKey key_;

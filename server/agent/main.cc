@@ -11,6 +11,7 @@
 #include "common/status.h"
 #include "common/version.h"
 #include "server/agent/agent.h"
+#include "server/agent/own_address.h"
 
 namespace ballast {
 namespace {
@@ -20,7 +21,8 @@ struct Flags {
   std::string token_file;
   std::filesystem::path state;
   std::string name;
-  std::string address = "127.0.0.1";
+  std::string address;
+  Transport transport = Transport::FromEnvironment();
   std::vector<std::string> labels;
   std::optional<int> cpu_slots;
   double grace = 120;
@@ -32,9 +34,9 @@ std::string HostName() {
   return name.data();
 }
 
-bool StopSignalled() {
+bool StopSignalled(absl::Duration within = absl::Milliseconds(20)) {
   const sigset_t signals = StopSignals();
-  const timespec period = absl::ToTimespec(absl::Milliseconds(20));
+  const timespec period = absl::ToTimespec(within);
   return sigtimedwait(&signals, nullptr, &period) > 0;
 }
 
@@ -42,16 +44,29 @@ absl::Status Serve(const Flags& flags) {
   const std::filesystem::path state = std::filesystem::absolute(flags.state);
   RETURN_IF_ERROR(MakeFolders(state, 0700));
   ASSIGN_OR_RETURN(std::string token, ReadToken(flags.token_file));
+  Transport transport = flags.transport;
+  if (!transport.ca_file.empty() && transport.UsesTls(flags.server)) {
+    RETURN_IF_ERROR(ReadPem(transport.ca_file).status());
+    transport.ca_file = std::filesystem::absolute(transport.ca_file);  // Workers read it too.
+  }
   ASSIGN_OR_RETURN(std::unique_ptr<Inventory> inventory, Inventory::Discover(flags.cpu_slots));
   v1::Node node;
   node.set_name(flags.name);
   node.set_address(flags.address);
+  // The agent may be started before the coordinator's name is known to DNS.
+  while (node.address().empty()) {
+    const absl::StatusOr<std::string> address = OwnAddressTowards(flags.server);
+    node.set_address(address.value_or(""));
+    LOG_IF_EVERY_N_SEC(WARNING, !address.ok(), 30) << address.status().message();
+    if (!address.ok() && StopSignalled(absl::Seconds(1))) return absl::OkStatus();
+  }
   for (const std::string& label : flags.labels) {
     const std::pair<std::string, std::string> pair = absl::StrSplit(label, absl::MaxSplits('=', 1));
     (*node.mutable_labels())[pair.first] = pair.second;
   }
 
-  Agent agent(Connection(flags.server, std::move(token)), node, std::move(inventory), state);
+  Agent agent(Connection(flags.server, std::move(token), transport), node, std::move(inventory),
+              state);
   while (!StopSignalled()) RETURN_IF_ERROR(agent.status());
   LOG(INFO) << "draining; a second signal kills the workers";
   agent.Drain();
@@ -70,10 +85,17 @@ int main(int argc, char** argv) {
   app.option_defaults()->always_capture_default();
   app.set_version_flag("--version", ballast::kVersion);
   app.add_option("--server", flags.server, "The coordinator's address")->required();
-  app.add_option("--token-file", flags.token_file, "File with the coordinator's token")->required();
-  app.add_option("--state", flags.state, "Folder for workers' logs")->required();
+  app.add_option("--token-file", flags.token_file, "File with an agent's token")->required();
+  app.add_option("--ca-file", flags.transport.ca_file,
+                 "Certificates to trust for TLS (default: $BALLAST_CA_FILE, or the system's)");
+  app.add_flag("--insecure-no-tls", flags.transport.no_tls,
+               "Send the token and the jobs over the network in the clear");
+  app.add_option("--state", flags.state, "Folder for workers' logs and code")->required();
   app.add_option("--name", flags.name, "The node's name");
-  app.add_option("--address", flags.address, "Where other nodes' workers reach this one's");
+  app.add_option(
+      "--address", flags.address,
+      "Where other nodes' workers reach this one's (default: its address on the route to "
+      "the coordinator)");
   app.add_option("--label", flags.labels, "NAME=VALUE, for jobs' node_selector");
   app.add_option("--cpu-slots", flags.cpu_slots,
                  "CPU workers (default: one per core, or none with GPUs)")

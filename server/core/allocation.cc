@@ -17,10 +17,6 @@ constexpr int kMostRounds = 16;
 
 int Size(const Tenant& tenant) { return static_cast<int>(tenant.berths.size()); }
 
-bool Outranks(const Tenant* a, const Tenant* b) {
-  return std::pair(b->priority, a->ticket) < std::pair(a->priority, b->ticket);
-}
-
 // Whether the last of `count` workers buys the tenant no speed.
 bool IsIdle(const Tenant& tenant, int count) {
   return count > 1 && NextFasterCount(tenant.replicas, count - 1) > count;
@@ -239,6 +235,10 @@ std::vector<int> Sizes(const std::vector<Tenant*>& tenants) {
 }
 
 }  // namespace
+
+bool Outranks(const Tenant* a, const Tenant* b) {
+  return std::pair(b->priority, a->ticket) < std::pair(a->priority, b->ticket);
+}
 
 void Allocate(std::vector<Tenant*> tenants) {
   std::ranges::sort(tenants, Outranks);

@@ -33,6 +33,9 @@ struct Tenant {
   std::vector<Berth*> berths;
 };
 
+// By priority, and then by place in the queue.
+bool Outranks(const Tenant* a, const Tenant* b);
+
 // From the highest priority down, gives each job its minimum, all or nothing and in queue order,
 // and then grows the smallest job first.
 //

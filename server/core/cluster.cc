@@ -21,6 +21,16 @@ const Map::mapped_type* Lookup(const Map& map, const Key& key) {
 void Cluster::Apply(const Change& change) {
   for (const auto& [id, job] : change.jobs) Put(job);
   for (const auto& [name, node] : change.nodes) nodes_[name] = node;
+  for (const auto& [name, token] : change.tokens) {
+    token_names_by_hash_.erase(std::exchange(tokens_[name], token).hash());
+    token_names_by_hash_[token.hash()] = name;
+  }
+  for (const std::string& id : change.deleted_jobs) Delete(id);
+  for (const std::string& name : change.forgotten_nodes) {
+    nodes_.erase(name);
+    node_pulses_.erase(name);
+    by_node_.erase(name);
+  }
   if (const auto& pulse = change.worker_pulse) {
     worker_pulses_[{pulse->job_id, pulse->worker}] = *pulse;
   }
@@ -35,12 +45,15 @@ void Cluster::Put(const JobRecord& job) {
     by_node_[worker.node()].erase(job.id());
     if (FindWorker(job, worker.id()) == nullptr) worker_pulses_.erase({job.id(), worker.id()});
   }
+  if (!stored.id().empty()) --counts_[stored.state()];
+  ++counts_[job.state()];
   stored = job;
+  if (stored.owner().empty()) stored.set_owner(kAdminName);
 
   for (const WorkerRecord& worker : job.workers()) by_node_[worker.node()].insert(job.id());
   by_serial_[job.serial()] = &stored;
   by_name_[job.spec().name()][job.serial()] = &stored;
-  if (!job.request_id().empty()) by_request_[job.request_id()] = &stored;
+  if (!job.request_id().empty()) by_request_[{stored.owner(), job.request_id()}] = &stored;
   active_.erase(job.serial());
   if (IsActive(job)) active_[job.serial()] = &stored;
   borrowed_.erase(job.id());
@@ -54,14 +67,39 @@ void Cluster::Put(const JobRecord& job) {
   next_ticket_ = std::max(next_ticket_, job.ticket() + 1);
 }
 
+void Cluster::Delete(const std::string& id) {
+  const JobRecord& job = jobs_.at(id);
+  --counts_[job.state()];
+  by_serial_.erase(job.serial());
+  by_request_.erase({job.owner(), job.request_id()});
+  borrowed_.erase(id);
+  const auto named = by_name_.find(job.spec().name());
+  named->second.erase(job.serial());
+  if (named->second.empty()) by_name_.erase(named);
+  jobs_.erase(id);
+}
+
 const JobRecord* Cluster::job(const std::string& id) const { return Lookup(jobs_, id); }
 
-const JobRecord* Cluster::JobOfRequest(const std::string& request_id) const {
-  const JobRecord* const* found = Lookup(by_request_, request_id);
+const JobRecord* Cluster::JobOfRequest(const std::string& owner,
+                                       const std::string& request_id) const {
+  const JobRecord* const* found = Lookup(by_request_, std::pair(owner, request_id));
   return found == nullptr ? nullptr : *found;
 }
 
+int64_t Cluster::CountJobs(v1::JobState state) const {
+  const int64_t* count = Lookup(counts_, state);
+  return count == nullptr ? 0 : *count;
+}
+
 const NodeRecord* Cluster::node(const std::string& name) const { return Lookup(nodes_, name); }
+
+const TokenRecord* Cluster::token(const std::string& name) const { return Lookup(tokens_, name); }
+
+const TokenRecord* Cluster::TokenOfHash(const std::string& hash) const {
+  const std::string* name = Lookup(token_names_by_hash_, hash);
+  return name == nullptr ? nullptr : token(*name);
+}
 
 const WorkerPulse* Cluster::pulse(const std::string& job_id, int worker) const {
   return Lookup(worker_pulses_, std::pair(job_id, worker));
@@ -77,18 +115,24 @@ const std::set<std::string>& Cluster::JobsOn(const std::string& node) const {
   return found == nullptr ? kNone : *found;
 }
 
-absl::StatusOr<const JobRecord*> Cluster::FindJob(const std::string& reference) const {
+absl::StatusOr<const JobRecord*> Cluster::FindJob(const std::string& reference,
+                                                  const std::string& owner) const {
   if (const JobRecord* by_id = job(reference)) return by_id;
   const auto* named = Lookup(by_name_, reference);
   if (named == nullptr) {
     return absl::NotFoundError(absl::StrFormat(
         "no job has the id or name \"%s\". See `ballast list`", reference.substr(0, 128)));
   }
+  const bool has_own = std::ranges::any_of(
+      *named, [&](const auto& entry) { return entry.second->owner() == owner; });
+  const JobRecord* newest = nullptr;
   std::vector<std::string> active;
   for (const auto& [serial, candidate] : *named) {
+    if (has_own && candidate->owner() != owner) continue;
+    newest = candidate;
     if (IsActive(*candidate)) active.push_back(candidate->id());
   }
-  if (active.empty()) return named->rbegin()->second;
+  if (active.empty()) return newest;
   if (active.size() == 1) return job(active[0]);
   const std::string count = Count(std::ssize(active), "unfinished job");
   active.resize(std::min<size_t>(active.size(), 10));

@@ -17,6 +17,13 @@ namespace ballast {
 struct Submit {
   v1::SubmitJobRequest request;
   std::string id;
+  std::string owner = kAdminName;
+};
+
+// Nor does it ever see a token's secret.
+struct AddToken {
+  v1::Token token;
+  std::string hash;
 };
 
 // Time has passed: check deadlines, then schedule.
@@ -27,7 +34,8 @@ struct Restart {};
 
 using ClusterEvent =
     std::variant<Submit, v1::PauseJobRequest, v1::ResumeJobRequest, v1::ResizeJobRequest,
-                 v1::CancelJobRequest, v1::DrainNodeRequest, v1::ReportNodeRequest, v1::JoinRequest,
+                 v1::CancelJobRequest, v1::DeleteJobRequest, v1::DrainNodeRequest, AddToken,
+                 v1::RevokeTokenRequest, v1::ReportNodeRequest, v1::JoinRequest,
                  v1::ReportWorkerRequest, v1::CommitCheckpointRequest, Tick, Restart>;
 
 // Every decision of the coordinator, as a pure function. An error changes nothing.

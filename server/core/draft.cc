@@ -12,6 +12,15 @@ bool Unchanged(const Record* before, const Record& after) {
   return before != nullptr && CanonicalBytes(*before) == CanonicalBytes(after);
 }
 
+int64_t LastHeardStep(const Cluster& cluster, const JobRecord& job) {
+  int64_t step = job.checkpoints().empty() ? 0 : job.checkpoints().rbegin()->step();
+  for (const WorkerRecord& worker : job.workers()) {
+    const WorkerPulse* pulse = cluster.pulse(job.id(), worker.id());
+    if (pulse != nullptr) step = std::max(step, pulse->status.step());
+  }
+  return step;
+}
+
 }  // namespace
 
 const JobRecord& Draft::Current(const JobRecord& job) const {
@@ -36,6 +45,7 @@ void Draft::Record(const JobRecord& job, v1::EventKind kind, std::string message
   v1::Event event;
   *event.mutable_time() = ToTimestamp(now_);
   event.set_kind(kind);
+  event.set_step(LastHeardStep(cluster_, job));
   event.set_message(std::move(message));
   change_.events.push_back({job.id(), std::move(event)});
 }
@@ -59,7 +69,14 @@ Change Draft::Finish() && {
   std::erase_if(change_.nodes, [this](const auto& entry) {
     return Unchanged(cluster_.node(entry.first), entry.second);
   });
-  for (auto& [id, job] : change_.jobs) *job.mutable_update_time() = ToTimestamp(now_);
+  for (auto& [id, job] : change_.jobs) {
+    const JobRecord* before = cluster_.job(id);
+    if (before != nullptr && before->state() == v1::JOB_STATE_RUNNING) {
+      const double held = absl::ToDoubleSeconds(now_ - FromTimestamp(before->update_time()));
+      job.set_running_seconds(before->running_seconds() + std::max(0.0, held));
+    }
+    *job.mutable_update_time() = ToTimestamp(now_);
+  }
   return std::move(change_);
 }
 

@@ -126,6 +126,7 @@ void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, const std::st
 void LoseNode(const NodeRecord& node, const std::string& cause, Draft& draft) {
   const std::string& name = node.node().name();
   draft.Edit(node).mutable_node()->set_state(v1::NODE_STATE_LOST);
+  *draft.Edit(node).mutable_lost_time() = ToTimestamp(draft.now());
   for (const std::string& id : draft.cluster().JobsOn(name)) {
     JobRecord& job = draft.Edit(*draft.cluster().job(id));
     if (std::ranges::count(job.workers(), name, &WorkerRecord::node) > 0)

@@ -9,6 +9,9 @@
 
 namespace ballast {
 
+// JobRecord.pool for a job that runs on no GPU.
+inline constexpr char kCpuPool[] = "cpu";
+
 // Queued or running.
 bool IsActive(const JobRecord& job);
 

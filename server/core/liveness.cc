@@ -16,6 +16,8 @@ namespace {
 
 // How long every member must outlive a failed collective before no death can explain it.
 constexpr absl::Duration kSuspicionTime = absl::Seconds(2);
+// Pods come and go under new names, so lost nodes cannot be listed for ever.
+constexpr absl::Duration kLostNodeMemory = absl::Hours(24);
 
 template <typename Pulse>
 bool IsSilent(const Pulse* pulse, absl::Time since, Draft& draft) {
@@ -95,9 +97,14 @@ absl::Status Handle(const Tick& /*tick*/, Draft& draft) {
     draft.change().listening_since = draft.now();
   }
   for (const auto& [name, node] : cluster.nodes()) {
-    if (node.node().state() != v1::NODE_STATE_LOST &&
-        IsSilent(cluster.pulse(name), absl::InfinitePast(), draft)) {
-      LoseNode(node, Silence(draft), draft);
+    if (node.node().state() != v1::NODE_STATE_LOST) {
+      if (IsSilent(cluster.pulse(name), absl::InfinitePast(), draft)) {
+        LoseNode(node, Silence(draft), draft);
+      }
+    } else if (!node.has_lost_time()) {
+      *draft.Edit(node).mutable_lost_time() = ToTimestamp(draft.now());
+    } else if (!node.drained() && draft.now() - FromTimestamp(node.lost_time()) > kLostNodeMemory) {
+      draft.change().forgotten_nodes.push_back(name);
     }
   }
   for (const auto& [serial, stored] : cluster.active_jobs()) {

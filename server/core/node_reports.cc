@@ -113,6 +113,7 @@ absl::Status Handle(const v1::ReportNodeRequest& report, Draft& draft) {
 
   NodeRecord& record = known != nullptr ? draft.Edit(*known) : draft.change().nodes[name];
   record.set_incarnation(report.incarnation());
+  record.clear_lost_time();
   *record.mutable_node() = report.node();
   for (v1::Slot& slot : *record.mutable_node()->mutable_slots()) slot.clear_memory_used_bytes();
   draft.change().node_pulse = {draft.now(), report.node()};

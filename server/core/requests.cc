@@ -8,6 +8,8 @@
 #include "common/uri.h"
 #include "server/core/job.h"
 #include "server/core/rules.h"
+#include "server/core/tokens.h"
+#include "server/core/views.h"
 #include "spec/changes.h"
 #include "spec/defaults.h"
 #include "spec/validate.h"
@@ -80,7 +82,22 @@ absl::Status ApplyWorkerRange(JobRecord& job, Draft& draft) {
         "training.accumulation or a lower training.batch_norm_group",
         job.spec().name(), job.memory_floor()));
   }
-  return absl::OkStatus();
+  return CheckCaps(job, draft);
+}
+
+absl::Status CheckRoomInQueue(const Cluster& cluster) {
+  if (std::ssize(cluster.active_jobs()) < cluster.options().max_jobs) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("%d jobs are queued or running, which is the coordinator's --max-jobs",
+                      cluster.active_jobs().size()));
+}
+
+// Someone who was not shown the job's environment leaves it as it is.
+v1::JobSpec WithHiddenValuesOf(const JobRecord& job, v1::JobSpec spec) {
+  for (auto& [name, value] : *spec.mutable_env()) {
+    if (value == kHidden && job.spec().env().contains(name)) value = job.spec().env().at(name);
+  }
+  return spec;
 }
 
 absl::Status ReplaceSpec(JobRecord& job, const v1::JobSpec& spec, Draft& draft) {
@@ -147,7 +164,7 @@ absl::Status StartFrom(JobRecord& job, const v1::Origin& origin, Draft& draft) {
 absl::Status Handle(const Submit& submit, Draft& draft) {
   const v1::SubmitJobRequest& request = submit.request;
   const Cluster& cluster = draft.cluster();
-  if (const JobRecord* earlier = cluster.JobOfRequest(request.request_id())) {
+  if (const JobRecord* earlier = cluster.JobOfRequest(submit.owner, request.request_id())) {
     draft.change().subject = earlier->id();
     return absl::OkStatus();
   }
@@ -155,11 +172,18 @@ absl::Status Handle(const Submit& submit, Draft& draft) {
   if (!request.directory().empty() && !request.directory().starts_with('/')) {
     return absl::InvalidArgumentError("directory: must be an absolute path");
   }
+  if (request.request_id().size() > 256 || request.directory().size() > 4096 ||
+      request.origin().ByteSizeLong() > 2 * kMaxSpecBytes) {
+    return absl::InvalidArgumentError(
+        "the limits are 256 bytes for request_id, 4 KiB for directory and 2 MiB for origin");
+  }
+  RETURN_IF_ERROR(CheckRoomInQueue(cluster));
   if (cluster.job(submit.id) != nullptr) return absl::UnavailableError("id taken; try again");
 
   JobRecord& job = draft.change().jobs[submit.id];
   draft.change().subject = submit.id;
   job.set_id(submit.id);
+  job.set_owner(submit.owner);
   job.set_request_id(request.request_id());
   job.set_serial(cluster.next_ticket());
   job.set_ticket(cluster.next_ticket());
@@ -200,6 +224,7 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
         absl::StrFormat("cannot resume job %s: it is %s. Pause it first, or use `ballast resize`",
                         job->spec().name(), ShortName(job->state())));
   }
+  RETURN_IF_ERROR(CheckRoomInQueue(draft.cluster()));
   draft.Record(*job, v1::EVENT_KIND_REQUEST, "resumed");
   // Saves that the coordinator never heard of count only for the training that made them.
   const bool retrained = request.has_spec() && Recipe(request.spec()) != Recipe(job->spec());
@@ -211,7 +236,9 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
     job->clear_pool();
     job->clear_same_bits_ended_by();
   }
-  if (request.has_spec()) RETURN_IF_ERROR(ReplaceSpec(*job, request.spec(), draft));
+  RETURN_IF_ERROR(request.has_spec()
+                      ? ReplaceSpec(*job, WithHiddenValuesOf(*job, request.spec()), draft)
+                      : CheckCaps(*job, draft));
   job->set_target(v1::JOB_STATE_RUNNING);
   job->set_ticket(draft.cluster().next_ticket());
   job->clear_message();
@@ -221,6 +248,7 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   job->clear_failed_joins();
   job->clear_start_after();
   job->clear_train_after();
+  job->clear_witness();
   return absl::OkStatus();
 }
 
@@ -248,6 +276,17 @@ absl::Status Handle(const v1::CancelJobRequest& request, Draft& draft) {
   }
   draft.Record(*job, v1::EVENT_KIND_REQUEST, "asked to cancel");
   EndJob(*job, v1::JOB_STATE_CANCELLED, "", draft.now());
+  return absl::OkStatus();
+}
+
+absl::Status Handle(const v1::DeleteJobRequest& request, Draft& draft) {
+  ASSIGN_OR_RETURN(const JobRecord* job, draft.cluster().FindJob(request.job()));
+  if (IsActive(*job)) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("cannot delete job %s: it is %s. Cancel it first", job->spec().name(),
+                        ShortName(job->state())));
+  }
+  draft.change().deleted_jobs.push_back(job->id());
   return absl::OkStatus();
 }
 

@@ -15,7 +15,12 @@ absl::Status Handle(const v1::PauseJobRequest& request, Draft& draft);
 absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft);
 absl::Status Handle(const v1::ResizeJobRequest& request, Draft& draft);
 absl::Status Handle(const v1::CancelJobRequest& request, Draft& draft);
+absl::Status Handle(const v1::DeleteJobRequest& request, Draft& draft);
 absl::Status Handle(const v1::DrainNodeRequest& request, Draft& draft);
+
+// tokens.cc
+absl::Status Handle(const AddToken& request, Draft& draft);
+absl::Status Handle(const v1::RevokeTokenRequest& request, Draft& draft);
 
 // node_reports.cc
 absl::Status Handle(const v1::ReportNodeRequest& report, Draft& draft);

@@ -9,12 +9,12 @@
 #include "common/text.h"
 #include "server/core/allocation.h"
 #include "server/core/job.h"
+#include "server/core/tokens.h"
 #include "spec/defaults.h"
 
 namespace ballast {
 namespace {
 
-constexpr char kCpuPool[] = "cpu";
 constexpr char kAnyGpuPool[] = "GPUs of any model";
 // As a count of replicas: so many that each further worker is faster.
 constexpr int kEverySlotHelps = 1 << 26;
@@ -28,7 +28,37 @@ struct Place : Berth {
 
 struct Claim : Tenant {
   const JobRecord* job = nullptr;
+  // Its owner's other jobs leave it too little of their token's slots.
+  bool over_cap = false;
 };
+
+size_t LargestPool(const Claim& claim) {
+  size_t most = 0;
+  for (const Pool* pool : claim.pools) most = std::max(most, pool->size());
+  return most;
+}
+
+// Shares one owner's slots among their jobs as Allocate shares the cluster's: minimums by rank,
+// and then the rest.
+void ShareCap(int cap, std::vector<Claim*>& claims) {
+  std::ranges::sort(claims, Outranks);
+  std::erase_if(claims, [](const Claim* each) {
+    return each->berths.empty() && std::cmp_less(LargestPool(*each), each->min);
+  });
+  for (Claim* claim : claims) {
+    claim->over_cap = claim->min > cap;
+    if (!claim->over_cap) cap -= claim->min;
+  }
+  for (Claim* claim : claims) {
+    if (claim->over_cap) {
+      claim->max = 0;
+      claim->frozen = true;
+    } else {
+      claim->max = std::min(claim->max, claim->min + cap);
+      cap -= claim->max - claim->min;
+    }
+  }
+}
 
 std::string PoolName(const v1::Slot& slot, bool mix_models) {
   if (slot.device() != v1::DEVICE_GPU) return kCpuPool;
@@ -49,6 +79,7 @@ class Pass {
       }
       if (job.target() == v1::JOB_STATE_RUNNING) tenants.push_back(&AddClaim(job));
     }
+    ApplyCaps();
     Allocate(std::move(tenants));
     for (const Claim& claim : claims_) {
       AskToLeave(claim);
@@ -134,9 +165,19 @@ class Pass {
     return claim;
   }
 
+  void ApplyCaps() {
+    std::map<std::string, std::vector<Claim*>> by_owner;
+    for (Claim& claim : claims_) by_owner[claim.job->owner()].push_back(&claim);
+    for (auto& [owner, claims] : by_owner) {
+      if (const std::optional<int> cap = SlotCap(draft_.cluster(), owner)) ShareCap(*cap, claims);
+    }
+  }
+
   void AskToLeave(const Claim& claim) {
     std::vector<int> leavers;
-    std::string reason = "to fit the job's worker range";
+    std::string reason = claim.max < MostWorkers(*claim.job) && !IsPlainScript(claim.job->spec())
+                             ? "to fit the slots that its owner's token allows"
+                             : "to fit the job's worker range";
     for (const WorkerRecord& worker : claim.job->workers()) {
       const Place* place = PlaceOf(worker);
       if (!IsStaying(worker) || (place != nullptr && place->owner == &claim)) continue;
@@ -208,12 +249,14 @@ class Pass {
 
   // It names nothing that changes from pass to pass, so a long queue causes no writes.
   std::string WaitReason(const Claim& claim) {
+    if (claim.over_cap) {
+      return absl::StrCat("needs more slots than ", claim.job->owner(), "'s token has left");
+    }
     if (claim.frozen) return "waiting to retry after a failure";
     if (claim.pools.empty()) return NoSuchSlots(*claim.job);
     const std::string needs = Count(claim.min, "slot");
     if (!claim.berths.empty()) return absl::StrCat("needs ", needs, ", which are being freed");
-    size_t most = 0;
-    for (const Pool* pool : claim.pools) most = std::max(most, pool->size());
+    const size_t most = LargestPool(claim);
     if (std::cmp_less(most, claim.min)) {
       return absl::StrFormat("needs %s, and the cluster has only %d that it can use", needs, most);
     }

@@ -52,15 +52,27 @@ v1::Worker ViewWorker(const Cluster& cluster, const JobRecord& job, const Worker
   return worker;
 }
 
+// The job's folder may have been reached by another path, so a URI is matched from its id on.
+std::optional<std::string> InOwnFolder(const JobRecord& job, const std::string& uri) {
+  const size_t at = uri.rfind("/" + job.id() + "/");
+  if (at == std::string::npos) return std::nullopt;
+  return job.checkpoint_folder() + uri.substr(at + 1 + job.id().size());
+}
+
 }  // namespace
 
-v1::Job ViewJob(const Cluster& cluster, const JobRecord& job) {
+v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string& reader) {
   v1::Job view;
   view.set_id(job.id());
   view.set_name(job.spec().name());
   view.set_state(job.state());
   view.set_message(Explain(job));
+  view.set_owner(job.owner());
+  view.set_running_seconds(job.running_seconds());
   *view.mutable_spec() = job.spec();
+  if (reader != job.owner()) {
+    for (auto& [name, value] : *view.mutable_spec()->mutable_env()) value = kHidden;
+  }
   if (job.has_training()) *view.mutable_training() = job.training();
   view.set_directory(job.directory());
   for (const WorkerRecord& worker : job.workers()) {
@@ -78,16 +90,25 @@ v1::Job ViewJob(const Cluster& cluster, const JobRecord& job) {
   return view;
 }
 
+v1::NodeState StateOf(const NodeRecord& node) {
+  const bool drained = node.drained() && node.node().state() == v1::NODE_STATE_READY;
+  return drained ? v1::NODE_STATE_DRAINING : node.node().state();
+}
+
 v1::Node ViewNode(const Cluster& cluster, const NodeRecord& node) {
   const std::string& name = node.node().name();
   const NodePulse* pulse = cluster.pulse(name);
   v1::Node view = pulse != nullptr ? pulse->node : node.node();
-  const bool drained = node.drained() && node.node().state() == v1::NODE_STATE_READY;
-  view.set_state(drained ? v1::NODE_STATE_DRAINING : node.node().state());
+  view.set_state(StateOf(node));
   for (const std::string& id : cluster.JobsOn(name)) {
     for (const WorkerRecord& worker : cluster.job(id)->workers()) {
       for (v1::Slot& slot : *view.mutable_slots()) {
-        if (worker.node() == name && worker.slot() == slot.id()) slot.set_job_id(id);
+        if (worker.node() != name || worker.slot() != slot.id()) continue;
+        slot.set_job_id(id);
+        const WorkerPulse* heard = cluster.pulse(id, worker.id());
+        if (slot.device() == v1::DEVICE_CPU && heard != nullptr) {
+          slot.set_memory_used_bytes(heard->status.memory_bytes());
+        }
       }
     }
   }
@@ -124,8 +145,10 @@ absl::StatusOr<v1::PollAssignmentsResponse> ViewAssignments(const Cluster& clust
   return response;
 }
 
-v1::JoinResponse ViewSettings(const Cluster& cluster, const JobRecord& job) {
+v1::JoinResponse ViewSettings(const Cluster& cluster, const JobRecord& job, int worker) {
   v1::JoinResponse response;
+  response.set_node(FindWorker(job, worker)->node());
+  if (job.has_witness()) *response.mutable_witness() = job.witness();
   *response.mutable_spec() = job.spec();
   response.mutable_spec()->clear_env();
   *response.mutable_spec()->mutable_training() = job.training();
@@ -138,15 +161,20 @@ v1::JoinResponse ViewSettings(const Cluster& cluster, const JobRecord& job) {
 
 v1::CommitCheckpointResponse ViewKeptCheckpoints(const Cluster& cluster, const JobRecord& job) {
   v1::CommitCheckpointResponse response;
-  // The job's folder may have been reached by another path, so URIs are matched from its id on.
-  const auto keep = [&](const std::string& uri) {
-    const size_t at = uri.rfind("/" + job.id() + "/");
-    if (at == std::string::npos) return;
-    response.add_keep(job.checkpoint_folder() + uri.substr(at + 1 + job.id().size()));
-  };
-  for (const v1::Checkpoint& checkpoint : job.checkpoints()) keep(checkpoint.uri());
-  for (const auto& [borrower, uri] : cluster.borrowed_checkpoints()) keep(uri);
+  for (const v1::Checkpoint& checkpoint : job.checkpoints()) {
+    if (auto own = InOwnFolder(job, checkpoint.uri())) response.add_keep(*std::move(own));
+  }
+  for (std::string& uri : BorrowedCheckpoints(cluster, job)) response.add_keep(std::move(uri));
   return response;
+}
+
+std::vector<std::string> BorrowedCheckpoints(const Cluster& cluster, const JobRecord& job) {
+  std::vector<std::string> uris;
+  for (const auto& [borrower, uri] : cluster.borrowed_checkpoints()) {
+    if (borrower == job.id()) continue;
+    if (auto own = InOwnFolder(job, uri)) uris.push_back(*std::move(own));
+  }
+  return uris;
 }
 
 }  // namespace ballast

@@ -11,8 +11,13 @@
 
 namespace ballast {
 
-// Without the step and the metrics, which are not the core's.
-v1::Job ViewJob(const Cluster& cluster, const JobRecord& job);
+// What stands for a value in someone else's `env`.
+inline constexpr char kHidden[] = "(hidden)";
+
+// Without the step and the metrics, which are not the core's. `reader` is a token's name.
+v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string& reader = "");
+
+v1::NodeState StateOf(const NodeRecord& node);
 
 v1::Node ViewNode(const Cluster& cluster, const NodeRecord& node);
 
@@ -21,9 +26,12 @@ absl::StatusOr<v1::PollAssignmentsResponse> ViewAssignments(const Cluster& clust
                                                             const std::string& node,
                                                             int64_t incarnation);
 
-v1::JoinResponse ViewSettings(const Cluster& cluster, const JobRecord& job);
+v1::JoinResponse ViewSettings(const Cluster& cluster, const JobRecord& job, int worker);
 
 // The job's own checkpoints, and any that other jobs were started from.
 v1::CommitCheckpointResponse ViewKeptCheckpoints(const Cluster& cluster, const JobRecord& job);
+
+// Only those that other jobs were started from.
+std::vector<std::string> BorrowedCheckpoints(const Cluster& cluster, const JobRecord& job);
 
 }  // namespace ballast

@@ -102,6 +102,7 @@ void AddCheckpoint(JobRecord& job, const v1::CommitCheckpointRequest& request, D
   }
   draft.Record(job, v1::EVENT_KIND_CHECKPOINT,
                absl::StrFormat("saved step %d to %s", checkpoint.step(), checkpoint.uri()));
+  draft.change().events.back().event.set_step(checkpoint.step());
 }
 
 }  // namespace
@@ -110,7 +111,12 @@ absl::Status Handle(const v1::JoinRequest& request, Draft& draft) {
   ASSIGN_OR_RETURN(const JobRecord* stored, JobOfLiveWorker(draft.cluster(), request.key()));
   JobRecord& job = draft.Edit(*stored);
   if (!job.has_training()) RETURN_IF_ERROR(FixTraining(job, request.training(), draft));
-  FindWorker(job, request.key().worker())->set_joined(true);
+  WorkerRecord& worker = *FindWorker(job, request.key().worker());
+  worker.set_joined(true);
+  if (request.left_witness() && !job.has_witness()) {
+    job.mutable_witness()->set_worker(worker.id());
+    job.mutable_witness()->set_node(worker.node());
+  }
   if (job.platform().empty()) job.set_platform(request.platform());
   if (job.platform() != request.platform()) {
     draft.EndSameBits(job, absl::StrFormat("started on %s, and now has a worker on %s",

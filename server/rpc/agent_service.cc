@@ -9,18 +9,19 @@ namespace {
 
 class AgentService final : public v1::AgentService::Service {
  public:
-  AgentService(Coordinator& coordinator, const TokenCheck& door)
+  AgentService(Coordinator& coordinator, const Door& door)
       : coordinator_(coordinator), door_(door) {}
 
   grpc::Status ReportNode(grpc::ServerContext* context, const v1::ReportNodeRequest* request,
                           v1::ReportNodeResponse* /*response*/) override {
-    return door_.Serve(context, [&] { return coordinator_.Process(*request).status(); });
+    return door_.Serve(context, kAgents,
+                       [&](const Caller&) { return coordinator_.Process(*request).status(); });
   }
 
   grpc::Status PollAssignments(grpc::ServerContext* context,
                                const v1::PollAssignmentsRequest* request,
                                v1::PollAssignmentsResponse* response) override {
-    return door_.Serve(context, [&]() -> absl::Status {
+    return door_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
       absl::StatusOr<v1::PollAssignmentsResponse> view;
       coordinator_.node_watchers().Await(request->node(), kPollTime, [&] {
         view = coordinator_.Read([&](const Cluster& cluster) {
@@ -29,15 +30,20 @@ class AgentService final : public v1::AgentService::Service {
         return view.ok() && view->fingerprint() != request->known_fingerprint();
       });
       ASSIGN_OR_RETURN(*response, std::move(view));
+      RETURN_IF_ERROR(door_.Recheck(context));
+      for (v1::Assignment& each : *response->mutable_assignments()) {
+        if (!each.has_script()) each.set_token(door_.keyring().WorkerSecret(each.key()));
+      }
       return absl::OkStatus();
     });
   }
 
   grpc::Status AppendLogs(grpc::ServerContext* context, const v1::AppendLogsRequest* request,
                           v1::AppendLogsResponse* /*response*/) override {
-    return door_.Serve(context, [&]() -> absl::Status {
-      RETURN_IF_ERROR(coordinator_.telemetry().AppendLogs(*request));
+    return door_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
       for (const v1::LogChunk& chunk : request->chunks()) {
+        if (!coordinator_.ReadJob(chunk.key().job_id(), [](auto&, auto&) {}).ok()) continue;
+        RETURN_IF_ERROR(coordinator_.logs().Append(chunk));
         coordinator_.progress_watchers().Wake(chunk.key().job_id());
       }
       return absl::OkStatus();
@@ -46,12 +52,12 @@ class AgentService final : public v1::AgentService::Service {
 
  private:
   Coordinator& coordinator_;
-  const TokenCheck& door_;
+  const Door& door_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator, const TokenCheck& door) {
+std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator, const Door& door) {
   return std::make_unique<AgentService>(coordinator, door);
 }
 

@@ -3,6 +3,7 @@
 #include <absl/log/log.h>
 
 #include "common/status.h"
+#include "server/sqlite/chores.h"
 
 namespace ballast {
 namespace {
@@ -24,16 +25,18 @@ std::set<std::string> NodesTouched(const Cluster& before, const Change& change) 
 
 }  // namespace
 
-Coordinator::Coordinator(std::unique_ptr<Database> database, ClusterOptions options)
+Coordinator::Coordinator(std::unique_ptr<Database> database, const CoordinatorOptions& options)
     : database_(std::move(database)),
       journal_(*database_),
       telemetry_(*database_),
-      cluster_(std::move(options)) {}
+      logs_(*database_, options.max_log_bytes),
+      event_files_(options.tensorboard),
+      cluster_(options.cluster) {}
 
-absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(
-    const std::filesystem::path& database, ClusterOptions options) {
-  ASSIGN_OR_RETURN(std::unique_ptr<Database> opened, Database::Open(database));
-  std::unique_ptr<Coordinator> self(new Coordinator(std::move(opened), std::move(options)));
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const CoordinatorOptions& options) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Database> opened, Database::Open(options.database));
+  std::unique_ptr<Coordinator> self(new Coordinator(std::move(opened), options));
+  RETURN_IF_ERROR(self->Tidy());
   ASSIGN_OR_RETURN(const Change saved, self->journal_.Load());
   {
     const absl::MutexLock lock(self->cluster_mutex_);
@@ -74,6 +77,18 @@ absl::StatusOr<Change> Coordinator::Process(const ClusterEvent& event) {
   }
   return change;
 }
+
+absl::Status Coordinator::ReadJob(
+    const std::string& id, absl::FunctionRef<void(const Cluster&, const JobRecord&)> reader) const {
+  return Read([&](const Cluster& cluster) {
+    const JobRecord* job = cluster.job(id);
+    if (job == nullptr) return absl::NotFoundError("job " + id + " has been deleted");
+    reader(cluster, *job);
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Coordinator::Tidy() { return DoChores(*database_); }
 
 void Coordinator::CloseWatchers() {
   job_watchers_.Close();

@@ -9,18 +9,27 @@
 #include <thread>
 
 #include "server/core/decide.h"
+#include "server/rpc/event_files.h"
 #include "server/rpc/watchers.h"
 #include "server/sqlite/journal.h"
+#include "server/sqlite/logs.h"
 #include "server/sqlite/telemetry.h"
 
 namespace ballast {
+
+struct CoordinatorOptions {
+  std::filesystem::path database;
+  std::filesystem::path tensorboard;
+  // For each job.
+  int64_t max_log_bytes = 256 << 20;
+  ClusterOptions cluster;
+};
 
 // The loop around the core: decide, commit, apply, tell the watchers. Thread-safe.
 class Coordinator {
  public:
   // Loads the saved state and starts ticking.
-  static absl::StatusOr<std::unique_ptr<Coordinator>> Start(const std::filesystem::path& database,
-                                                            ClusterOptions options);
+  static absl::StatusOr<std::unique_ptr<Coordinator>> Start(const CoordinatorOptions& options);
   ~Coordinator();
 
   // On success the change is durable and readers see it.
@@ -33,8 +42,17 @@ class Coordinator {
     return reader(cluster_);
   }
 
+  // Runs `reader` on the cluster and a job, or fails with NOT_FOUND if that has been deleted.
+  absl::Status ReadJob(const std::string& id,
+                       absl::FunctionRef<void(const Cluster&, const JobRecord&)> reader) const;
+
+  // Frees what deleted jobs have left in the database. It can take seconds.
+  absl::Status Tidy();
+
   Journal& journal() { return journal_; }
   Telemetry& telemetry() { return telemetry_; }
+  Logs& logs() { return logs_; }
+  EventFiles& event_files() { return event_files_; }
 
   // Their subjects are job ids and node names. Progress is a job's metrics and logs as well.
   Watchers& job_watchers() { return job_watchers_; }
@@ -45,13 +63,15 @@ class Coordinator {
   void CloseWatchers();
 
  private:
-  Coordinator(std::unique_ptr<Database> database, ClusterOptions options);
+  Coordinator(std::unique_ptr<Database> database, const CoordinatorOptions& options);
 
   void TickUntilStopped();
 
   std::unique_ptr<Database> database_;
   Journal journal_;
   Telemetry telemetry_;
+  Logs logs_;
+  EventFiles event_files_;
   Watchers job_watchers_;
   Watchers node_watchers_;
   Watchers progress_watchers_;

@@ -14,6 +14,12 @@ absl::StatusOr<v1::RendezvousResponse> RendezvousStores::Apply(
   }
   if (request.generation() > store.generation) store = {.generation = request.generation()};
 
+  if (!request.has_get_waiting()) {
+    store.bytes_written += request.ByteSizeLong();
+    if (store.bytes_written > kMostBytes) {
+      return absl::ResourceExhaustedError("a generation may write 64 MiB to its rendezvous store");
+    }
+  }
   if (request.has_set()) store.values[request.name()] = request.set();
   if (request.has_add()) {
     std::string& text = store.values.try_emplace(request.name(), "0").first->second;

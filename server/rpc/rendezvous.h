@@ -26,8 +26,11 @@ class RendezvousStores {
   }
 
  private:
+  static constexpr size_t kMostBytes = 64 << 20;
+
   struct Store {
     int64_t generation = 0;
+    size_t bytes_written = 0;
     std::map<std::string, std::string> values;
   };
 

@@ -6,15 +6,17 @@
 #include <memory>
 
 #include "server/rpc/coordinator.h"
-#include "server/rpc/token_check.h"
+#include "server/rpc/door.h"
 
 namespace ballast {
 
-std::unique_ptr<grpc::Service> NewJobService(Coordinator& coordinator, const TokenCheck& door);
-std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator, const TokenCheck& door);
-std::unique_ptr<grpc::Service> NewWorkerService(Coordinator& coordinator, const TokenCheck& door);
+std::unique_ptr<grpc::Service> NewJobService(Coordinator& coordinator, const Door& door);
+std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator, const Door& door);
+std::unique_ptr<grpc::Service> NewWorkerService(Coordinator& coordinator, const Door& door);
+std::unique_ptr<grpc::Service> NewTokenService(Coordinator& coordinator, const Door& door,
+                                               std::string http_url);
 // It keeps the archives in `folder`.
-std::unique_ptr<grpc::Service> NewWorkdirService(std::filesystem::path folder,
-                                                 const TokenCheck& door);
+std::unique_ptr<grpc::Service> NewWorkdirService(Coordinator& coordinator, const Door& door,
+                                                 std::filesystem::path folder);
 
 }  // namespace ballast

@@ -9,15 +9,23 @@
 namespace ballast {
 namespace {
 
+namespace fs = std::filesystem;
+
+// An archive arrives before the job that names it.
+constexpr std::chrono::hours kTimeToSubmit{1};
+// Of archives that no job names.
+constexpr int64_t kMostUnclaimedBytes = int64_t{4} << 30;
+
 class WorkdirService final : public v1::WorkdirService::Service {
  public:
-  WorkdirService(std::filesystem::path folder, const TokenCheck& door)
-      : folder_(std::move(folder)), door_(door) {}
+  WorkdirService(Coordinator& coordinator, const Door& door, fs::path folder)
+      : coordinator_(coordinator), door_(door), folder_(std::move(folder)) {}
 
   grpc::Status PutWorkdir(grpc::ServerContext* context,
                           grpc::ServerReader<v1::PutWorkdirRequest>* reader,
                           v1::PutWorkdirResponse* response) override {
-    return door_.Serve(context, [&]() -> absl::Status {
+    return door_.Serve(context, kUsers, [&](const Caller&) -> absl::Status {
+      RETURN_IF_ERROR(MakeRoom());
       std::string archive;
       for (v1::PutWorkdirRequest piece; reader->Read(&piece);) {
         archive += piece.data();
@@ -34,7 +42,7 @@ class WorkdirService final : public v1::WorkdirService::Service {
 
   grpc::Status GetWorkdir(grpc::ServerContext* context, const v1::GetWorkdirRequest* request,
                           grpc::ServerWriter<v1::GetWorkdirResponse>* writer) override {
-    return door_.Serve(context, [&]() -> absl::Status {
+    return door_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
       ASSIGN_OR_RETURN(const std::string name, WorkdirFileName(request->digest()));
       ASSIGN_OR_RETURN(const std::string archive, ReadFile(folder_ / name, kMaxWorkdirBytes));
       v1::GetWorkdirResponse piece;
@@ -47,15 +55,39 @@ class WorkdirService final : public v1::WorkdirService::Service {
   }
 
  private:
-  const std::filesystem::path folder_;
-  const TokenCheck& door_;
+  // Deletes the archives that no job has come to name, or names any longer.
+  absl::Status MakeRoom() const {
+    std::set<std::string> digests;
+    coordinator_.Read([&](const Cluster& cluster) {
+      for (const auto& [serial, job] : cluster.jobs()) digests.insert(job->spec().workdir_digest());
+    });
+    std::set<std::string> claimed;
+    for (const std::string& digest : digests) claimed.insert(WorkdirFileName(digest).value_or(""));
+    int64_t unclaimed = 0;
+    std::error_code error;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder_, error)) {
+      if (claimed.contains(entry.path().filename())) continue;
+      if (entry.last_write_time(error) < fs::file_time_type::clock::now() - kTimeToSubmit) {
+        fs::remove(entry, error);
+      } else {
+        unclaimed += static_cast<int64_t>(entry.file_size(error));
+      }
+    }
+    if (unclaimed < kMostUnclaimedBytes) return absl::OkStatus();
+    return absl::ResourceExhaustedError(
+        "4 GiB of workdirs belong to no job, which is the limit. Each is dropped after an hour");
+  }
+
+  Coordinator& coordinator_;
+  const Door& door_;
+  const fs::path folder_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewWorkdirService(std::filesystem::path folder,
-                                                 const TokenCheck& door) {
-  return std::make_unique<WorkdirService>(std::move(folder), door);
+std::unique_ptr<grpc::Service> NewWorkdirService(Coordinator& coordinator, const Door& door,
+                                                 fs::path folder) {
+  return std::make_unique<WorkdirService>(coordinator, door, std::move(folder));
 }
 
 }  // namespace ballast

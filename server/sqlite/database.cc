@@ -76,6 +76,8 @@ absl::Status Transaction::RunScript(const std::string& sql) {
   return result == SQLITE_OK ? absl::OkStatus() : Error();
 }
 
+int64_t Transaction::changes() const { return sqlite3_changes64(connection_.get()); }
+
 absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::filesystem::path& path) {
   std::unique_ptr<Database> database(new Database);
   absl::StatusOr<Descriptor> lock = LockFile(path.string() + ".lock", LockMode::kTry);

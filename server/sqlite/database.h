@@ -44,6 +44,8 @@ class Transaction {
   absl::Status Query(const char* sql, std::initializer_list<Value> values,
                      absl::FunctionRef<absl::Status(const Row&)> on_row);
   absl::Status RunScript(const std::string& sql);
+  // How many rows the last statement changed.
+  int64_t changes() const;
 
  private:
   friend class Database;

@@ -10,7 +10,7 @@
 
 namespace ballast {
 
-// The durable part of the cluster: jobs, nodes and events.
+// The durable part of the cluster: jobs, nodes, tokens and events.
 class Journal {
  public:
   explicit Journal(Database& database) : database_(database) {}
@@ -22,8 +22,13 @@ class Journal {
   absl::Status Commit(const Change& change);
 
   absl::StatusOr<std::vector<v1::Event>> Events(const std::string& job, int64_t after, int limit);
+  // Newest first.
+  absl::StatusOr<std::vector<v1::Event>> NewestEvents(const std::string& job, int limit);
 
  private:
+  absl::StatusOr<std::vector<v1::Event>> Select(const char* sql,
+                                                std::initializer_list<Transaction::Value> values);
+
   Database& database_;
 };
 

@@ -38,6 +38,22 @@ CREATE TABLE log_lines (
 ) STRICT;
 CREATE INDEX log_lines_by_job ON log_lines (job, sequence);
 )sql",
+    R"sql(
+CREATE TABLE tokens (name TEXT PRIMARY KEY, record BLOB NOT NULL) STRICT;    -- TokenRecord
+CREATE TABLE log_volumes (job TEXT PRIMARY KEY, bytes INTEGER NOT NULL) STRICT;
+CREATE TABLE spans (
+  job TEXT NOT NULL,
+  width INTEGER NOT NULL,
+  first_step INTEGER NOT NULL,
+  span BLOB NOT NULL,                                                    -- Span
+  PRIMARY KEY (job, width, first_step)
+) STRICT, WITHOUT ROWID;
+-- Work that is done in small transactions, and that a restart takes up again.
+CREATE TABLE jobs_to_purge (job TEXT PRIMARY KEY) STRICT;
+CREATE TABLE jobs_to_summarize (job TEXT PRIMARY KEY) STRICT;
+INSERT INTO jobs_to_summarize SELECT job FROM standings;
+INSERT INTO log_volumes SELECT job, sum(octet_length(text) + 64) FROM log_lines GROUP BY job;
+)sql",
 };
 
 }  // namespace

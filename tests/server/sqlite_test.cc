@@ -1,5 +1,8 @@
+#include <random>
+
 #include "common/proto.h"
 #include "server/sqlite/journal.h"
+#include "server/sqlite/logs.h"
 #include "server/sqlite/telemetry.h"
 #include "tests/support/helpers.h"
 
@@ -68,16 +71,51 @@ TEST(Telemetry, StepsThatAreRedoneReplaceTheirMetrics) {
   EXPECT_EQ(points[1].values().at("eval"), 5);
 }
 
-TEST(Telemetry, LogsThatAreSentAgainAreStoredOnce) {
+// The oracle is the list of values itself.
+TEST(Telemetry, SpansKeepTheExtremesOfEveryRangeThroughRewinds) {
   const TempFolder folder;
   const auto database = Must(Database::Open(folder / "db"));
   Telemetry telemetry(*database);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::vector<double> values = {0};
+  for (int round = 0; round < 40; ++round) {
+    auto report = FromText<v1::ReportWorkerRequest>("key { job_id: 'j' }");
+    if (round % 4 == 3) {
+      values.resize(values.size() - (random() % std::min<size_t>(values.size(), 1500)));
+      report.set_rewound_to(std::ssize(values) - 1);
+    }
+    for (size_t count = 1 + (random() % 2500); count > 0; --count) {
+      v1::Point& point = *report.add_points();
+      point.set_step(std::ssize(values));
+      (*point.mutable_values())["loss"] = values.emplace_back(random());
+    }
+    Must(telemetry.Record(report));
+    for (const int count : {1, 30, 1000}) {
+      int64_t next = 1;
+      const std::vector<Span> spans = Must(telemetry.Spans("j", 0, std::ssize(values) - 1, count));
+      ASSERT_LE(spans.size(), count + 1);
+      for (const Span& span : spans) {
+        ASSERT_EQ(span.first_step(), std::exchange(next, span.last_step() + 1));
+        ASSERT_LE(next, values.size());
+        const auto [low, high] =
+            std::minmax_element(values.begin() + span.first_step(), values.begin() + next);
+        ASSERT_EQ(span.values().at("loss").min(), *low);
+        ASSERT_EQ(values[span.values().at("loss").max_step()], *high);
+      }
+      ASSERT_EQ(next, values.size());
+    }
+  }
+}
+
+TEST(Logs, LinesThatAreSentAgainAreStoredOnce) {
+  const TempFolder folder;
+  const auto database = Must(Database::Open(folder / "db"));
+  Logs logs(*database, 1 << 20);
   for (const std::string data : {R"(a\n\n)", R"(a\n\nb\r\n)"}) {
-    Must(telemetry.AppendLogs(
-        FromText<v1::AppendLogsRequest>("chunks { key { job_id: 'j' } data: '" + data + "' }")));
+    Must(logs.Append(FromText<v1::LogChunk>("key { job_id: 'j' } data: '" + data + "'")));
   }
   std::string all;
-  for (const v1::LogLine& line : Must(telemetry.Logs("j", std::nullopt, 0, 10)))
+  for (const v1::LogLine& line : Must(logs.Lines("j", std::nullopt, 0, 10)))
     all += line.text() + "|";
   EXPECT_EQ(all, "a||b|");
 }

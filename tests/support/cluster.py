@@ -1,6 +1,7 @@
 """Drives a real local cluster through the CLI, as a user would."""
 
 import contextlib
+import copy
 import itertools
 import json
 import os
@@ -55,6 +56,11 @@ def members(job):
     return [worker for worker in job["workers"] if worker["state"] == "WORKER_STATE_MEMBER"]
 
 
+def files_holding(folder, secret):
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.name for path in paths if secret.encode() in path.read_bytes()}
+
+
 class Cluster:
     def __init__(self, folder, **environment):
         self.folder = Path(folder)
@@ -62,11 +68,13 @@ class Cluster:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("BALLAST_")}
         self.env |= {"BALLAST_HOME": str(self.home), "CUDA_VISIBLE_DEVICES": ""} | environment
         self.agents = []
+        # Words that go before each command, such as those that enter a namespace.
+        self.wrapper = []
         self.names = (f"job{i}" for i in itertools.count())
 
     def popen(self, *words, **options):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        command = ["ballast", *map(str, words)]
+        command = [*self.wrapper, "ballast", *map(str, words)]
         return subprocess.Popen(command, env=self.env, cwd=self.folder, **(streams | options))
 
     def cli(self, *words, status=0):
@@ -90,13 +98,22 @@ class Cluster:
             self.info["address"], Path(self.info["token_file"]).read_text().strip()
         )
 
-    def add_node(self, name, *flags, **environment):
+    def using(self, token):
+        """The same cluster, as the holder of another token uses it."""
+        view = copy.copy(self)
+        view.env = {"BALLAST_SERVER": self.info["address"]} | self.env | {"BALLAST_TOKEN": token}
+        return view
+
+    def new_token(self, name, *flags):
+        return self.cli("token", "create", name, *flags).stdout.strip()
+
+    def add_node(self, name, *flags, wrapper=(), **environment):
         """Starts another agent, and returns its process once its node is ready."""
         words = ["--server", self.info["address"], "--token-file", self.info["token_file"]]
         words += ["--state", self.folder / name, "--name", name, *map(str, flags)]
         with open(self.folder / f"{name}.log", "a") as log:
             agent = subprocess.Popen(
-                ["ballast-agent", *words], env=self.env | environment, stderr=log
+                [*wrapper, "ballast-agent", *words], env=self.env | environment, stderr=log
             )
         self.agents.append(agent)
         until(lambda: self.nodes().get(name, {}).get("agent_pid") == agent.pid, f"node {name}")

@@ -72,21 +72,33 @@ std::optional<double> Checkpointer::Score() {
   return std::nullopt;
 }
 
+void Checkpointer::StalledSince(absl::Time start) {
+  const absl::Duration time = absl::Now() - start;
+  timer_.Stalled(time);
+  stall_ += time;
+}
+
 void Checkpointer::AwaitCopy() {
   const absl::Time start = absl::Now();
   saver_.AwaitCopy();
-  timer_.Stalled(absl::Now() - start);
+  StalledSince(start);
+}
+
+SaveId Checkpointer::IdNow(const Membership& membership) const {
+  return {membership.generation.number(), state_.progress.step};
 }
 
 std::string Checkpointer::UriNow(const Membership& membership) const {
-  return SaveId{membership.generation.number(), state_.progress.step}.Uri(folder_);
+  return IdNow(membership).Uri(folder_);
 }
 
 Votes Checkpointer::Vote() {
   if (IsKeptStepNext()) timer_.Insist();
   Votes votes{.save = timer_.IsDueAfter(state_.progress.step + 1, absl::Now())};
   const bool wait = votes.save && !std::exchange(awaited_, true);
+  const absl::Time start = absl::Now();
   votes.saving = !saver_.AwaitIdle(wait ? kWaitForPrevious : absl::ZeroDuration());
+  if (wait) stall_ += absl::Now() - start;
   const std::optional<std::string> trouble = saver_.trouble();
   if (trouble && !std::exchange(told_, true)) {
     votes.save_failed = true;
@@ -110,7 +122,7 @@ void Checkpointer::ActOn(const Votes& votes, const Membership& membership) {
 }
 
 Saver::Save Checkpointer::NewSave(const Membership& membership) const {
-  Saver::Save save{.id = {membership.generation.number(), state_.progress.step},
+  Saver::Save save{.id = IdNow(membership),
                    .rank = membership.rank,
                    .workers = membership.size(),
                    .details = details_,
@@ -129,7 +141,7 @@ void Checkpointer::Start(Saver::Save save) {
   save.score = Score();
   saver_.Start(std::move(save), std::move(snapshot.tensors));
   timer_.Began(start);
-  timer_.Stalled(absl::Now() - start);
+  StalledSince(start);
   awaited_ = told_ = false;
 }
 

@@ -25,6 +25,9 @@ class Checkpointer {
   // Before the state changes: a save may still be copying it.
   void AwaitCopy();
 
+  // How long saves have held up training since the last call.
+  absl::Duration TakeStall() { return std::exchange(stall_, {}); }
+
   // Where a save that begins now goes.
   std::string UriNow(const Membership& membership) const;
 
@@ -38,6 +41,8 @@ class Checkpointer {
   void FinishWriting();
 
  private:
+  SaveId IdNow(const Membership& membership) const;
+  void StalledSince(absl::Time start);
   Saver::Save NewSave(const Membership& membership) const;
   void Start(Saver::Save save);
   std::optional<double> Score();
@@ -51,6 +56,7 @@ class Checkpointer {
   v1::Manifest details_;
   Saver saver_;
   SaveTimer timer_;
+  absl::Duration stall_;
   // Whether the save in progress has held up a step already, and whether its trouble has been told.
   bool awaited_ = false;
   bool told_ = false;

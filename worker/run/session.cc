@@ -47,6 +47,17 @@ void WarnOfSmallSharedMemory(Link& link) {
                           HumanBytes(bytes), link.worker()));
 }
 
+v1::Point TimeOf(const StepResult& result, absl::Duration whole, absl::Duration saving) {
+  v1::Point point;
+  v1::StepTime& seconds = *point.mutable_seconds();
+  seconds.set_data(result.data_seconds);
+  seconds.set_waiting(result.waiting_seconds);
+  seconds.set_saving(absl::ToDoubleSeconds(saving));
+  seconds.set_compute(std::max(
+      0.0, absl::ToDoubleSeconds(whole - saving) - result.data_seconds - result.waiting_seconds));
+  return point;
+}
+
 }  // namespace
 
 Session::Session(Program& program, const Device& device, Link& link, v1::JoinResponse job,
@@ -216,6 +227,7 @@ void Session::TakeFirstWeights() {
 }
 
 Votes Session::TakeStep() {
+  const absl::Duration stall_before = checkpointer_.TakeStall();
   const absl::Time start = absl::Now();
   // A first step compiles, tunes and fills caches.
   link_.Doing(std::format("taking step {}", state_.progress.step + 1),
@@ -227,8 +239,10 @@ Votes Session::TakeStep() {
   votes.regroup = link_.Superseded();
   const StepResult result = trainer_->Step(votes, [this] { checkpointer_.AwaitCopy(); });
 
-  const auto straggler = pace_.AddStep(absl::Now() - start, result.pace);
-  Record(result.metrics);
+  const absl::Duration took = absl::Now() - start;
+  const auto straggler = pace_.AddStep(took, result.pace);
+  Record(result.metrics,
+         TimeOf(result, stall_before + took, stall_before + checkpointer_.TakeStall()));
   for (const std::string& name : result.nondeterministic) {
     link_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
                  "the operator " + name + " has no deterministic kernel");
@@ -282,8 +296,7 @@ v1::Standing Session::Standing() const {
   return standing;
 }
 
-void Session::Record(const Metrics& values) {
-  v1::Point point;
+void Session::Record(const Metrics& values, v1::Point point) {
   point.set_step(state_.progress.step);
   *point.mutable_time() = ToTimestamp(absl::Now());
   point.set_workers(membership_.size());

@@ -39,7 +39,7 @@ class Session {
   // Returns what the workers voted for.
   Votes TakeStep();
   void EvaluateIfDue();
-  void Record(const Metrics& values);
+  void Record(const Metrics& values, v1::Point point = {});
   v1::Standing Standing() const;
   bool Finished() const;
   void HandleOutOfMemory(const std::string& cause);

@@ -14,12 +14,14 @@
 #include <thread>
 
 #include "common/files.h"
+#include "common/rpc.h"
 #include "common/text.h"
 #include "common/version.h"
 #include "common/worker_env.h"
 #include "worker/membership/lone_line.h"
 #include "worker/run/convert.h"
 #include "worker/run/session.h"
+#include "worker/run/store_check.h"
 #include "worker/train/pass_scope.h"
 
 namespace ballast {
@@ -51,6 +53,7 @@ class Worker {
     try {
       const absl::StatusOr<v1::JoinResponse> job = link_.Join(request);
       if (!job.ok()) throw PermanentError(std::string(job.status().message()));
+      CheckStoreIsShared(link_, request, *job);
       const Settings settings = ToSettings(job->spec().training());
       ConfigureTorch(settings);
       link_.Doing("loading its data", absl::InfiniteDuration());  // The coordinator times start-up.
@@ -113,8 +116,9 @@ Outcome RunInCluster(const ProgramFactory& make_program, const WorkerOptions& op
     key.set_worker(std::stoi(GetEnv(kWorkerVariable)));
     // First, because it sets variables, which is safe only before gRPC has started its threads.
     std::unique_ptr<Device> device = OpenDevice(options, GetEnv(kDeviceVariable) == "gpu");
-    worker = new Worker(std::move(device),
-                        DialCoordinator(GetEnv(kServerVariable), GetEnv(kTokenVariable)), key);
+    const absl::StatusOr<std::string> token = ReadToken(GetEnv(kTokenFileVariable));
+    if (!token.ok()) throw std::runtime_error(std::string(token.status().message()));
+    worker = new Worker(std::move(device), DialCoordinator(GetEnv(kServerVariable), *token), key);
     if (std::optional<Outcome> outcome = worker->Run(make_program, options.training)) {
       return *std::move(outcome);
     }

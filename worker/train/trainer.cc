@@ -78,6 +78,9 @@ Trainer::Trainer(const Settings& settings, const Device& device, Group& group, M
       statistics_(state.replicas(), layout_, turns_, workarounds.single_rows) {}
 
 StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update) {
+  using Seconds = std::chrono::duration<double>;
+  const Alarm::Clock::duration waited = group_.alarm().waits().total;
+  data_time_ = {};
   while (true) {
     const std::vector<Summary> summaries = RunReplicas(votes);
     StepResult result;
@@ -100,6 +103,8 @@ StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update
     if (!complete) continue;
     before_update();
     Apply(sum, buffers.Await(), tally, result);
+    result.data_seconds = Seconds(data_time_).count();
+    result.waiting_seconds = Seconds(group_.alarm().waits().total - waited).count();
     result.nondeterministic = std::exchange(newly_nondeterministic_, {});
     return result;
   }
@@ -188,7 +193,9 @@ Loss Trainer::Forward(const Replica& replica, const MicroBatch& batch, int64_t& 
   if (workarounds_.parking) parking.emplace(device_, replica);
   Loss loss;
   const auto forward = [&] {
+    const auto asked = Alarm::Clock::now();
     const Inputs inputs = loader_.Take(batch);
+    data_time_ += Alarm::Clock::now() - asked;
     samples = inputs.samples;
     const AutocastScope autocast(group_.device(), settings_.precision);
     loss = replica.model->ComputeLoss(inputs);

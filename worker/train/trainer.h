@@ -31,6 +31,9 @@ struct StepResult {
   Metrics metrics;
   // By worker, the seconds for each replica that were not spent waiting for peers.
   std::vector<double> pace;
+  // This worker's time in waiting for its batches, and for its peers.
+  double data_seconds = 0;
+  double waiting_seconds = 0;
   // The operators that were first seen in this step to have no deterministic kernel.
   std::vector<std::string> nondeterministic;
 };
@@ -83,6 +86,7 @@ class Trainer {
   Reducer reducer_;
   StatisticsExchange statistics_;
   bool first_step_ = true;
+  Alarm::Clock::duration data_time_{};
   std::set<std::string> nondeterministic_;
   std::vector<std::string> newly_nondeterministic_;
 };

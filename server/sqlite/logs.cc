@@ -1,0 +1,85 @@
+#include "server/sqlite/logs.h"
+
+#include <absl/strings/strip.h>
+
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ballast {
+namespace {
+
+// About what a row and its indexes take, so that empty lines count too.
+constexpr int64_t kBytesPerLine = 64;
+
+// Returns the bytes that were new.
+absl::StatusOr<int64_t> Insert(Transaction& sql, const v1::LogChunk& chunk) {
+  const std::string_view data = chunk.data();
+  int64_t added = 0;
+  for (size_t start = 0; start < data.size();) {
+    const size_t end = std::min(data.find('\n', start), data.size());
+    const std::string text = ValidUtf8(absl::StripSuffix(data.substr(start, end - start), "\r"));
+    RETURN_IF_ERROR(sql.Run(
+        "INSERT OR IGNORE INTO log_lines (job, worker, byte_offset, text) VALUES (?, ?, ?, ?)",
+        {chunk.key().job_id(), chunk.key().worker(), chunk.offset() + static_cast<int64_t>(start),
+         text}));
+    added += sql.changes() * (std::ssize(text) + kBytesPerLine);
+    start = end + 1;
+  }
+  return added;
+}
+
+}  // namespace
+
+absl::Status Logs::Append(const v1::LogChunk& chunk) {
+  const std::string& job = chunk.key().job_id();
+  return database_.Transact(Database::Durability::kProcessDeath, [&](Transaction& sql) {
+    ASSIGN_OR_RETURN(int64_t volume, Insert(sql, chunk));
+    RETURN_IF_ERROR(
+        sql.Query("SELECT bytes FROM log_volumes WHERE job = ?", {job}, [&](const Row& row) {
+          volume += row.Integer(0);
+          return absl::OkStatus();
+        }));
+    while (volume > limit_) {
+      RETURN_IF_ERROR(
+          sql.Query("DELETE FROM log_lines WHERE sequence = (SELECT min(sequence) FROM log_lines "
+                    "WHERE job = ?) "
+                    "RETURNING octet_length(text)",
+                    {job}, [&](const Row& row) {
+                      volume -= row.Integer(0) + kBytesPerLine;
+                      return absl::OkStatus();
+                    }));
+      if (sql.changes() == 0) volume = 0;
+    }
+    return sql.Run("REPLACE INTO log_volumes VALUES (?, ?)", {job, volume});
+  });
+}
+
+absl::StatusOr<std::vector<v1::LogLine>> Logs::Lines(const std::string& job,
+                                                     std::optional<int> worker, int64_t after,
+                                                     int limit) {
+  std::vector<v1::LogLine> lines;
+  RETURN_IF_ERROR(database_.Query(
+      "SELECT sequence, worker, text FROM log_lines INDEXED BY log_lines_by_job "
+      "WHERE job = ?1 AND sequence > ?2 AND (NOT ?3 OR worker = ?4) ORDER BY sequence LIMIT ?5",
+      {job, after, worker ? 1 : 0, worker.value_or(0), limit}, [&](const Row& row) {
+        v1::LogLine& line = lines.emplace_back();
+        line.set_sequence(row.Integer(0));
+        line.set_worker(static_cast<int>(row.Integer(1)));
+        line.set_text(row.Text(2));
+        return absl::OkStatus();
+      }));
+  return lines;
+}
+
+absl::StatusOr<int64_t> Logs::StartOfTail(const std::string& job, int count) {
+  int64_t after = 0;
+  RETURN_IF_ERROR(database_.Query(
+      "SELECT sequence FROM log_lines WHERE job = ? ORDER BY sequence DESC LIMIT 1 OFFSET ?",
+      {job, count}, [&](const Row& row) {
+        after = row.Integer(0);
+        return absl::OkStatus();
+      }));
+  return after;
+}
+
+}  // namespace ballast

@@ -1,0 +1,68 @@
+#include "server/web/census.h"
+
+#include "server/core/job.h"
+#include "server/core/tokens.h"
+#include "server/core/views.h"
+
+namespace ballast {
+namespace {
+
+// With no node at all, as when a pool has been scaled to nothing, `auto` asks for GPUs.
+v1::Device DeviceWanted(const JobRecord& job, const Census& census) {
+  if (!job.pool().empty()) return job.pool() == kCpuPool ? v1::DEVICE_CPU : v1::DEVICE_GPU;
+  const v1::Device asked = job.spec().device();
+  if (asked == v1::DEVICE_CPU || asked == v1::DEVICE_GPU) return asked;
+  const bool only_cpus =
+      census.slots.at(v1::DEVICE_GPU).ready == 0 && census.slots.at(v1::DEVICE_CPU).ready > 0;
+  return only_cpus ? v1::DEVICE_CPU : v1::DEVICE_GPU;
+}
+
+void CountNodes(const Cluster& cluster, Census& census) {
+  for (const auto& [name, record] : cluster.nodes()) {
+    const v1::NodeState state = StateOf(record);
+    ++census.nodes[state];
+    if (state == v1::NODE_STATE_LOST) continue;
+    for (const v1::Slot& slot : record.node().slots()) {
+      Census::Slots& slots = census.slots[slot.device()];
+      if (!slot.fault().empty()) ++slots.withdrawn;
+      if (slot.fault().empty() && state == v1::NODE_STATE_READY) ++slots.ready;
+    }
+  }
+}
+
+void CountDemand(const Cluster& cluster, Census& census) {
+  // By owner, what their token still allows.
+  std::map<std::string, std::pair<int64_t, int64_t>> left;
+  const auto take = [](int64_t& room, int64_t count) {
+    const int64_t taken = std::min(room, count);
+    room -= taken;
+    return taken;
+  };
+  for (const auto& [serial, job] : cluster.active_jobs()) {
+    Census::Slots& slots = census.slots[DeviceWanted(*job, census)];
+    slots.busy += job->workers_size();
+    if (job->target() != v1::JOB_STATE_RUNNING) continue;
+    const int64_t cap = SlotCap(cluster, job->owner()).value_or(std::numeric_limits<int>::max());
+    auto& [to_need, to_want] = left.try_emplace(job->owner(), cap, cap).first->second;
+    slots.needed += take(to_need, FewestWorkers(*job));
+    slots.wanted += take(to_want, MostWorkers(*job));
+  }
+}
+
+}  // namespace
+
+Census TakeCensus(const Cluster& cluster) {
+  Census census{.slots = {{v1::DEVICE_CPU, {}}, {v1::DEVICE_GPU, {}}}};
+  for (int state = 1; state <= v1::JobState_MAX; ++state) {
+    const auto known = static_cast<v1::JobState>(state);
+    census.jobs[known] = cluster.CountJobs(known);
+  }
+  for (int state = 1; state <= v1::NodeState_MAX; ++state) {
+    census.nodes[static_cast<v1::NodeState>(state)] = 0;
+  }
+  CountNodes(cluster, census);
+  CountDemand(cluster, census);
+  return census;
+}
+
+}  // namespace ballast

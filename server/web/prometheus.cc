@@ -1,0 +1,134 @@
+#include "server/web/prometheus.h"
+
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
+
+#include <ranges>
+
+#include "common/proto.h"
+#include "common/status.h"
+#include "server/core/views.h"
+#include "server/rpc/job_queries.h"
+#include "server/web/census.h"
+
+namespace ballast {
+namespace {
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+
+// So that one job cannot flood Prometheus with series.
+constexpr int kMostMetricsPerJob = 50;
+
+class Gauges {
+ public:
+  template <typename Number>
+  void Add(const std::string& name, const char* help, Labels labels, Number value) {
+    prometheus::MetricFamily& family = families_[name];
+    family.name = "ballast_" + name;
+    family.help = help;
+    family.type = prometheus::MetricType::Gauge;
+    prometheus::ClientMetric& metric = family.metric.emplace_back();
+    metric.label = std::move(labels);
+    metric.gauge.value = static_cast<double>(value);
+  }
+
+  std::string Text() && {
+    std::vector<prometheus::MetricFamily> all;
+    for (auto& [name, family] : families_) all.push_back(std::move(family));
+    return prometheus::TextSerializer().Serialize(all);
+  }
+
+ private:
+  std::map<std::string, prometheus::MetricFamily> families_;
+};
+
+Labels With(Labels labels, const Labels& more) {
+  labels.insert(labels.end(), more.begin(), more.end());
+  return labels;
+}
+
+void AddCensus(const Census& census, Gauges& gauges) {
+  for (const auto& [state, count] : census.jobs) {
+    gauges.Add("jobs", "Jobs in each state.", {{"state", ShortName(state)}}, count);
+  }
+  for (const auto& [state, count] : census.nodes) {
+    gauges.Add("nodes", "Nodes in each state.", {{"state", ShortName(state)}}, count);
+  }
+  for (const auto& [device, slots] : census.slots) {
+    const Labels labels = {{"device", ShortName(device)}};
+    gauges.Add("slots_ready", "Healthy slots on nodes that take workers.", labels, slots.ready);
+    gauges.Add("slots_busy", "Slots that jobs hold.", labels, slots.busy);
+    gauges.Add("slots_withdrawn", "Slots that are out of service after a fault.", labels,
+               slots.withdrawn);
+    gauges.Add("slots_needed", "Slots that would let every unfinished job run.", labels,
+               slots.needed);
+    gauges.Add("slots_wanted", "Slots that would give every unfinished job its most workers.",
+               labels, slots.wanted);
+  }
+}
+
+void AddGpus(const v1::Node& node, Gauges& gauges) {
+  if (node.state() == v1::NODE_STATE_LOST) return;
+  for (const v1::Slot& slot : node.slots()) {
+    if (slot.device() != v1::DEVICE_GPU) continue;
+    const Labels labels = {{"node", node.name()}, {"slot", slot.id()}};
+    gauges.Add("gpu_memory_used_bytes", "As the driver reports it.", labels,
+               slot.memory_used_bytes());
+    gauges.Add("gpu_memory_capacity_bytes", "As the driver reports it.", labels,
+               slot.memory_total_bytes());
+  }
+}
+
+// Prometheus gives each series a label `job` of its own.
+void AddJob(const v1::Job& job, Gauges& gauges) {
+  const Labels labels = {{"job_id", job.id()}, {"job_name", job.name()}, {"owner", job.owner()}};
+  gauges.Add("job_step", "Steps completed.", labels, job.step());
+  gauges.Add("job_last_step", "The step at which the job ends.", labels, job.total_steps());
+  gauges.Add("job_workers", "Slots that the job holds.", labels, job.workers_size());
+  gauges.Add("job_stepping", "1 while the job takes steps.", labels, job.stepping());
+  gauges.Add("job_samples_per_second", "Over the last few seconds.", labels,
+             job.samples_per_second());
+  gauges.Add("job_generation", "Memberships so far.", labels, job.generation());
+  gauges.Add("job_same_bits", "1 while the result is that of an undisturbed run.", labels,
+             job.same_bits());
+  if (job.has_latest_checkpoint()) {
+    gauges.Add("job_checkpoint_step", "The step of the newest checkpoint.", labels,
+               job.latest_checkpoint().step());
+    gauges.Add("job_checkpoint_timestamp_seconds", "When the newest checkpoint was recorded.",
+               labels, job.latest_checkpoint().time().seconds());
+  }
+  const std::map<std::string, double> metrics(job.metrics().begin(), job.metrics().end());
+  for (const auto& [name, value] : metrics | std::views::take(kMostMetricsPerJob)) {
+    gauges.Add("job_metric", "The latest value of each of the job's metrics.",
+               With(labels, {{"metric", name}}), value);
+  }
+  for (const v1::Worker& worker : job.workers()) {
+    const Labels where = With(labels, {{"node", worker.node()}, {"slot", worker.slot()}});
+    gauges.Add("worker_memory_bytes", "Tensors on its GPU, or a CPU worker's resident memory.",
+               where, worker.memory_bytes());
+    gauges.Add("worker_peak_memory_bytes", "The most that it has been.", where,
+               worker.peak_memory_bytes());
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> PrometheusText(Coordinator& coordinator) {
+  Gauges gauges;
+  AddCensus(coordinator.Read(TakeCensus), gauges);
+  std::vector<v1::Node> nodes;
+  coordinator.Read([&](const Cluster& cluster) {
+    for (const auto& [name, node] : cluster.nodes()) nodes.push_back(ViewNode(cluster, node));
+  });
+  for (const v1::Node& node : nodes) AddGpus(node, gauges);
+  v1::ListJobsRequest request;
+  request.add_states(v1::JOB_STATE_RUNNING);
+  do {
+    ASSIGN_OR_RETURN(const v1::ListJobsResponse page, FindJobs(coordinator, {}, request));
+    for (const v1::Job& job : page.jobs()) AddJob(job, gauges);
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  return std::move(gauges).Text();
+}
+
+}  // namespace ballast

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+
+#include "server/rpc/coordinator.h"
+
+namespace ballast {
+
+// The cluster and its running jobs, in Prometheus' text format.
+absl::StatusOr<std::string> PrometheusText(Coordinator& coordinator);
+
+}  // namespace ballast

@@ -1,0 +1,173 @@
+// A job's metrics, each in a row of one chart, over a strip of its worker count.
+
+import { get } from "./api.js";
+import { card, h } from "./dom.js";
+import { printable, word } from "./format.js";
+
+const ROW_PIXELS = 210;
+const STRIP_PIXELS = 110;
+const GAP_PIXELS = 30;
+
+let library;
+function loadPlotly() {
+  library ??= new Promise((resolve, reject) => {
+    const onerror = () => {
+      library = undefined;
+      reject(new Error("Cannot load the charts."));
+    };
+    document.head.append(h("script", { src: "plotly.min.js", onload: () => resolve(window.Plotly), onerror }));
+  });
+  return library;
+}
+
+// Plotly reads tags and links in any text that it is given.
+const plain = (text) => printable(text).replace(/[&<>%]/g, (letter) => `&#${letter.charCodeAt(0)};`);
+
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+
+// `loss` and `eval_loss` share a row.
+const rowOf = (metric, all) => (metric.startsWith("eval_") && all.includes(metric.slice(5)) ? metric.slice(5) : metric);
+
+function marks(page, curves) {
+  const { x, y } = curves.workers;
+  const failures = page.events.filter((event) => ["failure", "worker_lost"].includes(word(event.kind)));
+  return [
+    ["checkpoint", "triangle-up", "green", page.checkpoints.map((saved) => [saved.step, "saved"])],
+    ["resize", "diamond", "amber", x.flatMap((step, i) => (i > 0 && y[i] !== y[i - 1] ? [[step, `${y[i - 1]} to ${y[i]} workers`]] : []))],
+    ["failure", "x", "red", failures.map((event) => [event.step, event.message.slice(0, 120)])],
+    ["not finite", "circle-open", "violet", curves.not_finite.map(([name, step]) => [step, name])],
+  ].filter(([, , , points]) => points.length > 0);
+}
+
+function stripTraces(page, curves) {
+  const { x, y } = curves.workers;
+  const top = Math.max(1, ...y);
+  const workers = {
+    name: "workers",
+    x: [...x, curves.last_step],
+    y: [...y, y.at(-1)],
+    mode: "lines",
+    fill: "tozeroy",
+    line: { shape: "hv", width: 1, color: colour("faint") },
+    fillcolor: colour("line"),
+    showlegend: false,
+  };
+  const markers = marks(page, curves).map(([name, symbol, tone, points], level) => ({
+    name,
+    x: points.map(([step]) => Number(step)),
+    y: points.map(() => top * 0.25 * (level + 0.6)),
+    text: points.map(([, text]) => plain(text)),
+    hovertemplate: "step %{x}: %{text}<extra></extra>",
+    mode: "markers",
+    marker: { symbol, size: 10, color: colour(tone) },
+    cliponaxis: false,
+  }));
+  return [workers, ...markers];
+}
+
+export class Curves {
+  #job;
+  #choices = h("div", { class: "row", role: "group", "aria-label": "metrics to show" });
+  #chart = h("div", { role: "img", "aria-label": "Metrics and workers by step. `ballast metrics --csv` has the numbers." });
+  #empty = h("p", { class: "faint" }, "It has reported no step.");
+  #logarithmic = h("input", { type: "checkbox", onchange: () => this.#draw() });
+  #rows = new Map();
+  #theme = matchMedia("(prefers-color-scheme: dark)");
+  #range = {};
+  #requests = 0;
+  #page;
+  #curves;
+  #shown;
+
+  constructor(job) {
+    this.#job = job;
+    const scale = h("label", {}, this.#logarithmic, " log scale");
+    this.section = card("Curves", h("div", { class: "row spread" }, this.#choices, scale), this.#empty, this.#chart);
+    this.#theme.onchange = () => this.#draw();
+  }
+
+  async update(page) {
+    this.#page = page;
+    const { step, update_time: time, metrics } = page.job;
+    const version = JSON.stringify([step, time, Object.entries(metrics).sort()]);
+    if (version !== this.#shown) await this.#fetch();
+    this.#shown = version;
+  }
+
+  close() {
+    this.#requests += 1;
+    this.#theme.onchange = null;
+    window.Plotly?.purge(this.#chart);
+  }
+
+  async #fetch() {
+    const request = (this.#requests += 1);
+    const [curves] = await Promise.all([get("curves", { job: this.#job, ...this.#range }), loadPlotly()]);
+    if (request !== this.#requests) return;
+    this.#curves = curves;
+    const names = Object.keys(curves.metrics);
+    for (const row of names.map((name) => rowOf(name, names))) {
+      if (this.#rows.has(row)) continue;
+      const usual = row === "loss" || (row.startsWith("eval_") && this.#checked().length < 4);
+      this.#rows.set(row, h("input", { type: "checkbox", checked: usual, onchange: () => this.#draw() }));
+      this.#choices.append(h("label", {}, this.#rows.get(row), " ", printable(row)));
+    }
+    await this.#draw();
+  }
+
+  // From the top, with the loss first.
+  #checked() {
+    const rows = [...this.#rows].filter(([, box]) => box.checked).map(([name]) => name);
+    return rows.sort((a, b) => (b === "loss") - (a === "loss"));
+  }
+
+  // A zoom fetches that range again, in more detail.
+  #zoomed(change) {
+    const [from, to] = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
+    if (from === undefined && !change["xaxis.autorange"]) return;
+    this.#range = from === undefined ? {} : { from: Math.floor(from), to: Math.ceil(to) };
+    this.#fetch().catch(() => (this.#shown = undefined));
+  }
+
+  async #draw() {
+    if (!this.#curves?.workers.x.length) return;
+    this.#empty.hidden = true;
+    const rows = this.#checked();
+    const height = STRIP_PIXELS + rows.length * ROW_PIXELS;
+    const axis = { gridcolor: colour("line"), zeroline: false, automargin: true, fixedrange: true };
+    const label = (text, y) => ({ text: plain(text), y, x: 0, xref: "paper", yref: "paper", xanchor: "left", yanchor: "bottom", showarrow: false });
+    const stripTop = (STRIP_PIXELS - GAP_PIXELS) / height;
+    const traces = stripTraces(this.#page, this.#curves);
+    const failures = traces.find((trace) => trace.name === "failure")?.x ?? [];
+    const layout = {
+      height: height + 70,
+      margin: { l: 44, r: 12, t: 6, b: 64 },
+      paper_bgcolor: colour("card"),
+      plot_bgcolor: colour("card"),
+      font: { color: colour("text"), family: "system-ui, sans-serif" },
+      showlegend: true,
+      legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom" },
+      uirevision: "kept",
+      xaxis: { ...axis, fixedrange: false },
+      yaxis: { ...axis, domain: [0, stripTop], rangemode: "tozero", dtick: Math.ceil(Math.max(1, ...this.#curves.workers.y) / 2) },
+      annotations: [label("workers, by step", stripTop)],
+      shapes: failures.slice(0, 50).map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: colour("red"), width: 1, dash: "dot" } })),
+    };
+    const names = Object.keys(this.#curves.metrics);
+    rows.forEach((row, i) => {
+      const top = 1 - (i * ROW_PIXELS + GAP_PIXELS) / height;
+      const members = names.filter((name) => rowOf(name, names) === row).sort((a, b) => a.length - b.length);
+      const domain = [1 - ((i + 1) * ROW_PIXELS) / height, top];
+      layout[`yaxis${i + 2}`] = { ...axis, domain, type: this.#logarithmic.checked ? "log" : "linear" };
+      layout.annotations.push(label(members.join(" and ") || row, top));
+      for (const name of members) {
+        const sparse = name.startsWith("eval_");
+        const line = { width: 1.3, color: colour(sparse ? "violet" : "blue") };
+        traces.push({ ...this.#curves.metrics[name], name: plain(name), yaxis: `y${i + 2}`, mode: sparse ? "lines+markers" : "lines", line, showlegend: false });
+      }
+    });
+    const first = !this.#chart.data;
+    await Plotly.react(this.#chart, traces, layout, { responsive: true, displayModeBar: false, doubleClick: "autosize" });
+    if (first) this.#chart.on("plotly_relayout", (change) => this.#zoomed(change));
+  }
+}
