@@ -97,9 +97,14 @@ absl::Status CheckpointReader::ReadAll(Place place, Take take) const {
   });
 }
 
-absl::Status CheckpointReader::VerifyAll() const {
+absl::Status CheckpointReader::VerifyAll(const ByteProgress& progress) const {
+  int64_t total = 0;
+  for (const v1::FileEntry& file : manifest_.files()) total += file.size() - file.header_size();
+  int64_t done = 0;
   return ReadAll([](int, const v1::Chunk&) { return std::span<char>(); },
-                 [](int, const v1::Chunk&, std::span<const char>) {});
+                 [&](int, const v1::Chunk& chunk, std::span<const char>) {
+                   if (progress) progress(done += chunk.size(), total);
+                 });
 }
 
 }  // namespace ballast

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "ballast/v1/checkpoint.pb.h"
+#include "checkpoint/byte_progress.h"
 #include "checkpoint/store/store.h"
 
 namespace ballast {
@@ -39,7 +40,7 @@ class CheckpointReader {
   using Take = absl::FunctionRef<void(int tensor, const v1::Chunk&, std::span<const char>)>;
   absl::Status ReadAll(Place place, Take take) const;
 
-  absl::Status VerifyAll() const;
+  absl::Status VerifyAll(const ByteProgress& progress = nullptr) const;
 
  private:
   CheckpointReader(std::string uri, std::unique_ptr<Store> store, v1::Manifest manifest)

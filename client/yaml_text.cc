@@ -1,7 +1,10 @@
 #include "client/yaml_text.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
+#include <iconv.h>
 #include <yaml-cpp/depthguard.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
@@ -44,17 +47,44 @@ class ProgressCheck final : public YAML::EventHandler {
   int last_start_ = -1;
 };
 
-// yaml-cpp's own message for this is about a map or a token, on some later line.
-absl::Status RefuseTabIndent(const std::string& text, const std::string& source) {
-  const size_t first = text.find_first_not_of(" \t\r\n\xef\xbb\xbf");
-  if (first != std::string::npos && text[first] == '{') return absl::OkStatus();  // JSON.
+// yaml-cpp reads UTF-16 too, but the checks below must see the same lines as it does.
+absl::StatusOr<std::string> AsUtf8(std::string text, const std::string& source) {
+  if (!text.starts_with("\xff\xfe") && !text.starts_with("\xfe\xff")) return text;
+  using namespace std::string_view_literals;
+  iconv_t converter = iconv_open("UTF-8", text.starts_with("\xff\xfe\0\0"sv) ? "UTF-32" : "UTF-16");
+  // A minimal system may have no converters. yaml-cpp then reads the text itself.
+  if (reinterpret_cast<intptr_t>(converter) == -1) return text;
+  std::string utf8(2 * text.size(), '\0');
+  char* in = text.data();
+  char* out = utf8.data();
+  size_t in_left = text.size();
+  size_t out_left = utf8.size();
+  iconv(converter, &in, &in_left, &out, &out_left);
+  iconv_close(converter);
+  if (in_left > 0)
+    return absl::InvalidArgumentError(source + " is damaged UTF-16; save it as UTF-8");
+  utf8.resize(utf8.size() - out_left);
+  return utf8;
+}
+
+// yaml-cpp's own message for each of these is about a map or a token, on some later line.
+absl::Status RefuseWhatLooksFine(const std::string& text, const std::string& source) {
+  const size_t first = text.find_first_not_of(" \t\n\xef\xbb\xbf");
+  const bool json = first != std::string::npos && text[first] == '{';
   int number = 0;
   for (const std::string_view line : absl::StrSplit(text, '\n')) {
     ++number;
-    const size_t content = line.find_first_not_of(" \t\r");
-    if (line.starts_with('\t') && content != std::string_view::npos && line[content] != '#') {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("%s:%d: indented with a tab. YAML needs spaces", source, number));
+    const std::string_view content = absl::StripLeadingAsciiWhitespace(line);
+    std::string_view problem;
+    if (line.starts_with('\t') && !json && !content.empty() && content[0] != '#') {
+      problem = "indented with a tab. YAML needs spaces";
+    } else if (content.starts_with("\u00a0")) {
+      problem = "indented with no-break spaces, as from a web page. YAML needs plain ones";
+    } else if (line.starts_with("```")) {
+      problem = "a Markdown fence is not part of the job. Delete this line";
+    }
+    if (!problem.empty()) {
+      return absl::InvalidArgumentError(absl::StrFormat("%s:%d: %s", source, number, problem));
     }
   }
   return absl::OkStatus();
@@ -62,8 +92,10 @@ absl::Status RefuseTabIndent(const std::string& text, const std::string& source)
 
 }  // namespace
 
-absl::StatusOr<YAML::Node> ParseYaml(const std::string& text, const std::string& source) {
-  RETURN_IF_ERROR(RefuseTabIndent(text, source));
+absl::StatusOr<YAML::Node> ParseYaml(const std::string& bytes, const std::string& source) {
+  ASSIGN_OR_RETURN(std::string text, AsUtf8(bytes, source));
+  absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}}, &text);
+  RETURN_IF_ERROR(RefuseWhatLooksFine(text, source));
   try {
     ProgressCheck::Run(text);
     std::vector<YAML::Node> documents;

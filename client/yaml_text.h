@@ -8,6 +8,6 @@
 namespace ballast {
 
 // The text's one document, or null if it has none. Errors read "SOURCE:LINE: PROBLEM".
-absl::StatusOr<YAML::Node> ParseYaml(const std::string& text, const std::string& source);
+absl::StatusOr<YAML::Node> ParseYaml(const std::string& bytes, const std::string& source);
 
 }  // namespace ballast

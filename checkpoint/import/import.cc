@@ -46,11 +46,14 @@ absl::Status AddOptimizer(Found& found, Sources& sources) {
 }
 
 absl::StatusOr<v1::Manifest> Write(const Sources& sources, const v1::Manifest& details,
-                                   Store& store) {
+                                   Store& store, const ByteProgress& progress) {
   std::vector<TensorInfo> infos;
   for (const auto& [name, tensor] : sources)
     infos.push_back({name, tensor.info.dtype, tensor.info.shape});
   ASSIGN_OR_RETURN(const Plan plan, Plan::Make(std::move(infos)));
+  int64_t total = 0;
+  for (int file = 0; file < plan.manifest().files_size(); ++file) total += plan.DataSize(file);
+  int64_t done = 0;
   std::string data;
   for (int file = 0; file < plan.manifest().files_size(); ++file) {
     data.resize(plan.DataSize(file));
@@ -63,6 +66,7 @@ absl::StatusOr<v1::Manifest> Write(const Sources& sources, const v1::Manifest& d
       rest = rest.subspan(chunk.size());
     }
     RETURN_IF_ERROR(WriteFile(store, plan, file, data));
+    if (progress) progress(done += std::ssize(data), total);
   }
   ASSIGN_OR_RETURN(std::optional<v1::Manifest> manifest, TryToComplete(store, plan, details));
   if (!manifest) return absl::DataLossError("the files that were just written are not all there");
@@ -71,7 +75,8 @@ absl::StatusOr<v1::Manifest> Write(const Sources& sources, const v1::Manifest& d
 
 }  // namespace
 
-absl::StatusOr<v1::ImportReport> Import(const v1::InitFrom& from, const std::string& uri) {
+absl::StatusOr<v1::ImportReport> Import(const v1::InitFrom& from, const std::string& uri,
+                                        const ByteProgress& progress) {
   const std::unique_ptr<Store> store = OpenStore(uri);
   ASSIGN_OR_RETURN(const std::vector<std::string> present, store->List());
   if (!present.empty()) return absl::AlreadyExistsError(uri + " is not empty. Name a new folder");
@@ -90,7 +95,7 @@ absl::StatusOr<v1::ImportReport> Import(const v1::InitFrom& from, const std::str
   }
   v1::Manifest details;
   details.mutable_progress()->set_step(found.step.value_or(0));
-  const absl::StatusOr<v1::Manifest> manifest = Write(sources, details, *store);
+  const absl::StatusOr<v1::Manifest> manifest = Write(sources, details, *store, progress);
   if (!manifest.ok()) {
     DeleteSave(uri).IgnoreError();
     return Annotate(manifest.status(), "cannot import " + from.path());

@@ -1,7 +1,12 @@
 ballast_library(ballast_cli
-  SOURCES checkpoint_commands.cc cluster_commands.cc follow.cc job_commands.cc output.cc
-          report_commands.cc
-  DEPS ballast_client ballast_import
+  SOURCES checkpoint_commands.cc cluster_commands.cc doctor.cc follow.cc job_commands.cc
+          list_command.cc metrics_command.cc output.cc report_commands.cc setup_commands.cc
+          status_line.cc token_commands.cc
+  DEPS ballast_client ballast_import ballast_agent
   HEADERS_OF ballast_rpc_headers)
+
+file(GLOB texts CONFIGURE_DEPENDS texts/*)
+ballast_embed(ballast_cli CliFiles ${texts} ${CMAKE_BINARY_DIR}/proto/spec.descriptors)
+add_dependencies(ballast_cli_files ballast_proto)
 
 ballast_program(ballast SOURCES main.cc DEPS ballast_cli CLI11::CLI11)

@@ -8,6 +8,7 @@
 #include "checkpoint/manifest.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
+#include "client/cli/status_line.h"
 #include "client/client.h"
 #include "common/text.h"
 #include "common/uri.h"
@@ -35,8 +36,7 @@ std::string Explain(const v1::TensorDiff& tensor) {
 absl::Status ListCheckpoints(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const auto list, Client::FromEnvironment().Checkpoints(arguments.job));
   if (arguments.json) return PrintJson(list);
-  Table table;
-  table.Add({"STEP", "SAVED", "SIZE", "DIGEST", "URI"});
+  Table table({"STEP", "SAVED", "SIZE", "DIGEST", "URI"});
   for (const v1::Checkpoint& each : list.checkpoints()) {
     table.Add({absl::StrCat(each.step()), AgeText(each.time()), HumanBytes(each.size_bytes()),
                each.digest(), each.uri()});
@@ -62,8 +62,7 @@ absl::Status Inspect(const Arguments& arguments) {
   summary.Add({"saved on", manifest.platform()});
   summary.Print();
   Print("");
-  Table tensors;
-  tensors.Add({"TENSOR", "TYPE", "SIZE"});
+  Table tensors({"TENSOR", "TYPE", "SIZE"});
   for (const v1::TensorEntry& tensor : manifest.tensors()) {
     const TensorInfo info = InfoOf(tensor);
     tensors.Add({info.name, info.Type(), HumanBytes(*ByteSize(info))});
@@ -74,7 +73,7 @@ absl::Status Inspect(const Arguments& arguments) {
 
 absl::Status Verify(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(arguments.uri));
-  RETURN_IF_ERROR(checkpoint.VerifyAll());
+  RETURN_IF_ERROR(checkpoint.VerifyAll(ShowProgress("verifying")));
   const v1::Manifest& manifest = checkpoint.manifest();
   return Report(checkpoint,
                 absl::StrFormat("whole: step %d, %s, digest %s", manifest.progress().step(),
@@ -86,8 +85,8 @@ absl::Status Diff(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const CheckpointReader first, CheckpointReader::Open(arguments.uri));
   ASSIGN_OR_RETURN(const CheckpointReader second, CheckpointReader::Open(arguments.second));
   // The manifests speak for the bytes only if these are whole.
-  RETURN_IF_ERROR(first.VerifyAll());
-  RETURN_IF_ERROR(second.VerifyAll());
+  RETURN_IF_ERROR(first.VerifyAll(ShowProgress("verifying the first")));
+  RETURN_IF_ERROR(second.VerifyAll(ShowProgress("verifying the second")));
   const v1::CheckpointDiff diff = ballast::Diff(first.manifest(), second.manifest());
   if (arguments.json) {
     RETURN_IF_ERROR(PrintJson(diff));
@@ -109,7 +108,7 @@ absl::Status Import(const Arguments& arguments) {
   from.set_key(arguments.key);
   from.set_ema(arguments.ema);
   ASSIGN_OR_RETURN(const v1::ImportReport report,
-                   ballast::Import(from, ResolveUri(arguments.uri, "")));
+                   ballast::Import(from, ResolveUri(arguments.uri, ""), ShowProgress("importing")));
   if (arguments.json) return PrintJson(report);
   for (const std::string& note : report.notes()) Print(note);
   Print(absl::StrFormat("wrote %s to %s, digest %s", HumanBytes(report.checkpoint().size_bytes()),

@@ -29,8 +29,7 @@ absl::Status Down(const Arguments& arguments) {
 absl::Status Nodes(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::ListNodesResponse nodes, Client::FromEnvironment().Nodes());
   if (arguments.json) return PrintJson(nodes);
-  Table table;
-  table.Add({"NODE", "STATE", "SLOT", "MEMORY", "JOB", "LABELS"});
+  Table table({"NODE", "STATE", "SLOT", "MEMORY", "JOB", "LABELS"});
   for (const v1::Node& node : nodes.nodes()) {
     std::string labels = absl::StrJoin(std::map(node.labels().begin(), node.labels().end()), ", ",
                                        absl::PairFormatter("="));

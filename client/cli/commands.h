@@ -23,12 +23,27 @@ struct Arguments {
   std::string second;
   std::string key;
   std::string node;
+  std::string name;
+  std::string owner;
+  std::string role = "user";
+  std::string shell;
+  std::string tensorboard;
+  std::vector<std::string> states;
+  std::optional<int> limit;
+  std::optional<int> max_slots;
+  std::optional<int> max_priority;
   std::optional<int> cpu_slots;
   std::optional<int> worker;
   bool follow = false;
   bool ema = false;
   bool with_optimizer = false;
   bool undo = false;
+  bool all = false;
+  bool mine = false;
+  bool watch = false;
+  bool csv = false;
+  bool dry_run = false;
+  bool checkpoints = false;
 };
 
 // Marks an error as a mistake in the command line, for which the exit status is 2.
@@ -43,13 +58,30 @@ absl::Status Resume(const Arguments& arguments);
 absl::Status Resize(const Arguments& arguments);
 absl::Status Wait(const Arguments& arguments);
 absl::Status Cancel(const Arguments& arguments);
+absl::Status Delete(const Arguments& arguments);
 
 // report_commands.cc
 absl::Status Status(const Arguments& arguments);
-absl::Status List(const Arguments& arguments);
 absl::Status Events(const Arguments& arguments);
 absl::Status Logs(const Arguments& arguments);
+
+// list_command.cc, metrics_command.cc and doctor.cc
+absl::Status List(const Arguments& arguments);
 absl::Status Metrics(const Arguments& arguments);
+absl::Status Doctor(const Arguments& arguments);
+
+// setup_commands.cc
+absl::Status Init(const Arguments& arguments);
+absl::Status Schema(const Arguments& arguments);
+absl::Status Completion(const Arguments& arguments);
+// The names of recent jobs, or of nodes, that a shell can insert as they are.
+std::vector<std::string> NamesToComplete(bool nodes);
+
+// token_commands.cc
+absl::Status CreateToken(const Arguments& arguments);
+absl::Status ListTokens(const Arguments& arguments);
+absl::Status RevokeToken(const Arguments& arguments);
+absl::Status Dashboard(const Arguments& arguments);
 
 // cluster_commands.cc
 absl::Status Up(const Arguments& arguments);

@@ -2,34 +2,30 @@
 
 #include <absl/strings/str_format.h>
 #include <absl/synchronization/mutex.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include <iostream>
 #include <thread>
 
 #include "client/cli/output.h"
+#include "client/cli/status_line.h"
 #include "common/daemon.h"
 #include "common/text.h"
 
 namespace ballast::cli {
 namespace {
 
-constexpr int kBarWidth = 20;
 constexpr absl::Duration kPlainLinePeriod = absl::Seconds(5);
 
 // A status line that stays below the other lines on a terminal, and is repeated now and then in a
 // file.
 class Display {
  public:
-  ~Display() { Draw(""); }
-
   void Line(std::string_view text, bool to_stdout) {
     const absl::MutexLock lock(mutex_);
-    Draw("");
+    line_.Draw("");
     to_stdout ? Print(text) : Say(text);
     std::cout.flush();
-    Draw(status_);
+    line_.Draw(status_);
   }
 
   void Update(const v1::Job& job) {
@@ -39,20 +35,15 @@ class Display {
     const bool due = training ? absl::Now() > next_plain_line_ : status != status_;
     status_ =
         job.state() == v1::JOB_STATE_RUNNING || job.state() == v1::JOB_STATE_QUEUED ? status : "";
-    Draw(status_);
-    if (terminal_ || !due || status_.empty()) return;
+    line_.Draw(status_);
+    if (line_.visible() || !due || status_.empty()) return;
     Say(status_);
     if (training) next_plain_line_ = absl::Now() + kPlainLinePeriod;
   }
 
  private:
   std::string Progress(const v1::Job& job) const {
-    std::string text;
-    if (terminal_) {
-      const auto done = static_cast<size_t>(std::clamp<int64_t>(
-          kBarWidth * job.step() / std::max<int64_t>(1, job.total_steps()), 0, kBarWidth));
-      text = absl::StrCat("[", std::string(done, '#'), std::string(kBarWidth - done, '-'), "] ");
-    }
+    std::string text = line_.visible() ? StatusLine::Bar(job.step(), job.total_steps()) + " " : "";
     absl::StrAppend(&text, "step ", StepText(job));
     if (job.metrics().contains("loss")) {
       absl::StrAppendFormat(&text, "  loss %.4g", job.metrics().at("loss"));
@@ -64,15 +55,7 @@ class Display {
     return text;
   }
 
-  void Draw(const std::string& text) const {
-    if (!terminal_) return;
-    winsize size{};
-    ioctl(STDERR_FILENO, TIOCGWINSZ, &size);
-    const size_t columns = size.ws_col > 0 ? size.ws_col - 1 : 79;
-    std::cerr << "\r\x1b[K" + ValidUtf8(Printable(text).substr(0, columns));
-  }
-
-  const bool terminal_ = isatty(STDERR_FILENO) != 0 && GetEnv("TERM") != "dumb";
+  StatusLine line_;
   absl::Mutex mutex_;
   std::string status_;
   absl::Time next_plain_line_ = absl::InfinitePast();

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "checkpoint/catalog.h"
 #include "client/cli/commands.h"
 #include "client/cli/follow.h"
 #include "client/cli/output.h"
@@ -14,6 +15,7 @@
 #include "common/text.h"
 #include "common/worker_env.h"
 #include "spec/defaults.h"
+#include "workdir/archive.h"
 
 namespace ballast::cli {
 namespace {
@@ -168,15 +170,32 @@ absl::Status ResumeAndFollow(const Arguments& arguments) {
   });
 }
 
+// Makes the checks that need no coordinator.
+absl::Status DryRun(const v1::JobSpec& spec, const Arguments& arguments) {
+  std::string workdir;
+  if (!spec.workdir().empty()) {
+    const absl::StatusOr<std::string> archive = PackWorkdir(spec.workdir());
+    RETURN_IF_ERROR(Annotate(archive.status(), "workdir " + spec.workdir()));
+    workdir = ", with a workdir of " + HumanBytes(std::ssize(*archive));
+  }
+  if (arguments.json) return PrintJson(spec);
+  Print(absl::StrFormat("%s is valid: %d:%d workers%s. Nothing was submitted",
+                        spec.name().empty() ? "the job" : spec.name(), MinWorkers(spec),
+                        MaxWorkers(spec), workdir));
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Run(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, NewJob(arguments));
+  if (arguments.dry_run) return DryRun(request.spec(), arguments);
   return SubmitAndFollow(request, arguments);
 }
 
 absl::Status Submit(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, NewJob(arguments));
+  if (arguments.dry_run) return DryRun(request.spec(), arguments);
   ASSIGN_OR_RETURN(const v1::Job job, SubmitTo(Client::FromEnvironment(), request));
   return PrintId(job, arguments);
 }
@@ -218,6 +237,26 @@ absl::Status Cancel(const Arguments& arguments) {
   ASSIGN_OR_RETURN(v1::Job job, client.Cancel(arguments.job));
   ASSIGN_OR_RETURN(job, client.Wait(job.id()));
   return PrintState(job, arguments);
+}
+
+absl::Status Delete(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto gone, Client::FromEnvironment().Delete(arguments.job));
+  const std::string& folder = gone.checkpoint_folder();
+  std::string text = absl::StrFormat("deleted job %s (%s)", gone.job().name(), gone.job().id());
+  if (arguments.checkpoints) {
+    // The coordinator touches no store, so this is done with the user's own rights.
+    const std::vector<std::string> keep(gone.borrowed().begin(), gone.borrowed().end());
+    ASSIGN_OR_RETURN(const std::vector<SaveId> saves, ListSaves(folder));
+    RETURN_IF_ERROR(Annotate(DeleteSaves(folder, keep), text + ", but not all of " + folder));
+    text +=
+        saves.empty() ? ". This machine sees no checkpoint in " + folder : " and its checkpoints";
+    for (const std::string& uri : keep) Say("kept " + uri + ", which another job starts from");
+  } else if (gone.job().has_latest_checkpoint()) {
+    text += ". Its checkpoints stay in " + folder;
+  }
+  if (arguments.json) return PrintJson(gone);
+  Print(text);
+  return absl::OkStatus();
 }
 
 absl::Status Wait(const Arguments& arguments) {

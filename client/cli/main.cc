@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <iostream>
+#include <span>
 
 #include "client/cli/commands.h"
+#include "common/proto.h"
 #include "common/text.h"
 #include "common/version.h"
 
@@ -22,15 +24,21 @@ class Grammar {
   Grammar() {
     app_.set_version_flag("--version", kVersion);
     app_.require_subcommand(1);
-    app_.footer("JOB is an id or a name. Exit status: 0 done, 1 failed, 2 wrong usage.");
+    app_.footer(
+        "JOB is an id or a name. Exit status: 0 done, 1 failed, 2 wrong usage.\n"
+        "Example: ballast init && ballast run job.yaml");
     DeclareStarting();
     DeclareSteering();
     DeclareReports();
     DeclareCluster();
     DeclareCheckpoints();
+    DeclareAccess();
+    DeclareSetup();
   }
 
   int Main(std::vector<std::string> words) {
+    if (!words.empty() && words[0] == "__complete")
+      return Complete({words.begin() + 1, words.end()});
     // CLI11 would hand what follows -- to the positional FILE.
     const auto dashes = std::ranges::find(words, "--");
     if (dashes != words.end() && (words[0] == "run" || words[0] == "submit")) {
@@ -55,22 +63,70 @@ class Grammar {
     return IsUsageError(status) ? 2 : 1;
   }
 
-  std::string Explain(const CLI::ParseError& error, const std::vector<std::string>& words) {
-    const CLI::App* level = &app_;
-    std::string path = "ballast";
-    for (const std::string& word : words) {
-      std::vector<std::string> names;
-      for (const CLI::App* each : level->get_subcommands({})) names.push_back(each->get_name());
-      if (names.empty() || word.starts_with('-')) break;
-      if (std::ranges::find(names, word) == names.end()) {
-        const std::string near = Nearest(word, names);
-        return "unknown command \"" + word + "\". " +
-               (near.empty() ? "See `" + path + " --help`" : "Did you mean " + near + "?");
-      }
-      level = level->get_subcommand(word);
-      path += " " + word;
+  static std::vector<std::string> CommandsOf(const CLI::App& app) {
+    std::vector<std::string> names;
+    for (const CLI::App* each : app.get_subcommands({})) names.push_back(each->get_name());
+    return names;
+  }
+
+  static std::vector<std::string> FlagsOf(const CLI::App& app) {
+    std::vector<std::string> flags;
+    for (const CLI::Option* option : app.get_options()) {
+      for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
     }
-    return std::string(error.what()) + ". See `" + path + " --help`";
+    return flags;
+  }
+
+  // The command that the first words name, and how many words that takes.
+  std::pair<const CLI::App*, size_t> Descend(const std::vector<std::string>& words) const {
+    const CLI::App* level = &app_;
+    size_t depth = 0;
+    for (; depth < words.size() && Contains(CommandsOf(*level), words[depth]); ++depth) {
+      level = level->get_subcommand(words[depth]);
+    }
+    return {level, depth};
+  }
+
+  std::string Explain(const CLI::ParseError& error, const std::vector<std::string>& words) const {
+    const auto [level, depth] = Descend(words);
+    std::string help = "See `ballast";
+    for (const std::string& word : std::span(words).first(depth)) help += " " + word;
+    help += " --help`";
+    for (const std::string& word : std::span(words).subspan(depth)) {
+      const bool flag = word.starts_with("--");
+      const std::string name = word.substr(0, word.find('='));
+      const std::vector<std::string> known = flag ? FlagsOf(*level) : CommandsOf(*level);
+      if (known.empty() || Contains(known, name) || (!flag && word.starts_with('-'))) continue;
+      const std::string near = Nearest(name, known);
+      return (flag ? "unknown option \"" : "unknown command \"") + name + "\". " +
+             (near.empty() ? help : "Did you mean " + near + "?");
+    }
+    return std::string(error.what()) + ". " + help;
+  }
+
+  // For the shells' completion: prints what the last word may become.
+  int Complete(std::vector<std::string> words) const {
+    if (words.empty()) words.emplace_back();
+    const std::string start = words.back();
+    words.pop_back();
+    const auto [level, depth] = Descend(words);
+    std::vector<std::string> choices =
+        start.starts_with('-') ? FlagsOf(*level) : CommandsOf(*level);
+    for (const std::string positional : {"JOB", "NODE"}) {
+      if (choices.empty() && depth == words.size() && level->get_option_no_throw(positional)) {
+        choices = NamesToComplete(/*nodes=*/positional == "NODE");
+      }
+    }
+    for (const std::string& choice : choices) {
+      if (choice.starts_with(start)) std::cout << choice << '\n';
+    }
+    return 0;
+  }
+
+  CLI::App* AddGroup(const std::string& name, const std::string& what, const std::string& example) {
+    CLI::App* group = app_.add_subcommand(name, what);
+    group->footer("Example: ballast " + example);
+    return group->require_subcommand(1);
   }
 
   CLI::App* Add(CLI::App* parent, const std::string& name, Command command, const std::string& what,
@@ -104,6 +160,7 @@ class Grammar {
       app->add_option("FILE", arguments_.file, "A job in YAML or JSON; or give -- COMMAND...");
       app->add_option("--request-id", arguments_.request_id,
                       "Makes a repeat of this command return the same job");
+      app->add_flag("--dry-run", arguments_.dry_run, "Check the job, and submit nothing");
       AddOverrides(app);
     }
     CLI::App* resume = Add(&app_, "resume", Resume, "Go on with a job, on any number of workers",
@@ -121,13 +178,29 @@ class Grammar {
         ->required();
     AddForJob("wait", Wait, "Wait for a job, and exit with its result");
     AddForJob("cancel", Cancel, "Stop a job without saving");
+    AddForJob("delete", Delete, "Forget a finished or paused job, with its metrics and logs")
+        ->add_flag("--checkpoints", arguments_.checkpoints, "Delete its checkpoints too");
   }
 
   void DeclareReports() {
-    Add(&app_, "list", List, "List the jobs", "list");
+    CLI::App* list = Add(&app_, "list", List, "List the newest jobs, and unfinished ones",
+                         "list --state queued,running --name 'resnet*' --watch");
+    list->add_option("--state", arguments_.states, "Only jobs in these states")->delimiter(',');
+    list->add_option("--name", arguments_.name, "Only jobs whose name fits this shell pattern");
+    CLI::Option* owner = list->add_option("--owner", arguments_.owner, "Only this token's jobs");
+    list->add_flag("--mine", arguments_.mine, "Only your own jobs")->excludes(owner);
+    CLI::Option* limit = list->add_option("--limit", arguments_.limit, "How many of the newest")
+                             ->check(CLI::Range(1, 10000));
+    list->add_flag("-a,--all", arguments_.all, "Every job, however many")->excludes(limit);
+    list->add_flag("-w,--watch", arguments_.watch, "Keep the list up to date until Ctrl-C");
     AddForJob("status", Status, "Show a job, its workers and why it waits or failed");
     AddForJob("events", Events, "Show what has happened to a job");
-    AddForJob("metrics", Metrics, "Show a job's metrics, step by step");
+    CLI::App* metrics =
+        AddForJob("metrics", Metrics, "Show a job's metrics, step by step", " --csv > loss.csv");
+    metrics->add_flag("--csv", arguments_.csv, "Print CSV, with every digit")->excludes("--json");
+    metrics
+        ->add_option("--tensorboard", arguments_.tensorboard, "Write an event file to this folder")
+        ->excludes("--json", "--csv");
     CLI::App* logs = AddForJob("logs", Logs, "Show the output of a job's workers", " -f");
     logs->add_flag("-f,--follow", arguments_.follow, "Go on while the job does");
     logs->add_option("--worker", arguments_.worker, "Only this worker's");
@@ -146,9 +219,8 @@ class Grammar {
   }
 
   void DeclareCheckpoints() {
-    CLI::App* group =
-        app_.add_subcommand("checkpoint", "List, check, compare, import and export checkpoints");
-    group->require_subcommand(1);
+    CLI::App* group = AddGroup("checkpoint", "List, check, compare, import and export checkpoints",
+                               "checkpoint list fashion");
     Add(group, "list", ListCheckpoints, "List a job's checkpoints", "checkpoint list fashion")
         ->add_option("JOB", arguments_.job, "The job's id or name")
         ->required();
@@ -176,6 +248,40 @@ class Grammar {
     importer->add_option("URI", arguments_.uri, "The new checkpoint's folder")->required();
     importer->add_option("--key", arguments_.key, "Where in the file the weights are");
     importer->add_flag("--ema", arguments_.ema, "Take the file's moving average as the weights");
+  }
+
+  void DeclareAccess() {
+    Add(&app_, "dashboard", Dashboard, "Print a link that signs in to the dashboard", "dashboard");
+    CLI::App* group = AddGroup("token", "Create, list and revoke tokens", "token create ana");
+    CLI::App* create = Add(group, "create", CreateToken, "Make a token, and print it this once",
+                           "token create ana --role user --max-slots 8");
+    create->add_option("NAME", arguments_.name, "Whose it is")->required();
+    create->add_option("--role", arguments_.role, "What it may do (default: user)")
+        ->check(CLI::IsMember({"admin", "user", "viewer", "agent"}));
+    create->add_option("--max-slots", arguments_.max_slots, "For all of a user's jobs together");
+    create->add_option("--max-priority", arguments_.max_priority, "For each of a user's jobs");
+    Add(group, "list", ListTokens, "List the tokens", "token list");
+    Add(group, "revoke", RevokeToken, "Refuse a token from now on", "token revoke ana")
+        ->add_option("NAME", arguments_.name, "Whose it is")
+        ->required();
+  }
+
+  void DeclareSetup() {
+    Add(&app_, "doctor", Doctor, "Check the driver, the GPUs, /dev/shm, the store and the server",
+        "doctor")
+        ->add_option("--store", arguments_.uri, "A folder or s3:// URI (default: the server's)");
+    CLI::App* init = Add(&app_, "init", Init, "Write a job file with comments", "init job.yaml");
+    init->add_option("FILE", arguments_.file, "Where (default: job.yaml)");
+    CLI::App* schema =
+        Add(&app_, "schema", Schema, "Print the JSON Schema of job files, for editors",
+            "schema > job.schema.json");
+    CLI::App* completion = Add(&app_, "completion", Completion, "Print a shell's completion script",
+                               "completion bash >> ~/.bashrc");
+    completion->add_option("SHELL", arguments_.shell, "Which")
+        ->required()
+        ->check(CLI::IsMember({"bash", "zsh", "fish"}));
+    for (CLI::App* each : {init, schema, completion})
+      each->remove_option(each->get_option("--json"));
   }
 
   CLI::App app_{"Data-parallel training whose result does not depend on the number of GPUs.",

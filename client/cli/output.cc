@@ -4,8 +4,11 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
+#include <unistd.h>
 
+#include <clocale>
 #include <cmath>
+#include <cwchar>
 #include <iostream>
 
 #include "client/cli/commands.h"
@@ -17,8 +20,26 @@ namespace {
 
 constexpr char kUsagePayload[] = "ballast/usage";
 
+// In a terminal's columns, of which a Chinese character takes two and an accent none.
 size_t Width(std::string_view text) {
-  return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
+  static const locale_t kUtf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  const locale_t usual = uselocale(kUtf8);
+  size_t width = 0;
+  for (std::mbstate_t state{}; !text.empty();) {
+    wchar_t letter = 0;
+    const size_t size = std::mbrtowc(&letter, text.data(), text.size(), &state);
+    const bool known = size > 0 && size <= text.size();
+    width += known ? std::max(0, wcwidth(letter)) : 1;
+    text.remove_prefix(known ? size : 1);
+  }
+  uselocale(usual);
+  return width;
+}
+
+std::string Styled(const Cell& cell) {
+  static const bool kColoured = IsTerminal(STDOUT_FILENO) && GetEnv("NO_COLOR").empty();
+  if (!kColoured || cell.style == Style::kPlain) return cell.text;
+  return absl::StrFormat("\x1b[%dm%s\x1b[0m", static_cast<int>(cell.style), cell.text);
 }
 
 }  // namespace
@@ -41,26 +62,48 @@ absl::Status PrintJson(const google::protobuf::Message& message) {
 
 void Say(std::string_view line) { std::cerr << Printable(line) + "\n"; }
 
-void Table::Add(std::vector<std::string> row) {
-  for (std::string& cell : row) {
-    cell = absl::StrReplaceAll(Printable(cell), {{"\n", " "}, {"\t", " "}});
+bool IsTerminal(int descriptor) { return isatty(descriptor) != 0 && GetEnv("TERM") != "dumb"; }
+
+Table::Table(const std::vector<std::string>& headings) {
+  std::vector<Cell> row;
+  row.reserve(headings.size());
+  for (const std::string& heading : headings) row.emplace_back(heading, Style::kBold);
+  Add(std::move(row));
+}
+
+void Table::Add(std::vector<Cell> row) {
+  for (Cell& cell : row) {
+    cell.text = absl::StrReplaceAll(Printable(cell.text), {{"\n", " "}, {"\t", " "}});
   }
   rows_.push_back(std::move(row));
 }
 
-void Table::Print() const {
+std::string Table::Text() const {
   std::vector<size_t> widths;
   for (const auto& row : rows_) {
     widths.resize(std::max(widths.size(), row.size()));
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i].text));
   }
+  std::string text;
   for (const auto& row : rows_) {
     std::string line;
     for (size_t i = 0; i < row.size(); ++i) {
-      absl::StrAppend(&line, row[i], std::string(widths[i] - Width(row[i]) + 2, ' '));
+      absl::StrAppend(&line, Styled(row[i]), std::string(widths[i] - Width(row[i].text) + 2, ' '));
     }
-    std::cout << line.substr(0, line.find_last_not_of(' ') + 1) << '\n';
+    absl::StrAppend(&text, line.substr(0, line.find_last_not_of(' ') + 1), "\n");
   }
+  return text;
+}
+
+void Table::Print() const { std::cout << Text(); }
+
+Cell StateCell(v1::JobState state, std::string_view more) {
+  const std::map<v1::JobState, Style> styles = {{v1::JOB_STATE_QUEUED, Style::kYellow},
+                                                {v1::JOB_STATE_RUNNING, Style::kCyan},
+                                                {v1::JOB_STATE_SUCCEEDED, Style::kGreen},
+                                                {v1::JOB_STATE_FAILED, Style::kRed}};
+  return {absl::StrCat(ShortName(state), more),
+          styles.contains(state) ? styles.at(state) : Style::kFaint};
 }
 
 std::string TimeText(const google::protobuf::Timestamp& time) {

@@ -19,15 +19,46 @@ absl::Status PrintJson(const google::protobuf::Message& message);
 // Progress and remarks, to standard error.
 void Say(std::string_view line);
 
+// Whether the descriptor is a terminal that can move its cursor.
+bool IsTerminal(int descriptor);
+
+// Only a terminal gets these, and not with $NO_COLOR.
+enum class Style : uint8_t {
+  kPlain = 0,
+  kBold = 1,
+  kFaint = 2,
+  kRed = 31,
+  kGreen,
+  kYellow,
+  kCyan = 36
+};
+
+struct Cell {
+  template <typename Text>
+    requires std::is_constructible_v<std::string, Text>
+  Cell(Text&& text, Style style = Style::kPlain)  // NOLINT(google-explicit-constructor)
+      : text(std::forward<Text>(text)), style(style) {}
+
+  std::string text;
+  Style style;
+};
+
 // Rows whose columns line up.
 class Table {
  public:
-  void Add(std::vector<std::string> row);
+  Table() = default;
+  explicit Table(const std::vector<std::string>& headings);
+
+  void Add(std::vector<Cell> row);
+  std::string Text() const;
   void Print() const;
 
  private:
-  std::vector<std::vector<std::string>> rows_;
+  std::vector<std::vector<Cell>> rows_;
 };
+
+// The state's name and `more`, in the state's colour.
+Cell StateCell(v1::JobState state, std::string_view more = "");
 
 // Local time, to the second.
 std::string TimeText(const google::protobuf::Timestamp& time);

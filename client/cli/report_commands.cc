@@ -3,7 +3,6 @@
 #include <absl/strings/str_format.h>
 
 #include <iostream>
-#include <set>
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
@@ -16,10 +15,9 @@ namespace {
 
 void PrintSummary(const v1::Job& job) {
   Table table;
-  table.Add({"job", absl::StrFormat("%s (%s), submitted %s", job.name(), job.id(),
-                                    AgeText(job.create_time()))});
-  table.Add(
-      {"state", ShortName(job.state()) + (job.message().empty() ? "" : ": " + job.message())});
+  table.Add({"job", absl::StrFormat("%s (%s), submitted %s by %s", job.name(), job.id(),
+                                    AgeText(job.create_time()), job.owner())});
+  table.Add({"state", StateCell(job.state(), job.message().empty() ? "" : ": " + job.message())});
   table.Add(
       {"step", StepText(job) + (job.samples_per_second() > 0
                                     ? absl::StrFormat(", %.0f samples/s", job.samples_per_second())
@@ -33,13 +31,12 @@ void PrintSummary(const v1::Job& job) {
   }
   if (job.same_bits()) table.Add({"same bits", "yes"});
   for (const std::string& reason : job.same_bits_ended_by())
-    table.Add({"same bits", "no: " + reason});
+    table.Add({"same bits", {"no: " + reason, Style::kYellow}});
   table.Print();
 }
 
 void PrintWorkers(const v1::Job& job) {
-  Table table;
-  table.Add({"WORKER", "NODE", "SLOT", "PID", "STATE", "REPLICAS", "MEMORY", "PEAK", "DOING"});
+  Table table({"WORKER", "NODE", "SLOT", "PID", "STATE", "REPLICAS", "MEMORY", "PEAK", "DOING"});
   for (const v1::Worker& worker : job.workers()) {
     const int first = worker.first_replica();
     std::string replicas = worker.replica_count() > 0 ? absl::StrCat(first) : "-";
@@ -62,6 +59,19 @@ void PrintFailure(const v1::Job& job) {
   for (const std::string& line : failure.log_tail()) Print("  " + line);
 }
 
+Style StyleOf(v1::EventKind kind) {
+  switch (kind) {
+    case v1::EVENT_KIND_FAILURE:
+    case v1::EVENT_KIND_WORKER_LOST:
+      return Style::kRed;
+    case v1::EVENT_KIND_WARNING:
+    case v1::EVENT_KIND_SAME_BITS_ENDED:
+      return Style::kYellow;
+    default:
+      return Style::kPlain;
+  }
+}
+
 }  // namespace
 
 absl::Status Status(const Arguments& arguments) {
@@ -73,28 +83,14 @@ absl::Status Status(const Arguments& arguments) {
   return absl::OkStatus();
 }
 
-absl::Status List(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const v1::ListJobsResponse jobs, Client::FromEnvironment().Jobs({}));
-  if (arguments.json) return PrintJson(jobs);
-  Table table;
-  table.Add({"ID", "NAME", "STATE", "WORKERS", "STEP", "SUBMITTED", "MESSAGE"});
-  for (const v1::Job& job : jobs.jobs()) {
-    const std::string& message = job.message();
-    table.Add({job.id(), job.name(), ShortName(job.state()), absl::StrCat(job.workers_size()),
-               StepText(job), AgeText(job.create_time()),
-               message.size() > 80 ? message.substr(0, 77) + "..." : message});
-  }
-  table.Print();
-  return absl::OkStatus();
-}
-
 absl::Status Events(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const auto events, Client::FromEnvironment().Events(arguments.job));
   if (arguments.json) return PrintJson(events);
-  Table table;
-  table.Add({"TIME", "KIND", "MESSAGE"});
+  Table table({"TIME", "KIND", "MESSAGE"});
   for (const v1::Event& event : events.events()) {
-    table.Add({TimeText(event.time()), ShortName(event.kind()), event.message()});
+    table.Add({TimeText(event.time()),
+               {ShortName(event.kind()), StyleOf(event.kind())},
+               event.message()});
   }
   table.Print();
   return absl::OkStatus();
@@ -119,28 +115,6 @@ absl::Status Logs(const Arguments& arguments) {
     std::cout.flush();
   }));
   return arguments.json && !arguments.follow ? PrintJson(all) : absl::OkStatus();
-}
-
-absl::Status Metrics(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto metrics, Client::FromEnvironment().Metrics(arguments.job));
-  if (arguments.json) return PrintJson(metrics);
-  std::set<std::string> names;
-  for (const v1::Point& point : metrics.points()) {
-    for (const auto& [name, value] : point.values()) names.insert(name);
-  }
-  Table table;
-  std::vector<std::string> row = {"STEP", "TIME", "WORKERS"};
-  row.insert(row.end(), names.begin(), names.end());
-  table.Add(row);
-  for (const v1::Point& point : metrics.points()) {
-    row = {absl::StrCat(point.step()), TimeText(point.time()), absl::StrCat(point.workers())};
-    for (const std::string& name : names) {
-      row.push_back(point.values().contains(name) ? absl::StrCat(point.values().at(name)) : "-");
-    }
-    table.Add(row);
-  }
-  table.Print();
-  return absl::OkStatus();
 }
 
 }  // namespace ballast::cli
