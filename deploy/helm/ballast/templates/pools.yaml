@@ -4,8 +4,13 @@
 {{- fail (printf "pools.%s has no slots: set gpus or cpuSlots" $name) }}
 {{- end }}
 {{- $resources := $pool.resources }}
+{{- /* PyTorch needs a user name, and the image has none for another runAsUser. */}}
+{{- $env := dict "USER" "ballast" }}
 {{- if $pool.gpus }}
 {{- $resources = merge (dict "limits" (dict "nvidia.com/gpu" $pool.gpus)) $resources }}
+{{- else }}
+{{- /* A pod that asks for no GPU may otherwise be shown all of its node's. */}}
+{{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
 {{- end }}
 {{- $envFrom := $pool.envFrom }}
 {{- with $.Values.store.s3Secret }}
@@ -56,11 +61,7 @@ spec:
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            {{- if not $pool.gpus }}
-            # A pod that asks for no GPU may otherwise be shown all of its node's.
-            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
-            {{- end }}
-            {{- range $key, $value := $pool.env }}
+            {{- range $key, $value := mergeOverwrite $env $pool.env }}
             - {name: {{ quote $key }}, value: {{ quote $value }}}
             {{- end }}
           {{- with $envFrom }}
