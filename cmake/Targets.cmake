@@ -12,6 +12,8 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 add_link_options(LINKER:--as-needed)
+# A build without the tests is somebody's install, which a new compiler's warning must not stop.
+option(BALLAST_WERROR "Treat warnings as errors" ${BALLAST_TESTS})
 
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH BALLAST_ROOT)
 
@@ -21,7 +23,8 @@ function(ballast_configure target)
   target_sources(${target} PRIVATE ${arg_SOURCES})
   target_link_libraries(${target} PUBLIC ${arg_DEPS})
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${BALLAST_ROOT}>)
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Werror)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
+    $<$<BOOL:${BALLAST_WERROR}>:-Werror>)
   if(BALLAST_SANITIZE)
     # The libraries are not instrumented, and their headers would change their types' layouts if they
     # could tell that this code is.

@@ -37,9 +37,12 @@ ballast_python_module(_engine
   SOURCES binding/engine.cc binding/python_program.cc
   DEPS ballast_worker ${TORCH_PYTHON_LIBRARY})
 
-set(BALLAST_PYTHON_DESTINATION lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages
-  CACHE STRING "Where the Python package is installed")
-install(FILES ${sources} DESTINATION ${BALLAST_PYTHON_DESTINATION}/ballast)
-install(DIRECTORY ${package}/v1 DESTINATION ${BALLAST_PYTHON_DESTINATION}/ballast PATTERN __pycache__ EXCLUDE)
-install(TARGETS _native _engine DESTINATION ${BALLAST_PYTHON_DESTINATION}/ballast)
+if(SKBUILD)
+  set(site_packages ${SKBUILD_PLATLIB_DIR})
+else()
+  set(site_packages lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}/site-packages)
+endif()
+install(FILES ${sources} DESTINATION ${site_packages}/ballast)
+install(DIRECTORY ${package}/v1 DESTINATION ${site_packages}/ballast PATTERN __pycache__ EXCLUDE)
+install(TARGETS _native _engine DESTINATION ${site_packages}/ballast)
 set_target_properties(_native _engine PROPERTIES INSTALL_RPATH "$ORIGIN/../../..")
