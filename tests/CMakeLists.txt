@@ -37,14 +37,21 @@ ballast_test(crash_test LABEL unit
   HEADERS_OF ballast_rpc_headers)
 target_link_options(crash_test PRIVATE LINKER:--wrap=write,--wrap=fsync,--wrap=rename,--wrap=mkdir,--wrap=unlink)
 
+add_executable(coordinator-load)
+ballast_configure(coordinator-load SOURCES bench/load.cc DEPS ballast_agent ballast_sqlite
+  HEADERS_OF ballast_rpc_headers)
+
 if(NOT BALLAST_WORKER)
   return()
 endif()
 
 ballast_test(worker_test LABEL unit
-  SOURCES worker/data_test.cc worker/membership_test.cc worker/parallel_test.cc
-  DEPS ballast_worker
+  SOURCES worker/batch_norm_test.cc worker/data_test.cc worker/membership_test.cc
+          worker/parallel_test.cc worker/traffic_test.cc
+  DEPS ballast_models ballast_worker
   HEADERS_OF ballast_torch_headers)
+set_source_files_properties(worker/traffic_test.cc PROPERTIES
+  COMPILE_DEFINITIONS BALLAST_PERFORMANCE_PAGE="${BALLAST_ROOT}/docs/performance.md")
 
 add_subdirectory(gpu)
 

@@ -2,10 +2,10 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CompositeImplicitAutogradFunctions.h>
-#include <ATen/OpMathType.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "worker/parallel/batch_norm_passes.h"
 #include "worker/task.h"
 
 namespace ballast {
@@ -29,36 +29,10 @@ struct Moments {
   at::Tensor variance;
 };
 
-at::TensorOptions StatisticsOptions(const at::Tensor& input) {
-  return input.options().dtype(at::toOpMathType(input.scalar_type()));
-}
-
-at::Tensor LocalMoments(const at::Tensor& input) {
-  const int64_t channels = input.size(1);
-  const at::TensorOptions wide = input.options().dtype(at::kDouble);
-  if (input.numel() == 0) return at::zeros({1 + (2 * channels)}, wide);
-  // Only with float32 running statistics does a half input get float32 results.
-  const auto unused = [&] { return at::zeros({channels}, StatisticsOptions(input)); };
-  const auto [mean, variance] = at::batch_norm_update_stats(input, unused(), unused(), 0);
-  return at::cat({at::full({1}, input.numel() / channels, wide), mean.to(at::kDouble),
-                  variance.to(at::kDouble)});
-}
-
 // With no samples in the whole group, nothing moves.
 void UpdateRunning(const at::Tensor& running, const at::Tensor& value, const at::Tensor& count,
                    double momentum) {
   if (running.defined()) running.add_((value - running) * count.clamp_max(1), momentum);
-}
-
-at::Tensor Normalize(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
-                     const at::Tensor& mean, const at::Tensor& variance, double eps) {
-  if (input.numel() == 0) return at::empty_like(input);
-  const auto like_mean = [&](const at::Tensor& t) {
-    return t.defined() ? t.to(mean.scalar_type()) : t;
-  };
-  return std::get<0>(at::native_batch_norm(input, like_mean(weight), like_mean(bias), mean,
-                                           variance,
-                                           /*training=*/false, 0, eps));
 }
 
 struct Call {
@@ -86,48 +60,44 @@ class SyncBatchNorm : public torch::autograd::Function<SyncBatchNorm> {
     const at::Tensor scale = weight ? *weight : at::ones_like(mean);
     context->save_for_backward({input, scale, mean, variance, group.count});
     context->saved_data["layer"] = call.layer;
+    context->saved_data["alone"] = current_peers->alone();
     context->saved_data["eps"] = call.eps;
     context->saved_data["has_weight"] = weight.has_value();
     context->saved_data["has_bias"] = bias.has_value();
-    return Normalize(input, scale, bias.value_or(at::Tensor()), mean, variance, call.eps);
+    return Normalize(input, {mean, variance, call.eps}, scale, bias.value_or(at::Tensor()));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    if (at::GradMode::is_enabled() || current_peers == nullptr) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor &input = saved[0], &count = saved[4], &dy = grads[0];
+    const Statistics statistics{saved[2], saved[3], context->saved_data["eps"].toDouble()};
+    const at::ScalarType type = statistics.mean.scalar_type();
+    const at::Tensor scale = saved[1].to(type);
+    at::Tensor grad_input;
+    at::Tensor grad_weight;
+    at::Tensor grad_bias;
+    if (!at::GradMode::is_enabled() && current_peers != nullptr) {
+      // This replica's sums. The gradient reduction adds the others'.
+      std::tie(grad_weight, grad_bias) = GradientSums(input, statistics, dy);
+      if (context->needs_input_grad(0)) {
+        const at::Tensor sums = current_peers->Combine(
+            static_cast<int>(context->saved_data["layer"].toInt()), Direction::kBackward,
+            at::cat({grad_weight, grad_bias}).to(at::kDouble));
+        // dx = gain * (dy - mean(dy) - x_hat * mean(dy * x_hat)), with the means over the group.
+        const at::Tensor gain = scale * statistics.InverseStd();
+        const at::Tensor terms = (sums / -count.clamp_min(1)).to(type).view({2, -1}) * gain;
+        grad_input = InputGradient(input, statistics, terms[0], terms[1], dy, gain);
+      }
+    } else if (context->saved_data["alone"].toBool()) {
+      // Torch's own backward can be differentiated again.
+      std::tie(grad_input, grad_weight, grad_bias) = at::native_batch_norm_backward(
+          dy, input, scale, {}, {}, statistics.mean, statistics.InverseStd(), /*train=*/true,
+          statistics.eps, {true, true, true});
+    } else {
       throw PermanentError(
           "synchronised BatchNorm has no double backward (create_graph, as in a gradient penalty). "
           "Use another normalisation there, or set training.batch_norm_group: 1");
-    }
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const variable_list saved = context->get_saved_variables();
-    const at::Tensor &input = saved[0], &mean = saved[2], &variance = saved[3], &count = saved[4];
-    const at::Tensor scale = saved[1].to(mean.scalar_type());
-    const double eps = context->saved_data["eps"].toDouble();
-    const at::Tensor inverse_std = (variance + eps).rsqrt();
-
-    // This replica's sums of dy * x_hat and of dy. The gradient reduction adds the others'.
-    at::Tensor grad_weight = at::zeros_like(mean);
-    at::Tensor grad_bias = at::zeros_like(mean);
-    if (input.numel() > 0) {
-      std::tie(std::ignore, grad_weight, grad_bias) =
-          at::native_batch_norm_backward(grads[0], input, scale, {}, {}, mean, inverse_std,
-                                         /*train=*/true, eps, {false, true, true});
-    }
-
-    at::Tensor grad_input;
-    if (context->needs_input_grad(0)) {
-      const at::Tensor sums = current_peers->Combine(
-          static_cast<int>(context->saved_data["layer"].toInt()), Direction::kBackward,
-          at::cat({grad_weight, grad_bias}).to(at::kDouble));
-      // dx = gain * (dy - mean(dy) - x_hat * mean(dy * x_hat)), with the means over the group.
-      const at::Tensor gain = scale * inverse_std;
-      const at::Tensor terms =
-          (sums / -count.clamp_min(1)).to(mean.scalar_type()).view({2, -1}) * gain;
-      std::vector<int64_t> per_channel(input.dim(), 1);
-      per_channel[1] = -1;
-      grad_input = Normalize(input.to(mean.scalar_type()), terms[0], terms[1], mean, variance, eps)
-                       .addcmul_(grads[0], gain.view(per_channel))
-                       .to(input.scalar_type());
     }
     return {grad_input,
             context->saved_data["has_weight"].toBool() ? grad_weight : at::Tensor(),
@@ -149,7 +119,7 @@ at::Tensor BatchNormKernel(const at::Tensor& input, const OptionalTensor& weight
     training = own.has_value();
     momentum = own.value_or(momentum);
   }
-  if (current_peers == nullptr || !training) {
+  if (current_peers == nullptr || !training || (current_peers->alone() && !HasQuickPasses(input))) {
     return at::compositeimplicitautograd::batch_norm(input, weight, bias, running_mean, running_var,
                                                      training, momentum, eps, cudnn);
   }

@@ -1,5 +1,4 @@
-// SyncBatchNorm as a kernel for aten::batch_norm, so that no model needs converting. It is written
-// in ordinary operators, which every device has.
+// SyncBatchNorm as a kernel for aten::batch_norm, so that no model needs converting.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,6 +14,9 @@ enum class Direction : uint8_t { kForward, kBackward };
 class BatchNormPeers {
  public:
   virtual ~BatchNormPeers() = default;
+
+  // The group is this replica by itself.
+  virtual bool alone() const = 0;
 
   // A number for the layer that owns `tensor`, the same in every replica.
   virtual int LayerOf(const at::Tensor& tensor) const = 0;

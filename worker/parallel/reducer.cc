@@ -32,6 +32,7 @@ Reducer::Reducer(Replicas& replicas, const Layout& layout, Group& group, bool fa
   for (int worker = 0; worker < layout.workers; ++worker) {
     covers_.push_back(Cover(layout.HostedBy(worker), layout.replicas));
   }
+  swapping_ = layout.workers == 2 && covers_[0].size() == 1 && covers_[1].size() == 1;
   for (int slot = 0; slot < std::ssize(replicas.hosted()); ++slot) {
     for (const Bucket& bucket : buckets_) {
       for (const int parameter : bucket.parameters) {
@@ -185,11 +186,27 @@ void Reducer::SendNext() {
     if (layout_.workers > 1) flight.pending = group_.AllReduce(flight.buffer);
     return;
   }
-  // The second half of a bucket follows the first half of the next, which gives its slices time to
-  // arrive. That too is one order for all workers.
+  // The second half of a bucket follows the first half of the next, which gives it time to arrive.
+  // That too is one order for all workers.
+  if (swapping_) {
+    Swap(flight, partials[0]);
+    if (bucket > 0) std::exchange(flights_[bucket - 1].pending, nullptr)();
+    return;
+  }
   Scatter(flight, std::move(partials));
   if (bucket > 0) SumAndGather(flights_[bucket - 1]);
   if (sent_ == std::ssize(buckets_)) SumAndGather(flight);
+}
+
+void Reducer::Swap(Flight& flight, const at::Tensor& mine) {
+  const at::Tensor theirs = at::empty_like(mine);
+  std::vector<int64_t> splits(2, mine.numel());
+  splits[layout_.rank] = 0;
+  flight.buffer = mine;
+  flight.pending = [arrival = group_.AllToAll(theirs, mine, splits, splits), mine, theirs] {
+    arrival();
+    mine.add_(theirs);
+  };
 }
 
 void Reducer::Scatter(Flight& flight, std::vector<at::Tensor> partials) {

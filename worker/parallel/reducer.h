@@ -14,7 +14,8 @@ namespace ballast {
 // Sums the replicas' gradients in a fixed tree, a bucket at a time, while backward runs.
 //
 // A worker sums the subtrees that it holds. An all-to-all hands each worker one slice of everyone's
-// partial sums, it finishes the tree for that slice, and an all-gather returns the whole.
+// partial sums, it finishes the tree for that slice, and an all-gather returns the whole. Two
+// workers with one sum each just swap them, which is as many bytes in one exchange.
 //
 // Buckets share a communicator with the step's rounds, so all workers must put each bucket between
 // the same two rounds. They learn where from earlier steps: after the latest round at which any
@@ -88,6 +89,7 @@ class Reducer {
   void Deliver(int slot, int bucket);
   bool IsDue(int bucket) const;
   void SendNext();
+  void Swap(Flight& flight, const at::Tensor& mine);
   void Scatter(Flight& flight, std::vector<at::Tensor> partials);
   void SumAndGather(Flight& flight);
 
@@ -101,6 +103,7 @@ class Reducer {
   std::vector<int64_t> offset_of_;
   // By worker, the subtrees that it holds.
   std::vector<std::vector<Subtree>> covers_;
+  bool swapping_ = false;
   // False once a parameter has got two gradients in one pass, as under reentrant checkpointing.
   bool trust_hooks_ = true;
 

@@ -27,6 +27,8 @@ class StatisticsExchange::Seat final : public BatchNormPeers {
  public:
   explicit Seat(StatisticsExchange& exchange) : exchange_(exchange) {}
 
+  bool alone() const override { return exchange_.layout_.group_size == 1; }
+
   int LayerOf(const at::Tensor& tensor) const override {
     const auto found = exchange_.layers_.find(tensor.unsafeGetTensorImpl());
     return found == exchange_.layers_.end() ? 0 : found->second;
@@ -38,6 +40,7 @@ class StatisticsExchange::Seat final : public BatchNormPeers {
   }
 
   at::Tensor Combine(int layer, Direction direction, const at::Tensor& posted) override {
+    if (alone()) return posted;
     tag = TagOf(layer, direction);
     row = posted;
     const std::function<void()> restore_generators = exchange_.generators_.Save();
@@ -85,7 +88,7 @@ void StatisticsExchange::Run(Rounds& rounds, const std::function<void(int)>& bod
     turns_.Run(
         static_cast<int>(seats.size()),
         [&](int seat) {
-          const SyncBatchNormScope scope(layout_.group_size > 1 ? &seats[seat] : nullptr);
+          const SyncBatchNormScope scope(&seats[seat]);
           body(wave.replicas[seat]);
         },
         [&] { Exchange(wave, seats, rounds); });

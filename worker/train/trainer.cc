@@ -25,14 +25,21 @@ Layout HostReplicas(const Settings& settings, const Group& group, Replicas& repl
   return layout;
 }
 
+at::Tensor Norm(const at::Tensor& bucket) {
+  // On the CPU, BLAS is quicker.
+  if (bucket.is_cpu() && bucket.scalar_type() == at::kFloat) {
+    return at::dot(bucket, bucket).to(at::kDouble).sqrt();
+  }
+  return at::linalg_vector_norm(bucket).to(at::kDouble);
+}
+
 // The L2 norm of the gradient, and whether BatchNorm's statistics are finite, in one read of the
 // device.
 std::pair<double, bool> Measure(const std::vector<at::Tensor>& buckets, const NamedTensors& names,
                                 const std::vector<at::Tensor>& buffers, Group& group) {
   std::vector<at::Tensor> norms;
   norms.reserve(buckets.size() + 1);
-  for (const at::Tensor& bucket : buckets)
-    norms.push_back(at::linalg_vector_norm(bucket).to(at::kDouble));
+  for (const at::Tensor& bucket : buckets) norms.push_back(Norm(bucket));
   // Other buffers, such as attention masks, may hold infinities on purpose.
   std::vector<at::Tensor> statistics;
   for (size_t i = 0; i < buffers.size(); ++i) {
