@@ -5,7 +5,7 @@ namespace ballast {
 
 inline constexpr char kServerVariable[] = "BALLAST_SERVER";
 inline constexpr char kTokenVariable[] = "BALLAST_TOKEN";
-// A worker gets its token in a file, so that one that prints its environment gives nothing away.
+// For clients only.
 inline constexpr char kTokenFileVariable[] = "BALLAST_TOKEN_FILE";
 // See Transport.
 inline constexpr char kCaFileVariable[] = "BALLAST_CA_FILE";

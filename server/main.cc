@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <absl/log/log.h>
+#include <sys/resource.h>
 
 #include "common/daemon.h"
 #include "common/files.h"
@@ -27,7 +28,16 @@ struct Flags {
   ServerOptions server{.listen = "127.0.0.1:7460"};
 };
 
+// Each agent and each worker has a connection, and the usual soft limit is 1,024.
+void AllowManyConnections() {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
 absl::Status Serve(const Flags& flags) {
+  AllowManyConnections();
   const std::filesystem::path state = std::filesystem::absolute(flags.state);
   RETURN_IF_ERROR(MakeFolders(state, 0700));
   ServerOptions options = flags.server;
@@ -57,7 +67,7 @@ absl::Status Serve(const Flags& flags) {
 void DeclareNetwork(CLI::App& app, ServerOptions& server) {
   app.add_option("--listen", server.listen, "HOST:PORT, or unix:PATH");
   app.add_option("--http-listen", server.http_listen,
-                 "HOST:PORT for the dashboard and /metrics (default: the next port)");
+                 "HOST:PORT for the dashboard and /metrics (default: a free port)");
   app.add_option("--http-url", server.http_url,
                  "How people reach the dashboard, if through a proxy");
   CLI::Option* certificate = app.add_option("--tls-cert", server.tls_certificate,

@@ -14,8 +14,6 @@
 namespace ballast {
 namespace {
 
-constexpr int kUsualHttpPort = 7461;
-
 absl::Status CheckAddress(const std::string& address, const ServerOptions& options) {
   if (!IsUnixSocket(address) && PortOf(address) < 0) {
     return absl::InvalidArgumentError(address + " is not HOST:PORT");
@@ -57,11 +55,12 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 
 absl::Status Server::ServeHttp(const ServerOptions& options) {
   std::vector<std::string> choices = {options.http_listen};
+  // The same port as last time keeps links and tunnels working.
+  const std::filesystem::path last_port = options.coordinator.database.parent_path() / "http-port";
   if (options.http_listen.empty()) {
-    const bool socket = IsUnixSocket(options.listen);
-    const std::string host = socket ? "127.0.0.1" : HostOf(options.listen);
-    const int next = socket ? kUsualHttpPort : PortOf(options.listen) + 1;
-    choices = {JoinHostPort(host, next == 1 ? 0 : next), JoinHostPort(host, 0)};
+    const std::string host = IsUnixSocket(options.listen) ? "127.0.0.1" : HostOf(options.listen);
+    choices = {JoinHostPort(host, PortOf(":" + ReadFile(last_port, 8).value_or("0"))),
+               JoinHostPort(host, 0)};
   }
   absl::StatusOr<std::unique_ptr<WebServer>> web;
   for (const std::string& listen : choices) {
@@ -71,7 +70,7 @@ absl::Status Server::ServeHttp(const ServerOptions& options) {
   }
   ASSIGN_OR_RETURN(web_, std::move(web));
   http_url_ = options.http_url.empty() ? web_->url() : absl::StripSuffix(options.http_url, "/");
-  return absl::OkStatus();
+  return WriteFileAtomically(last_port, absl::StrCat(PortOf(web_->url())));
 }
 
 absl::Status Server::ServeGrpc(const ServerOptions& options) {
@@ -90,6 +89,8 @@ absl::Status Server::ServeGrpc(const ServerOptions& options) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000);
   // Frees the streams of a laptop that has gone to sleep.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60000);
+  // With the usual 2, nearly every call of a busy cluster starts and ends a thread.
+  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 64);
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   int port = 0;
   ASSIGN_OR_RETURN(auto credentials, Credentials(options));

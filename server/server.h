@@ -19,7 +19,7 @@ namespace ballast {
 struct ServerOptions {
   // "unix:PATH", or HOST:PORT. Port 0 picks a free one.
   std::string listen;
-  // Empty: the next port on the same host, or else any that is free.
+  // Empty: a free port on the same host.
   std::string http_listen;
   // Empty: made of `http_listen`.
   std::string http_url;

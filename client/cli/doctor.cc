@@ -112,9 +112,10 @@ class Examination {
     CheckNodes(client);
     std::error_code ignored;
     const std::string& store = caller->store();
-    if (IsS3(store) || IsUnixSocket(address) || std::filesystem::exists(store, ignored))
-      return store;
-    Add("store", v1::VERDICT_WARNING, store + " is not on this machine. Run the doctor on a node");
+    // Only nodes need to reach it, and this may be somebody's laptop.
+    if (IsUnixSocket(address) || std::filesystem::exists(store, ignored)) return store;
+    Add("store", v1::VERDICT_WARNING,
+        "not checked. On a node, run: ballast doctor --store " + store);
     return "";
   }
 

@@ -126,7 +126,8 @@ absl::Status SubmitAndFollow(const v1::SubmitJobRequest& request, const Argument
   HoldInterrupts();
   return WithCluster(MaxWorkers(request.spec()), [&](const Client& client) -> absl::Status {
     ASSIGN_OR_RETURN(v1::Job job, SubmitTo(client, request));
-    Say(absl::StrFormat("job %s has the id %s", job.name(), job.id()));
+    Say(absl::StrFormat("%s has the id %s",
+                        job.name() == job.id() ? "the job" : "job " + job.name(), job.id()));
     ASSIGN_OR_RETURN(job, Follow(client, job.id(), {}, arguments.json));
     return Conclude(job, arguments);
   });

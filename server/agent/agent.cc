@@ -3,6 +3,7 @@
 #include <absl/log/log.h>
 #include <unistd.h>
 
+#include "common/proto.h"
 #include "common/status.h"
 #include "server/agent/launch.h"
 
@@ -11,7 +12,8 @@ namespace {
 
 using Stub = v1::AgentService::Stub;
 
-constexpr absl::Duration kHeartbeatPeriod = absl::Milliseconds(500);
+// For new output and failing GPUs.
+constexpr absl::Duration kLookPeriod = absl::Milliseconds(500);
 constexpr absl::Duration kRetryPeriod = absl::Milliseconds(100);
 
 }  // namespace
@@ -111,7 +113,7 @@ void Agent::Start(v1::Assignment assignment) {
 
   LOG(INFO) << "starting worker " << key.second << " of job " << key.first << " on "
             << assignment.slot();
-  LogTail log(assignment.key(), options.log);
+  LogTail log(assignment.key(), options.log, options.secret);
   auto process =
       std::make_unique<GuardedProcess>(std::move(options), [this, key](const v1::Process& news) {
         const absl::MutexLock lock(mutex_);
@@ -123,17 +125,18 @@ void Agent::Start(v1::Assignment assignment) {
 }
 
 void Agent::ReportUntilStopped() {
-  absl::Duration pause = kHeartbeatPeriod;
+  absl::Duration pause = kLookPeriod;
   while (true) {
     {
       const absl::MutexLock lock(mutex_);
-      mutex_.AwaitWithTimeout(absl::Condition(&has_news_), pause);
+      mutex_.AwaitWithTimeout(absl::Condition(&has_news_),
+                              std::clamp(next_report_ - absl::Now(), kRetryPeriod, pause));
       if (stopping_) return;
       has_news_ = false;
     }
     const absl::Status status = Report();
     if (!status.ok()) NoteFailure(status);
-    pause = status.ok() ? kHeartbeatPeriod : kRetryPeriod;
+    pause = status.ok() ? kLookPeriod : kRetryPeriod;
     DropFinishedChildren();
   }
 }
@@ -158,7 +161,15 @@ absl::Status Agent::Report() {
     }
   }
   RETURN_IF_ERROR(SendLogs(report));
-  return connection_.Call(*stub_, &Stub::ReportNode, report).status();
+  v1::ReportNodeRequest news = report;
+  for (v1::Slot& slot : *news.mutable_node()->mutable_slots()) slot.clear_memory_used_bytes();
+  const absl::Time now = absl::Now();
+  std::string bytes = CanonicalBytes(news);
+  if (bytes == last_news_ && now < next_report_) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto response, connection_.Call(*stub_, &Stub::ReportNode, report));
+  last_news_ = std::move(bytes);
+  next_report_ = now + std::max(absl::Seconds(response.period_seconds()), kLookPeriod);
+  return absl::OkStatus();
 }
 
 absl::Status Agent::SendLogs(v1::ReportNodeRequest& report) {

@@ -48,6 +48,7 @@ class Agent {
   void PollUntilStopped();
   void Start(v1::Assignment assignment) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReportUntilStopped();
+  // Sends nothing if the coordinator knows it all and expects no heartbeat yet.
   absl::Status Report();
   // Sends new output, and holds back `reaped` for a worker with more to send.
   absl::Status SendLogs(v1::ReportNodeRequest& report);
@@ -59,6 +60,10 @@ class Agent {
   const std::unique_ptr<Inventory> inventory_;
   const std::filesystem::path state_;
   const int64_t incarnation_ = absl::ToUnixMicros(absl::Now());
+
+  // For the thread that reports.
+  std::string last_news_;
+  absl::Time next_report_;
 
   mutable absl::Mutex mutex_;
   v1::Node node_ ABSL_GUARDED_BY(mutex_);

@@ -13,6 +13,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/agent/guard_protocol.h"
+#include "server/agent/log_tail.h"
 
 namespace ballast {
 namespace {
@@ -34,14 +35,27 @@ absl::StatusOr<Descriptor> MakeSocket(Descriptor& own_end) {
   return Descriptor(ends[1]);
 }
 
+absl::StatusOr<std::string> ChooseDirectory(const GuardedProcess::Options& options) {
+  if (options.directory.empty()) return ".";
+  if (options.spare_directory.empty() || access(options.directory.c_str(), X_OK) == 0) {
+    return options.directory;
+  }
+  RETURN_IF_ERROR(MakeFolders(options.spare_directory));
+  RETURN_IF_ERROR(WriteFileAtomically(
+      options.log, absl::StrCat("ballast: ", options.directory,
+                                " is not on this node, so the command runs in an empty folder. "
+                                "`workdir` sends code along\n")));
+  return options.spare_directory.string();
+}
+
 absl::StatusOr<pid_t> StartGuard(const GuardedProcess::Options& options,
                                  absl::StatusOr<Descriptor> guards_end) {
   ASSIGN_OR_RETURN(const Descriptor socket, std::move(guards_end));
   RETURN_IF_ERROR(MakeFolders(options.log.parent_path()));
   for (const auto& prepare : options.preparations) RETURN_IF_ERROR(prepare());
+  ASSIGN_OR_RETURN(const std::string directory, ChooseDirectory(options));
   std::vector<std::string> command = {ProgramFolder() / "ballast-guard",
-                                      absl::StrJoin(options.slot_locks, "\n"),
-                                      options.directory.empty() ? "." : options.directory};
+                                      absl::StrJoin(options.slot_locks, "\n"), directory};
   command.insert(command.end(), options.command.begin(), options.command.end());
   return Spawn(std::move(command), options.environment, options.log, socket);
 }
@@ -76,7 +90,6 @@ void GuardedProcess::Watch(absl::StatusOr<Descriptor> guards_end) {
   } else {
     SetNote(process, v1::EXIT_KIND_ERROR, guard.status().message());
   }
-  if (!options_.secret_file.empty()) unlink(options_.secret_file.c_str());
   process.set_reaped(true);
   observer_(process);
 }
@@ -119,7 +132,11 @@ void GuardedProcess::Exited(int wait_status, v1::Process& process) const {
   }
   if (options_.is_script && terminated_)
     SetNote(process, v1::EXIT_KIND_LEFT, "it was asked to stop");
-  for (std::string& line : LastLines(options_.log, kTailLines)) exit.add_log_tail(std::move(line));
+  for (std::string& line : LastLines(options_.log, kTailLines)) {
+    Mask(options_.secret, line);
+    exit.add_log_tail(std::move(line));
+  }
+  if (exit.has_note()) Mask(options_.secret, *exit.mutable_note()->mutable_cause());
 }
 
 }  // namespace ballast

@@ -19,11 +19,13 @@ class GuardedProcess {
     std::vector<std::string> command;
     Environment environment;
     std::string directory;
+    // Optional. For a job that was submitted on another machine, from a folder that is not here.
+    std::filesystem::path spare_directory;
     std::vector<std::string> slot_locks;
     std::filesystem::path log;
     std::filesystem::path exit_note;
-    // Deleted once the worker has ended.
-    std::filesystem::path secret_file;
+    // Is masked in what is reported of its end.
+    std::string secret;
     bool is_script = false;
     // Run first, on the process's own thread. If one fails, that is how the worker exits.
     std::vector<std::function<absl::Status()>> preparations;

@@ -1,6 +1,7 @@
 #include "server/agent/launch.h"
 
 #include <absl/strings/str_replace.h>
+#include <pwd.h>
 #include <unistd.h>
 
 #include "common/status.h"
@@ -49,34 +50,18 @@ void UseWorkdir(const v1::Assignment& assignment, const Host& host,
   });
 }
 
-// A job that was submitted from another machine names a folder that is not here.
-void UseEmptyFolder(const v1::Assignment& assignment, const Host& host,
-                    GuardedProcess::Options& options) {
-  const fs::path folder = host.state / "work" / AsFileName(assignment.key().job_id()) / "empty";
-  const std::string note = absl::StrCat(
-      "ballast: ", options.directory,
-      " is not on this node, so the command runs in an empty folder. `workdir` sends code along\n");
-  options.directory = folder;
-  options.preparations.emplace_back([folder, note, log = options.log] {
-    RETURN_IF_ERROR(MakeFolders(folder));
-    return WriteFileAtomically(log, note);
-  });
-}
-
-void ConnectWorker(const v1::Assignment& assignment, const Host& host, const std::string& stem,
+void ConnectWorker(const v1::Assignment& assignment, const Host& host,
                    GuardedProcess::Options& options) {
   Environment& environment = options.environment;
   const Transport& transport = host.coordinator.transport();
   environment[kServerVariable] = host.coordinator.address();
   environment[kCaFileVariable] = transport.ca_file;
   environment[kNoTlsVariable] = transport.no_tls ? "1" : "";
-  environment[kTokenFileVariable] = stem + ".token";
+  // A coordinator of the first release has one token for all.
+  options.secret = assignment.token().empty() ? host.coordinator.token() : assignment.token();
+  environment[kTokenVariable] = options.secret;
   environment[kWorkerVariable] = absl::StrCat(assignment.key().worker());
   environment[kExitNoteVariable] = options.exit_note;
-  options.secret_file = stem + ".token";
-  options.preparations.emplace_back([file = options.secret_file, token = assignment.token()] {
-    return WriteFileAtomically(file, token, 0600);
-  });
 }
 
 }  // namespace
@@ -103,6 +88,8 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
   environment.erase(kTokenVariable);
   environment.erase(kTokenFileVariable);
   environment.try_emplace("PYTHONUNBUFFERED", "1");
+  // PyTorch asks for the name, and a container may run as a user who has none.
+  if (getpwuid(getuid()) == nullptr) environment.try_emplace("USER", "ballast");
   for (const auto& [name, value] : assignment.env()) environment[name] = value;
   for (const auto& [name, value] : host.inventory.EnvironmentFor(assignment.slot())) {
     environment[name] = value;
@@ -113,8 +100,8 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
   environment[kNodeAddressVariable] = host.address;
   if (!assignment.workdir_digest().empty()) {
     UseWorkdir(assignment, host, options);
-  } else if (!options.directory.empty() && access(options.directory.c_str(), X_OK) != 0) {
-    UseEmptyFolder(assignment, host, options);
+  } else {
+    options.spare_directory = host.state / "work" / AsFileName(key.job_id()) / "empty";
   }
 
   if (assignment.has_script()) {
@@ -125,7 +112,7 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
   } else {
     // Or the order of a Python set would differ from worker to worker.
     environment.try_emplace("PYTHONHASHSEED", "0");
-    ConnectWorker(assignment, host, stem, options);
+    ConnectWorker(assignment, host, options);
   }
   return options;
 }

@@ -1,6 +1,8 @@
 #include "server/agent/log_tail.h"
 
+#include <absl/strings/str_replace.h>
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "common/files.h"
 
@@ -12,8 +14,13 @@ constexpr int64_t kBytesKept = 64 << 20;
 
 }  // namespace
 
+bool Mask(const std::string& secret, std::string& text) {
+  return !secret.empty() &&
+         absl::StrReplaceAll({{secret, std::string(secret.size(), '*')}}, &text) > 0;
+}
+
 std::optional<v1::LogChunk> LogTail::Peek(bool complete) const {
-  const absl::StatusOr<Descriptor> file = OpenFile(path_, O_RDONLY);
+  const absl::StatusOr<Descriptor> file = OpenFile(path_, O_RDWR);
   if (!file.ok()) return std::nullopt;
   std::string data(kChunkLimit, '\0');
   data.resize(ReadAt(*file, offset_, data).value_or(0));
@@ -22,6 +29,7 @@ std::optional<v1::LogChunk> LogTail::Peek(bool complete) const {
   } else if (data.empty() || (!complete && data.size() < kChunkLimit)) {
     return std::nullopt;
   }
+  if (Mask(secret_, data)) std::ignore = pwrite(file->get(), data.data(), data.size(), offset_);
   v1::LogChunk chunk;
   *chunk.mutable_key() = key_;
   chunk.set_offset(offset_);

@@ -32,7 +32,11 @@ void Cluster::Apply(const Change& change) {
     by_node_.erase(name);
   }
   if (const auto& pulse = change.worker_pulse) {
-    worker_pulses_[{pulse->job_id, pulse->worker}] = *pulse;
+    // It may have been heard just before its worker was dropped.
+    const JobRecord* own = job(pulse->job_id);
+    if (own != nullptr && FindWorker(*own, pulse->worker) != nullptr) {
+      worker_pulses_[{pulse->job_id, pulse->worker}] = *pulse;
+    }
   }
   if (const auto& pulse = change.node_pulse) node_pulses_[pulse->node.name()] = *pulse;
   tick_time_ = change.tick_time.value_or(tick_time_);

@@ -24,6 +24,19 @@ std::string ReasonToHold(const JobRecord& job, const std::vector<int>& members, 
   return now < FromTimestamp(job.train_after()) ? "saving, then waiting to retry" : "";
 }
 
+void WarnOfLoopback(const JobRecord& job, Draft& draft) {
+  std::map<bool, std::string> nodes;
+  for (const WorkerRecord& worker : job.workers()) {
+    const std::string& address = draft.cluster().node(worker.node())->node().address();
+    nodes[address.starts_with("127.")] = worker.node();
+  }
+  if (nodes.size() < 2) return;
+  draft.Record(job, v1::EVENT_KIND_WARNING,
+               absl::StrFormat("node %s has a loopback address, which node %s cannot reach. Start "
+                               "its agent with --address",
+                               nodes[true], nodes[false]));
+}
+
 void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft& draft) {
   const std::string hold = ReasonToHold(job, members, draft.now());
   v1::Generation& generation = *job.mutable_generation();
@@ -50,6 +63,7 @@ void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft&
                absl::StrFormat("generation %d: %s for %s%s", generation.number(),
                                Count(std::ssize(members), "worker"),
                                Count(Replicas(job), "replica"), hold.empty() ? "" : ", " + hold));
+  WarnOfLoopback(job, draft);
 }
 
 // Adds the ready workers, all in one go, as far as there are replicas for them.

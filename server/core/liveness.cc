@@ -31,6 +31,19 @@ std::string Silence(const Draft& draft) {
   return "no heartbeat for " + absl::FormatDuration(draft.cluster().options().heartbeat_timeout);
 }
 
+// Whether time can do nothing to the job just now, as is so for nearly all, nearly always.
+bool IsCalm(const JobRecord& job, Draft& draft) {
+  if (job.workers().empty()) return true;
+  if (job.has_suspect_time() || (job.has_train_after() && !IsPlainScript(job.spec()))) return false;
+  return std::ranges::all_of(job.workers(), [&](const WorkerRecord& worker) {
+    if (worker.state() != v1::WORKER_STATE_MEMBER) return false;
+    if (worker.has_script()) return true;
+    const WorkerPulse* pulse = draft.cluster().pulse(job.id(), worker.id());
+    return pulse != nullptr && !pulse->status.stalled() &&
+           !IsSilent(pulse, absl::InfinitePast(), draft);
+  });
+}
+
 void CheckWorker(JobRecord& job, WorkerRecord& worker, Draft& draft) {
   if (worker.state() == v1::WORKER_STATE_STOPPING) {
     if (draft.now() >= FromTimestamp(worker.kill_time())) worker.set_kill(true);
@@ -108,7 +121,7 @@ absl::Status Handle(const Tick& /*tick*/, Draft& draft) {
     }
   }
   for (const auto& [serial, stored] : cluster.active_jobs()) {
-    if (stored->workers().empty()) continue;
+    if (IsCalm(*stored, draft)) continue;
     JobRecord& job = draft.Edit(*stored);
     for (WorkerRecord& worker : *job.mutable_workers()) CheckWorker(job, worker, draft);
     if (!WorkersIn(job, v1::WORKER_STATE_MEMBER).empty()) CheckGeneration(job, draft);

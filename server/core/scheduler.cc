@@ -1,5 +1,6 @@
 #include "server/core/scheduler.h"
 
+#include <absl/container/flat_hash_map.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
@@ -38,10 +39,11 @@ size_t LargestPool(const Claim& claim) {
   return most;
 }
 
-// Shares one owner's slots among their jobs as Allocate shares the cluster's: minimums by rank,
-// and then the rest.
+// Shares one owner's slots among their jobs: minimums first, and then the rest. Jobs that run go
+// before those that wait, which may well be waiting for slots that stopping these would not give.
 void ShareCap(int cap, std::vector<Claim*>& claims) {
   std::ranges::sort(claims, Outranks);
+  std::ranges::stable_partition(claims, [](const Claim* each) { return !each->berths.empty(); });
   std::erase_if(claims, [](const Claim* each) {
     return each->berths.empty() && std::cmp_less(LargestPool(*each), each->min);
   });
@@ -54,7 +56,8 @@ void ShareCap(int cap, std::vector<Claim*>& claims) {
       claim->max = 0;
       claim->frozen = true;
     } else {
-      claim->max = std::min(claim->max, claim->min + cap);
+      claim->max = std::clamp(static_cast<int>(LargestPool(*claim)), claim->min,
+                              std::min(claim->max, claim->min + cap));
       cap -= claim->max - claim->min;
     }
   }
@@ -77,6 +80,7 @@ class Pass {
       for (const WorkerRecord& worker : job.workers()) {
         if (Place* place = PlaceOf(worker)) place->occupied = true;
       }
+      if (!job.workers().empty()) held_[job.owner()] += job.workers_size();
       if (job.target() == v1::JOB_STATE_RUNNING) tenants.push_back(&AddClaim(job));
     }
     ApplyCaps();
@@ -202,7 +206,14 @@ class Pass {
     for (const Berth* berth : claim.berths) {
       if (!berth->occupied) free.push_back(static_cast<const Place*>(berth));
     }
+    if (free.empty()) return staying >= claim.min;
+    // Slots that are still being given up count against a cap too.
+    int& held = held_[claim.job->owner()];
+    if (const std::optional<int> cap = SlotCap(draft_.cluster(), claim.job->owner())) {
+      free.resize(std::clamp<int64_t>(*cap - held, 0, std::ssize(free)));
+    }
     if (staying + std::ssize(free) < claim.min) return false;
+    held += static_cast<int>(free.size());
     for (const Place* place : free) {
       JobRecord& job = draft_.Edit(*claim.job);
       job.set_pool(PoolName(*place->slot, job.spec().mix_gpu_models()));
@@ -270,9 +281,11 @@ class Pass {
 
   Draft& draft_;
   std::deque<Place> places_;
-  std::map<std::pair<std::string_view, std::string_view>, Place*> by_name_;
+  absl::flat_hash_map<std::pair<std::string_view, std::string_view>, Place*> by_name_;
   std::map<std::pair<Labels, bool>, std::map<std::string, Pool>> pools_;
   std::deque<Claim> claims_;
+  // By owner, the slots that their jobs have workers on.
+  std::map<std::string, int> held_;
 };
 
 }  // namespace

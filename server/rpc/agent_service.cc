@@ -7,15 +7,21 @@
 namespace ballast {
 namespace {
 
+constexpr int kBeatsPerTimeout = 5;
+
 class AgentService final : public v1::AgentService::Service {
  public:
   AgentService(Coordinator& coordinator, const Door& door)
       : coordinator_(coordinator), door_(door) {}
 
   grpc::Status ReportNode(grpc::ServerContext* context, const v1::ReportNodeRequest* request,
-                          v1::ReportNodeResponse* /*response*/) override {
-    return door_.Serve(context, kAgents,
-                       [&](const Caller&) { return coordinator_.Process(*request).status(); });
+                          v1::ReportNodeResponse* response) override {
+    return door_.Serve(context, kAgents, [&](const Caller&) {
+      const absl::Duration timeout = coordinator_.Read(
+          [](const Cluster& cluster) { return cluster.options().heartbeat_timeout; });
+      response->set_period_seconds(absl::ToDoubleSeconds(timeout / kBeatsPerTimeout));
+      return coordinator_.Hear(*request);
+    });
   }
 
   grpc::Status PollAssignments(grpc::ServerContext* context,

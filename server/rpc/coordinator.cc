@@ -53,11 +53,33 @@ Coordinator::~Coordinator() {
   tick_wanted_ = true;
 }
 
+absl::Status Coordinator::Hear(const ClusterEvent& report) {
+  ASSIGN_OR_RETURN(Change change, Read([&](const Cluster& cluster) {
+                     return Decide(cluster, report, absl::Now());
+                   }));
+  if (change.durable()) return Process(report).status();
+  const absl::MutexLock lock(pulses_mutex_);
+  pulses_.push_back(std::move(change));
+  return absl::OkStatus();
+}
+
+void Coordinator::ApplyPulses() {
+  std::vector<Change> pulses;
+  {
+    const absl::MutexLock lock(pulses_mutex_);
+    pulses.swap(pulses_);
+  }
+  const absl::MutexLock lock(cluster_mutex_);
+  for (const Change& pulse : pulses) cluster_.Apply(pulse);
+}
+
 absl::StatusOr<Change> Coordinator::Process(const ClusterEvent& event) {
   const absl::MutexLock commit(commit_mutex_);
-  ASSIGN_OR_RETURN(Change change, Read([&](const Cluster& cluster) {
-                     return Decide(cluster, event, absl::Now());
-                   }));
+  ApplyPulses();
+  const absl::Time now = absl::Now();
+  ASSIGN_OR_RETURN(Change change,
+                   Read([&](const Cluster& cluster) { return Decide(cluster, event, now); }));
+  if (std::holds_alternative<Tick>(event)) NotePass(now);
   RETURN_IF_ERROR(journal_.Commit(change));
   std::set<std::string> nodes;
   {
@@ -89,6 +111,19 @@ absl::Status Coordinator::ReadJob(
 }
 
 absl::Status Coordinator::Tidy() { return DoChores(*database_); }
+
+void Coordinator::NotePass(absl::Time start) {
+  const absl::MutexLock lock(tick_mutex_);
+  auto& recent = pass_times_.recent;
+  pass_times_.sum += recent.emplace_back(start, absl::Now() - start).second;
+  ++pass_times_.count;
+  while (recent.front().first < start - absl::Minutes(1)) recent.pop_front();
+}
+
+Coordinator::PassTimes Coordinator::pass_times() const {
+  const absl::MutexLock lock(tick_mutex_);
+  return pass_times_;
+}
 
 void Coordinator::CloseWatchers() {
   job_watchers_.Close();

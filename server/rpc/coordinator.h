@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 #include <absl/synchronization/mutex.h>
 
+#include <deque>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -35,6 +36,10 @@ class Coordinator {
   // On success the change is durable and readers see it.
   absl::StatusOr<Change> Process(const ClusterEvent& event);
 
+  // As Process, for heartbeats. One that has no news waits for no commit, and readers see it after
+  // the next change or tick.
+  absl::Status Hear(const ClusterEvent& report);
+
   // Runs `reader` on the cluster. It never waits for a commit, and must not keep pointers.
   template <typename Reader>
   auto Read(Reader reader) const {
@@ -59,13 +64,24 @@ class Coordinator {
   Watchers& node_watchers() { return node_watchers_; }
   Watchers& progress_watchers() { return progress_watchers_; }
 
+  // How long the scheduling passes took to decide.
+  struct PassTimes {
+    // Those of the last minute, oldest first.
+    std::deque<std::pair<absl::Time, absl::Duration>> recent;
+    int64_t count = 0;
+    absl::Duration sum;
+  };
+  PassTimes pass_times() const;
+
   // Ends all waits, so that the calls in progress return.
   void CloseWatchers();
 
  private:
   Coordinator(std::unique_ptr<Database> database, const CoordinatorOptions& options);
 
+  void ApplyPulses() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_mutex_);
   void TickUntilStopped();
+  void NotePass(absl::Time start);
 
   std::unique_ptr<Database> database_;
   Journal journal_;
@@ -81,7 +97,11 @@ class Coordinator {
   mutable absl::Mutex cluster_mutex_;
   Cluster cluster_ ABSL_GUARDED_BY(cluster_mutex_);
 
-  absl::Mutex tick_mutex_;
+  absl::Mutex pulses_mutex_;
+  std::vector<Change> pulses_ ABSL_GUARDED_BY(pulses_mutex_);
+
+  mutable absl::Mutex tick_mutex_;
+  PassTimes pass_times_ ABSL_GUARDED_BY(tick_mutex_);
   bool tick_wanted_ ABSL_GUARDED_BY(tick_mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(tick_mutex_) = false;
   std::jthread ticker_;

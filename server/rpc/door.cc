@@ -39,7 +39,7 @@ grpc::Status Door::Serve(const grpc::ServerContext* context, Roles roles,
   if (!caller.ok()) return ToGrpc(caller.status());
   // All the nodes of a cluster may share one token.
   if (roles == kAgents) return ToGrpc(handler(*caller));
-  const std::string& name = caller->token.name();
+  const std::string name = (caller->linked ? "the link of " : "") + caller->token.name();
   const absl::Cleanup close = [&] { Count(name, -1); };
   if (Count(name, 1) > max_streams_) {
     return {grpc::StatusCode::RESOURCE_EXHAUSTED,

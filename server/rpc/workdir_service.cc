@@ -1,3 +1,7 @@
+#include <absl/cleanup/cleanup.h>
+
+#include <atomic>
+
 #include "ballast/v1/workdir_service.grpc.pb.h"
 #include "common/files.h"
 #include "common/status.h"
@@ -15,6 +19,7 @@ namespace fs = std::filesystem;
 constexpr std::chrono::hours kTimeToSubmit{1};
 // Of archives that no job names.
 constexpr int64_t kMostUnclaimedBytes = int64_t{4} << 30;
+constexpr int64_t kMostArrivingBytes = 4 * kMaxWorkdirBytes;
 
 class WorkdirService final : public v1::WorkdirService::Service {
  public:
@@ -27,13 +32,17 @@ class WorkdirService final : public v1::WorkdirService::Service {
     return door_.Serve(context, kUsers, [&](const Caller&) -> absl::Status {
       RETURN_IF_ERROR(MakeRoom());
       std::string archive;
+      const absl::Cleanup arrived = [&] { arriving_ -= std::ssize(archive); };
       for (v1::PutWorkdirRequest piece; reader->Read(&piece);) {
         archive += piece.data();
+        if ((arriving_ += std::ssize(piece.data())) > kMostArrivingBytes) {
+          return absl::ResourceExhaustedError("1 GiB of workdirs is being sent already. Try again");
+        }
         if (archive.size() > kMaxWorkdirBytes) {
           return absl::InvalidArgumentError("is past the limit of " + HumanBytes(kMaxWorkdirBytes));
         }
       }
-      if (context->IsCancelled()) return absl::CancelledError("the caller has gone");
+      RETURN_IF_ERROR(door_.Recheck(context));
       response->set_digest(WorkdirDigest(archive));
       RETURN_IF_ERROR(MakeFolders(folder_, 0700));
       return WriteFileAtomically(folder_ / *WorkdirFileName(response->digest()), archive);
@@ -81,6 +90,7 @@ class WorkdirService final : public v1::WorkdirService::Service {
   Coordinator& coordinator_;
   const Door& door_;
   const fs::path folder_;
+  std::atomic<int64_t> arriving_ = 0;
 };
 
 }  // namespace

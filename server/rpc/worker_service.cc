@@ -38,7 +38,7 @@ class WorkerService final : public v1::WorkerService::Service {
       // Metrics go first: the rest of the report may end the job, and a watcher with it.
       ASSIGN_OR_RETURN(const int64_t step, RecordMetrics(*request));
       response->set_recorded_step(step);
-      RETURN_IF_ERROR(coordinator_.Process(*request).status());
+      RETURN_IF_ERROR(coordinator_.Hear(*request));
       if (request->has_standing()) coordinator_.progress_watchers().Wake(request->key().job_id());
       return absl::OkStatus();
     });

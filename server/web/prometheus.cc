@@ -32,10 +32,11 @@ class Gauges {
     metric.gauge.value = static_cast<double>(value);
   }
 
-  std::string Text() && {
+  std::vector<prometheus::MetricFamily> Take() && {
     std::vector<prometheus::MetricFamily> all;
+    all.reserve(families_.size());
     for (auto& [name, family] : families_) all.push_back(std::move(family));
-    return prometheus::TextSerializer().Serialize(all);
+    return all;
   }
 
  private:
@@ -89,7 +90,7 @@ void AddJob(const v1::Job& job, Gauges& gauges) {
   gauges.Add("job_samples_per_second", "Over the last few seconds.", labels,
              job.samples_per_second());
   gauges.Add("job_generation", "Memberships so far.", labels, job.generation());
-  gauges.Add("job_same_bits", "1 while the result is that of an undisturbed run.", labels,
+  gauges.Add("job_exact", "1 while the result is that of an undisturbed run.", labels,
              job.same_bits());
   if (job.has_latest_checkpoint()) {
     gauges.Add("job_checkpoint_step", "The step of the newest checkpoint.", labels,
@@ -98,7 +99,8 @@ void AddJob(const v1::Job& job, Gauges& gauges) {
                labels, job.latest_checkpoint().time().seconds());
   }
   const std::map<std::string, double> metrics(job.metrics().begin(), job.metrics().end());
-  for (const auto& [name, value] : metrics | std::views::take(kMostMetricsPerJob)) {
+  for (int others = 0; const auto& [name, value] : metrics) {
+    if (name != "loss" && name != "eval_loss" && ++others > kMostMetricsPerJob) continue;
     gauges.Add("job_metric", "The latest value of each of the job's metrics.",
                With(labels, {{"metric", name}}), value);
   }
@@ -109,6 +111,24 @@ void AddJob(const v1::Job& job, Gauges& gauges) {
     gauges.Add("worker_peak_memory_bytes", "The most that it has been.", where,
                worker.peak_memory_bytes());
   }
+}
+
+prometheus::MetricFamily Summarize(const Coordinator::PassTimes& times) {
+  prometheus::ClientMetric metric;
+  metric.summary.sample_count = times.count;
+  metric.summary.sample_sum = absl::ToDoubleSeconds(times.sum);
+  std::vector<absl::Duration> sorted;
+  std::ranges::copy(std::views::values(times.recent), std::back_inserter(sorted));
+  std::ranges::sort(sorted);
+  for (const double quantile : {0.5, 1.0}) {
+    if (sorted.empty()) break;
+    const auto rank = static_cast<size_t>(quantile * static_cast<double>(sorted.size() - 1));
+    metric.summary.quantile.push_back({quantile, absl::ToDoubleSeconds(sorted[rank])});
+  }
+  return {"ballast_pass_seconds",
+          "The scheduling passes, with quantiles of the last minute's.",
+          prometheus::MetricType::Summary,
+          {metric}};
 }
 
 }  // namespace
@@ -128,7 +148,9 @@ absl::StatusOr<std::string> PrometheusText(Coordinator& coordinator) {
     for (const v1::Job& job : page.jobs()) AddJob(job, gauges);
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty());
-  return std::move(gauges).Text();
+  std::vector<prometheus::MetricFamily> families = std::move(gauges).Take();
+  families.push_back(Summarize(coordinator.pass_times()));
+  return prometheus::TextSerializer().Serialize(families);
 }
 
 }  // namespace ballast

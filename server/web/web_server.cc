@@ -4,6 +4,7 @@
 
 #include "common/address.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "server/web/files.h"
 #include "server/web/pages.h"
 #include "server/web/prometheus.h"
@@ -39,7 +40,7 @@ void AddData(httplib::Server& server, Coordinator& coordinator, const Door& door
       response.status = body.ok() ? 200 : HttpStatus(body.status());
       if (response.status == 401) response.set_header("WWW-Authenticate", "Bearer");
       response.set_header("Cache-Control", "no-store");
-      response.set_content(body.ok() ? *body : std::string(body.status().message()),
+      response.set_content(body.ok() ? *body : ValidUtf8(body.status().message()),
                            body.ok() ? type : kText);
     });
   };

@@ -32,7 +32,7 @@ void CheckStoreIsShared(Link& link, v1::JoinRequest request, const v1::JoinRespo
   throw PermanentError(std::format(
       "node {} does not see what node {} wrote to {}. Every node needs the same store: set "
       "checkpoint.store, or the coordinator's --store, to s3:// or to a folder that all have "
-      "mounted",
+      "mounted; or drain the node",
       job.node(), witness.node(), folder));
 }
 

@@ -14,7 +14,6 @@
 #include <thread>
 
 #include "common/files.h"
-#include "common/rpc.h"
 #include "common/text.h"
 #include "common/version.h"
 #include "common/worker_env.h"
@@ -116,9 +115,8 @@ Outcome RunInCluster(const ProgramFactory& make_program, const WorkerOptions& op
     key.set_worker(std::stoi(GetEnv(kWorkerVariable)));
     // First, because it sets variables, which is safe only before gRPC has started its threads.
     std::unique_ptr<Device> device = OpenDevice(options, GetEnv(kDeviceVariable) == "gpu");
-    const absl::StatusOr<std::string> token = ReadToken(GetEnv(kTokenFileVariable));
-    if (!token.ok()) throw std::runtime_error(std::string(token.status().message()));
-    worker = new Worker(std::move(device), DialCoordinator(GetEnv(kServerVariable), *token), key);
+    worker = new Worker(std::move(device),
+                        DialCoordinator(GetEnv(kServerVariable), GetEnv(kTokenVariable)), key);
     if (std::optional<Outcome> outcome = worker->Run(make_program, options.training)) {
       return *std::move(outcome);
     }
