@@ -11,7 +11,6 @@ dependencies:
   - minio-server
   - playwright-python
   - tensorboard=2
-  - prometheus=2
   - jsonschema=4
   - etcd
   - kubernetes-server

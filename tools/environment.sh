@@ -45,6 +45,21 @@ ensure_environment() {
   ) 9>"$cache/env-$flavor.lock"
 }
 
+# What the tests need and conda-forge lacks, if the system has not got it either.
+ensure_test_tools() {
+  command -v chromium google-chrome >/dev/null || playwright install chromium-headless-shell >&2
+  command -v promtool >/dev/null && return
+  # Debian's package is only unpacked, because installing it would start a server.
+  local folder
+  folder=$(mktemp -d)
+  if (cd "$folder" && apt-get download -qq prometheus && dpkg --extract ./*.deb .) 2>/dev/null; then
+    install "$folder/usr/bin/promtool" "$prefix/bin"
+  else
+    say "one test needs Prometheus' promtool on PATH"
+  fi
+  rm -rf "$folder"
+}
+
 enter_environment() {
   prefix=$cache/env-$flavor
   build=$root/build/$flavor

@@ -45,6 +45,7 @@ TEST(JobFile, OtherSpellingsGiveTheCleanResult) {
            std::string("\xef\xbb\xbf") + kClean,
            utf16,
            With("\n", "\r\n"),
+           With("\n", "\r"),
            With("0.001", "1e-3"),
            With("10000", "10_000"),
            With("10000", "1e4"),
@@ -64,6 +65,12 @@ TEST(JobFile, AMistakeGetsItsLineAndField) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {With("steps", "stpes"), "7: training.stpes: unknown field. Did you mean steps?"},
       {With("device: gpu", "seed: 1"), "4: seed: unknown field. Did you mean training.seed?"},
+      {With("  steps", "\u00a0 steps"), "7: indented with no-break spaces"},
+      {std::string("```yaml\n") + kClean, "1: a Markdown fence"},
+      {std::string("\xff\xfe"
+                   "a\0:\0\n\0\t\0b\0",
+                   12),
+       "2: indented with a tab"},
       {With("gpu", "tpu"), "4: device: must be one of auto, cpu, gpu"},
       {With("128", "12.5"), "6: training.global_batch: must be a whole number"},
       {With("128", "1"), "6: training.global_batch: must be at least replicas x accumulation"},

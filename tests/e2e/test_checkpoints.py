@@ -44,7 +44,7 @@ def test_only_the_newest_are_kept_and_no_secret_is_in_them(cluster):
     policy = {"every_steps": 2, "keep": 2, "store": "my store"}
     job = cluster.train(probe(workers=2, checkpoint=policy, spec={"env": {"KEY": "hunter2"}}))
     kept = uris(cluster, job)
-    assert sorted((cluster.folder / "my store" / job["id"]).iterdir()) == kept
+    assert sorted((cluster.folder / "my store" / job["id"]).glob("step-*")) == kept
     manifests = [(uri / "manifest.json").read_text() for uri in kept]
     assert [json.loads(text)["progress"]["step"] for text in manifests] == [10, 12]
     assert "hunter2" not in "".join(manifests)
@@ -141,4 +141,4 @@ def test_the_best_and_the_milestones_stay_beside_the_newest(cluster, best):
     winners = sorted(scores, key=scores.get, reverse=best == "highest")[:2]
     kept = uris(cluster, job)
     assert [int(uri.name.split("-")[1]) for uri in kept] == sorted({7, 14, 20, *winners})
-    assert sorted(kept[0].parent.iterdir()) == kept
+    assert sorted(kept[0].parent.glob("step-*")) == kept

@@ -191,4 +191,4 @@ def test_the_server_refuses_an_address_that_others_could_reach(cluster, tmp_path
     words = ["--state", tmp_path, "--token-file", cluster.home / "token", "--listen", "0.0.0.0:0"]
     result = subprocess.run(["ballast-server", *words], capture_output=True, text=True, timeout=60)
     assert result.returncode == 1
-    assert "loopback" in one_line(result)
+    assert "without TLS" in one_line(result)

@@ -1,5 +1,6 @@
 """What earlier releases stored. Each new version adds to tests/formats and changes nothing."""
 
+import json
 import shutil
 import sqlite3
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.cluster import digest, probe
+from support.web import fetch
 
 FORMATS = sorted((Path(__file__).parents[1] / "formats").iterdir())
 
@@ -51,6 +53,8 @@ def test_a_database_opens_whole_and_a_newer_one_is_refused(new_cluster, folder):
     }
     assert digest(cluster.status("done")) == (folder / "digest").read_text().strip()
     assert [point["step"] for point in cluster.points("done")] == [1, 2, 3, 4]
+    assert json.loads(fetch(cluster, "/api/curves?job=done")[1])["workers"]["x"] == [1, 2, 3, 4]
+    assert cluster.status("done")["owner"] == "admin"
     assert cluster.events("done")[0] == "submitted"
     assert "out of luck" in cluster.cli("logs", "broken").stdout
 

@@ -15,11 +15,11 @@ using testing::HasSubstr;
 class Shell {
  public:
   Shell(const TempFolder& folder, const std::string& name, const std::string& script)
-      : process_({{"sh", "-c", script},
-                  CurrentEnvironment(),
-                  folder / "",
-                  {folder / "slot"},
-                  folder / name},
+      : process_({.command = {"sh", "-c", script},
+                  .environment = CurrentEnvironment(),
+                  .directory = folder / "",
+                  .slot_locks = {folder / "slot"},
+                  .log = folder / name},
                  [this](const v1::Process& news) {
                    const absl::MutexLock lock(mutex_);
                    news_ = news;

@@ -5,6 +5,7 @@ import copy
 import itertools
 import json
 import os
+import sqlite3
 import subprocess
 import time
 from pathlib import Path
@@ -121,6 +122,10 @@ class Cluster:
 
     def nodes(self):
         return {node["name"]: node for node in self.json("nodes")["nodes"]}
+
+    def rows(self, query):
+        with contextlib.closing(sqlite3.connect(self.home / "ballast.db")) as database:
+            return database.execute(query).fetchall()
 
     def write(self, spec):
         path = self.folder / f"{next(self.names)}.json"

@@ -1,0 +1,23 @@
+"""The benchmarks run. What they measure is not tested."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from support import idx
+
+TESTS = Path(__file__).parents[1]
+
+
+def test_every_benchmark_gives_its_figures(tmp_path):
+    idx.write(tmp_path / "data")
+    words = [TESTS / "bench/bench.py", tmp_path / "data", "all", "--smoke"]
+    env = os.environ | {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{TESTS}"}
+    subprocess.run([sys.executable, *words, "--json", tmp_path / "out"], env=env, check=True)
+    results = json.loads((tmp_path / "out").read_text())
+    assert {"cnn", "faults", "checkpoint", "scale", "history", "soak"} < set(results)
+    for name, figures in results.items():
+        assert figures, name
+        assert all(len(row["ballast"]["values"]) == 1 for row in figures.values())
