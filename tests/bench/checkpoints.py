@@ -10,6 +10,7 @@ import tempfile
 from datetime import datetime
 from pathlib import Path
 
+from sides import PEER_ENVIRONMENT
 from support.scripts import python_job
 
 SCRIPT = Path(__file__).with_name("state.py")
@@ -25,7 +26,7 @@ def seconds(timestamp):
     return datetime.fromisoformat(timestamp).timestamp()
 
 
-def ours(cluster, workers, size=GIB, count=256):
+def ours(cluster, workers, size, count=256):
     with tempfile.TemporaryDirectory() as name:
         log = Path(name) / "log"
         policy = {"every_steps": SAVE_EVERY, "store": name, "keep": 9}
@@ -65,13 +66,13 @@ def ours(cluster, workers, size=GIB, count=256):
         return times
 
 
-def peer(workers, environment):
+def peer(workers, size):
     folder = Path(tempfile.mkdtemp())
     flags = [f"--nproc-per-node={workers}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    words = [*flags, "--local-addr=127.0.0.1", SCRIPT, "peer", folder / "log", GIB, 256, folder]
+    words = [*flags, "--local-addr=127.0.0.1", SCRIPT, "peer", folder / "log", size, 256, folder]
     subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *map(str, words)],
-        env=os.environ | environment,
+        env=os.environ | PEER_ENVIRONMENT,
         check=True,
         capture_output=True,
     )
@@ -82,15 +83,25 @@ def peer(workers, environment):
     return times
 
 
-def cases(cluster, peer_environment):
-    """Each returns its figures by name."""
+def unit(name):
+    return name if "MiB" in name else f"{name}, s"
+
+
+def large(bench):
+    size, figures = bench.size(GIB, 1 << 20), {}
+    for workers in bench.size((2, 1), (2,)):
+        theirs = peer(workers, size)
+        for name, value in ours(bench.cluster, workers, size).items():
+            sides = {"ballast": value} | ({"peer": theirs[name]} if name in theirs else {})
+            figures[f"1 GiB on {workers} of 2 cores: {unit(name)}"] = sides
+    return figures
+
+
+def shapes(bench):
+    size = bench.size(GIB // 10, 1 << 20)
     return {
-        "1 GiB on 2 workers, ballast": lambda: ours(cluster, 2),
-        "1 GiB on 2 workers, dcp": lambda: peer(2, peer_environment),
-        "1 GiB on 1 worker, ballast": lambda: ours(cluster, 1),
-        "1 GiB on 1 worker, dcp": lambda: peer(1, peer_environment),
-        "a tenth of the size, ballast": lambda: ours(cluster, 2, GIB // 10),
-        "a tenth of the size in 10 times the tensors, ballast": lambda: ours(
-            cluster, 2, GIB // 10, 2560
-        ),
+        f"0.1 GiB in {count} tensors: {unit(name)}": {"ballast": value}
+        for count in bench.size((256, 2560), (256,))
+        for name, value in ours(bench.cluster, 2, size, count).items()
+        if name in ("durable", "restore")
     }

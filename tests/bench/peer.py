@@ -1,56 +1,37 @@
-"""The peer: torchrun, DDP and torch.distributed.checkpoint on `cnn`, tuned as a careful user would.
+"""The peer: torchrun, DDP and torch.distributed.checkpoint, tuned as a careful user would.
 
-Rank 0 appends "TIME STEP WORKERS" to the log for each step. SIGTERM saves and exits.
+Rank 0 appends "TIME STEP WORKERS" to the log for each step. If it is resizable, SIGTERM saves.
 """
 
-import gzip
+import contextlib
 import os
 import signal
 import sys
 import time
 from pathlib import Path
 
+import models
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-BATCH, SAVE_EVERY = 128, 100
 
-
-def read(path, header):
-    return torch.frombuffer(bytearray(gzip.decompress(path.read_bytes())), dtype=torch.uint8)[
-        header:
-    ]
-
-
-def block(inputs, outputs):
-    return [
-        nn.Conv2d(inputs, outputs, 3, padding=1),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(True),
-        nn.MaxPool2d(2),
-    ]
-
-
-def main(data, folder):
+def main(data, folder, name, batch, passes, save_every, resizable):
     stopping = torch.zeros(1)
-    signal.signal(signal.SIGTERM, lambda *_: stopping.fill_(1))
+    if resizable:
+        signal.signal(signal.SIGTERM, lambda *_: stopping.fill_(1))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    (folder / f"pid{rank}").write_text(str(os.getpid()))
     # Without a prefix of its own, an attempt may read the last one's addresses.
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    (folder / f"pid{rank}").write_text(str(os.getpid()))
 
-    images = read(data / "train-images-idx3-ubyte.gz", 16).view(-1, 1, 28, 28)
-    labels = read(data / "train-labels-idx1-ubyte.gz", 8).long()
-    head = [nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(True), nn.Dropout(0.25), nn.Linear(128, 10)]
-    model = nn.Sequential(*block(1, 32), *block(32, 64), *head).to(
-        memory_format=torch.channels_last
+    inputs, targets = models.tensors(name, data)
+    model = torch.nn.parallel.DistributedDataParallel(
+        models.MODELS[name](), gradient_as_bucket_view=True
     )
-    model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
 
     def state():
@@ -62,21 +43,26 @@ def main(data, folder):
         set_state_dict(
             model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
         )
+    log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND)
     while True:
-        ids = torch.arange(step * BATCH, (step + 1) * BATCH)[rank::size] % len(labels)
+        ids = torch.arange(step * batch, (step + 1) * batch)[rank::size] % len(targets)
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(images[ids] / 255), labels[ids]).backward()
+        for number, part in enumerate(ids.chunk(passes), 1):
+            with contextlib.nullcontext() if number == passes else model.no_sync():
+                micro_batch = inputs.index_select(0, part), targets.index_select(0, part)
+                (models.loss(model, micro_batch) / passes).backward()
         optimizer.step()
         step += 1
         if rank == 0:
-            with open(folder / "log", "a") as log:
-                log.write(f"{time.time()} {step} {size}\n")
-        dist.all_reduce(stop := stopping.clone())
-        if stop or step % SAVE_EVERY == 0:
+            os.write(log, f"{time.time()} {step} {size}\n".encode())
+        stop = stopping.clone()
+        if resizable:
+            dist.all_reduce(stop)
+        if stop or (save_every and step % save_every == 0):
             dcp.save(state(), checkpoint_id=folder / str(step))
         if stop:
             os._exit(0)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], *map(int, sys.argv[4:]))

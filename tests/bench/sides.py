@@ -1,0 +1,146 @@
+"""The two sides of a comparison. Each trains until it is stopped, and tells its steps."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from support.cluster import probe, until
+
+HERE = Path(__file__).parent
+BATCHES = {"cnn": 128, "mlp": 128, "resnet18": 64, "lm": 32}
+WARM_STEPS = 5
+# What a Ballast worker sets for itself. Without them, glibc hands activations back to the kernel
+# after every step.
+PEER_ENVIRONMENT = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+class Step(NamedTuple):
+    time: float
+    number: int
+    workers: int
+
+
+class Work(NamedTuple):
+    model: str = "cnn"
+    workers: int = 2
+    # For each worker: Ballast's replicas, and the peer's passes of accumulation.
+    shares: int = 1
+    save_every: int = 0
+    # The peer must poll for a signal to save at, which costs it an all-reduce in each step.
+    resizable: bool = False
+
+
+class Ours:
+    def __init__(self, bench, work):
+        self.cluster, self.data, self.work = bench.cluster, bench.data, work
+
+    @contextlib.contextmanager
+    def training(self):
+        model, workers, shares, save_every, _ = self.work
+        command = ["python", str(HERE / "models.py"), model]
+        if model in ("cnn", "mlp"):
+            command = ["ballast-train", f"--model={model}", f"--data={self.data}"]
+        spec = probe(
+            spec={"command": command, "max_restarts": 100},
+            workers=f"1:{workers}",
+            checkpoint={"every_steps": save_every or 10**9},
+            replicas=workers * shares,
+            global_batch=BATCHES[model],
+            steps=10**9,
+            # Every core computes, so neither side has processes that load.
+            loader_workers=0,
+            optimizer={"kind": "sgd", "lr": 0.01, "momentum": 0.9},
+        )
+        with self.cluster.client() as self.client:
+            job = self.client.submit(spec)
+            self.job, self.launched = job.id, job.create_time.ToNanoseconds() / 1e9
+            try:
+                warm = any(news.job.step >= WARM_STEPS for news in self.client.watch(self.job))
+                assert warm, self.client.status(self.job).message
+                yield self
+            finally:
+                self.client.cancel(self.job)
+
+    def steps(self):
+        points = self.client.metrics(self.job)
+        return [Step(each.time.ToNanoseconds() / 1e9, each.step, each.workers) for each in points]
+
+    def kill(self):
+        """Returns when, and a test for the steps that come after it."""
+        pid = max(self.client.status(self.job).workers, key=lambda worker: worker.id).pid
+        assert pid > 0
+        killed = time.time()
+        os.kill(pid, signal.SIGKILL)
+        return killed, lambda step: step.workers == 1 and step.time > killed
+
+    def shrink(self):
+        self.client.resize(self.job, 1)
+
+
+class Peer:
+    def __init__(self, bench, work):
+        self.data, self.work = bench.data, work
+
+    def launch(self, workers):
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            port = unused.getsockname()[1]
+        flags = [f"--nproc-per-node={workers}", "--max-restarts=100"]
+        flags += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        model, _, shares, save_every, resizable = self.work
+        words = [self.data, self.folder, model, BATCHES[model], shares, save_every, int(resizable)]
+        self.process = subprocess.Popen(
+            [
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                *flags,
+                HERE / "peer.py",
+                *map(str, words),
+            ],
+            env=os.environ | PEER_ENVIRONMENT,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+
+    @contextlib.contextmanager
+    def training(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.folder, self.launched = Path(folder), time.time()
+            (self.folder / "log").touch()
+            self.launch(self.work.workers)
+            try:
+                until(lambda: len(self.steps()) >= WARM_STEPS, "the first steps")
+                yield self
+            finally:
+                self.stop()
+
+    def steps(self):
+        lines = (self.folder / "log").read_text().split("\n")[:-1]
+        return [Step(float(t), int(step), int(n)) for t, step, n in map(str.split, lines)]
+
+    def kill(self):
+        killed = time.time()
+        os.kill(int((self.folder / "pid1").read_text()), signal.SIGKILL)
+        return killed, lambda step: killed < (self.folder / "pid0").stat().st_mtime < step.time
+
+    def shrink(self):
+        self.stop()
+        self.launch(1)
