@@ -4,6 +4,7 @@ pytest.register_assert_rewrite("support")
 
 from support import idx  # noqa: E402
 from support.cluster import Cluster, Faults  # noqa: E402
+from support.gpus import Machine  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -40,3 +41,16 @@ def images(tmp_path_factory):
     """A folder of IDX files, and the arrays in them."""
     folder = tmp_path_factory.mktemp("data") / "idx"
     return folder, idx.write(folder)
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    return Machine(tmp_path_factory.mktemp("nvml") / "m", ["Model A"] * 8)
+
+
+@pytest.fixture(scope="module")
+def gpus(tmp_path_factory, machine):
+    """A cluster of eight simulated GPUs."""
+    cluster = Cluster(tmp_path_factory.mktemp("gpus"), **machine.env).up(1)
+    yield cluster
+    cluster.close()

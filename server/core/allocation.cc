@@ -62,7 +62,8 @@ class Search {
   void TakeSurplus(int fair_share) {
     if (done()) return;
     for (Berth* berth : pool_) {
-      if (berth->owner != nullptr && berth->owner != &taker_) {
+      if (berth->owner != nullptr && berth->owner != &taker_ &&
+          (Size(*berth->owner) > berth->owner->min || Outranks(&taker_, berth->owner))) {
         Donor& donor = donors_[berth->owner->ticket];
         donor.tenant = berth->owner;
         donor.left = Size(*berth->owner);

@@ -1,6 +1,8 @@
 // Who should have which slot. It knows nothing of records or of how slots change hands.
 #pragma once
 
+#include <absl/container/inlined_vector.h>
+
 #include <cstdint>
 #include <vector>
 
@@ -17,6 +19,7 @@ struct Berth {
 
 // The slots of one kind that some jobs may use.
 using Pool = std::vector<Berth*>;
+using Pools = absl::InlinedVector<const Pool*, 2>;
 
 struct Tenant {
   int priority = 0;
@@ -28,7 +31,7 @@ struct Tenant {
   // It keeps what it has and gets nothing more, as while it backs off.
   bool frozen = false;
   // It takes slots from one of these only.
-  std::vector<const Pool*> pools;
+  Pools pools;
   // Oldest first. Allocate changes these, and their `owner`.
   std::vector<Berth*> berths;
 };

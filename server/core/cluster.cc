@@ -49,6 +49,7 @@ void Cluster::Put(const JobRecord& job) {
     by_node_[worker.node()].erase(job.id());
     if (FindWorker(job, worker.id()) == nullptr) worker_pulses_.erase({job.id(), worker.id()});
   }
+  if (stored.state() == v1::JOB_STATE_QUEUED) queues_.Remove(stored);
   if (!stored.id().empty()) --counts_[stored.state()];
   ++counts_[job.state()];
   stored = job;
@@ -60,6 +61,9 @@ void Cluster::Put(const JobRecord& job) {
   if (!job.request_id().empty()) by_request_[{stored.owner(), job.request_id()}] = &stored;
   active_.erase(job.serial());
   if (IsActive(job)) active_[job.serial()] = &stored;
+  running_.erase(job.serial());
+  if (job.state() == v1::JOB_STATE_RUNNING) running_[job.serial()] = &stored;
+  if (job.state() == v1::JOB_STATE_QUEUED) queues_.Add(stored);
   borrowed_.erase(job.id());
   const v1::Training& training = job.has_training() ? job.training() : job.spec().training();
   if (!job.checkpoints().empty()) {

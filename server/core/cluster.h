@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "ballast/record/v1/record.pb.h"
+#include "server/core/queues.h"
 
 namespace ballast {
 
@@ -101,6 +102,9 @@ class Cluster {
   const std::map<int64_t, const JobRecord*>& jobs() const { return by_serial_; }
   // The queued and running jobs, by order of submission.
   const std::map<int64_t, const JobRecord*>& active_jobs() const { return active_; }
+  // The same jobs, as those that hold slots and those that do not.
+  const std::map<int64_t, const JobRecord*>& running_jobs() const { return running_; }
+  const Queues& queues() const { return queues_; }
   int64_t CountJobs(v1::JobState state) const;
   const std::map<std::string, NodeRecord>& nodes() const { return nodes_; }
   const std::map<std::string, TokenRecord>& tokens() const { return tokens_; }
@@ -124,6 +128,8 @@ class Cluster {
 
   std::map<int64_t, const JobRecord*> by_serial_;
   std::map<int64_t, const JobRecord*> active_;
+  std::map<int64_t, const JobRecord*> running_;
+  Queues queues_;
   std::map<std::pair<std::string, std::string>, const JobRecord*> by_request_;
   std::map<std::string, std::string> token_names_by_hash_;
   std::map<std::string, std::map<int64_t, const JobRecord*>> by_name_;

@@ -33,7 +33,6 @@ std::string Silence(const Draft& draft) {
 
 // Whether time can do nothing to the job just now, as is so for nearly all, nearly always.
 bool IsCalm(const JobRecord& job, Draft& draft) {
-  if (job.workers().empty()) return true;
   if (job.has_suspect_time() || (job.has_train_after() && !IsPlainScript(job.spec()))) return false;
   return std::ranges::all_of(job.workers(), [&](const WorkerRecord& worker) {
     if (worker.state() != v1::WORKER_STATE_MEMBER) return false;
@@ -120,7 +119,7 @@ absl::Status Handle(const Tick& /*tick*/, Draft& draft) {
       draft.change().forgotten_nodes.push_back(name);
     }
   }
-  for (const auto& [serial, stored] : cluster.active_jobs()) {
+  for (const auto& [serial, stored] : cluster.running_jobs()) {
     if (IsCalm(*stored, draft)) continue;
     JobRecord& job = draft.Edit(*stored);
     for (WorkerRecord& worker : *job.mutable_workers()) CheckWorker(job, worker, draft);

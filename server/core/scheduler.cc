@@ -4,7 +4,8 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
-#include <deque>
+#include <ranges>
+#include <span>
 
 #include "common/proto.h"
 #include "common/text.h"
@@ -19,6 +20,7 @@ namespace {
 constexpr char kAnyGpuPool[] = "GPUs of any model";
 // As a count of replicas: so many that each further worker is faster.
 constexpr int kEverySlotHelps = 1 << 26;
+constexpr size_t kUsualDepth = 32;
 
 using Labels = std::map<std::string, std::string>;
 
@@ -29,6 +31,8 @@ struct Place : Berth {
 
 struct Claim : Tenant {
   const JobRecord* job = nullptr;
+  // For each of the job's workers. Null if its slot is out of service.
+  std::vector<Place*> places;
   // Its owner's other jobs leave it too little of their token's slots.
   bool over_cap = false;
 };
@@ -72,45 +76,78 @@ class Pass {
  public:
   explicit Pass(Draft& draft) : draft_(draft) {}
 
-  void Run() {
+  // Looks at the first `depth` jobs of each queue. Changes nothing, and returns false, if those
+  // behind them may be affected too.
+  bool Run(size_t depth) {
     ListPlaces();
-    std::vector<Tenant*> tenants;
-    for (const auto& [serial, stored] : draft_.cluster().active_jobs()) {
+    size_t count = draft_.cluster().running_jobs().size();
+    for (const auto& [kind, queue] : draft_.cluster().queues().all()) {
+      count += std::min(depth, queue.size());
+    }
+    claims_.reserve(count);
+    for (const auto& [serial, stored] : draft_.cluster().running_jobs()) {
       const JobRecord& job = draft_.Current(*stored);
-      for (const WorkerRecord& worker : job.workers()) {
-        if (Place* place = PlaceOf(worker)) place->occupied = true;
-      }
-      if (!job.workers().empty()) held_[job.owner()] += job.workers_size();
-      if (job.target() == v1::JOB_STATE_RUNNING) tenants.push_back(&AddClaim(job));
+      std::vector<Place*> places = Occupy(job);
+      if (job.target() == v1::JOB_STATE_RUNNING) AddClaim(job, std::move(places));
+    }
+    std::vector<const Claim*> last_seen;
+    for (const auto& [kind, queue] : draft_.cluster().queues().all()) {
+      for (const auto& [rank, job] : queue | std::views::take(depth)) AddClaim(*job, {});
+      if (queue.size() > depth) last_seen.push_back(&claims_.back());
     }
     ApplyCaps();
+    std::vector<Tenant*> tenants;
+    tenants.reserve(claims_.size());
+    for (Claim& claim : claims_) tenants.push_back(&claim);
     Allocate(std::move(tenants));
-    for (const Claim& claim : claims_) {
-      AskToLeave(claim);
-      const bool script = IsPlainScript(claim.job->spec());
-      Explain(claim, script ? PlaceScript(claim) : PlaceWorkers(claim));
+    for (const Claim* claim : last_seen) {
+      if (!claim->berths.empty() || WaitReason(*claim) != claim->job->wait_reason()) return false;
     }
+    for (const Claim& claim : claims_) {
+      bool satisfied = false;
+      if (!claim.places.empty() || !claim.berths.empty()) {
+        AskToLeave(claim);
+        satisfied = IsPlainScript(claim.job->spec()) ? PlaceScript(claim) : PlaceWorkers(claim);
+      }
+      Explain(claim, satisfied);
+    }
+    return true;
   }
 
  private:
   void ListPlaces() {
-    int index = 0;
+    size_t slots = 0;
+    for (const auto& [name, stored] : draft_.cluster().nodes()) {
+      slots += draft_.Current(stored).node().slots_size();
+    }
+    places_.reserve(slots);
+    by_node_.reserve(draft_.cluster().nodes().size());
     for (const auto& [name, stored] : draft_.cluster().nodes()) {
       const NodeRecord& node = draft_.Current(stored);
       if (node.drained() || node.node().state() != v1::NODE_STATE_READY) continue;
+      const size_t first = places_.size();
       for (const v1::Slot& slot : node.node().slots()) {
         if (!slot.fault().empty()) continue;
-        places_.push_back({{.node = index}, &node.node(), &slot});
-        by_name_[{name, slot.id()}] = &places_.back();
+        places_.push_back({{.node = static_cast<int>(by_node_.size())}, &node.node(), &slot});
       }
-      ++index;
+      by_node_[name] = std::span(places_).subspan(first);
     }
   }
 
-  // Null if the worker's slot is out of service.
-  Place* PlaceOf(const WorkerRecord& worker) {
-    const auto found = by_name_.find({worker.node(), worker.slot()});
-    return found == by_name_.end() ? nullptr : found->second;
+  std::vector<Place*> Occupy(const JobRecord& job) {
+    std::vector<Place*> places;
+    if (job.workers().empty()) return places;
+    held_[job.owner()] += job.workers_size();
+    places.reserve(job.workers_size());
+    for (const WorkerRecord& worker : job.workers()) {
+      const auto node = by_node_.find(worker.node());
+      const std::span<Place> own = node == by_node_.end() ? std::span<Place>() : node->second;
+      const auto place = std::ranges::find_if(
+          own, [&](const Place& each) { return each.slot->id() == worker.slot(); });
+      places.push_back(place == own.end() ? nullptr : &*place);
+      if (place != own.end()) place->occupied = true;
+    }
+    return places;
   }
 
   // By name, the pools on the nodes that the spec selects.
@@ -130,12 +167,12 @@ class Pass {
     return entry->second;
   }
 
-  std::vector<const Pool*> ChoosePools(const JobRecord& job) {
+  Pools ChoosePools(const JobRecord& job) {
     const std::map<std::string, Pool>& pools = PoolsFor(job.spec());
     const bool any_gpu = pools.size() > pools.count(kCpuPool);
     const v1::Device device = job.spec().device();
     const bool wants_gpu = device == v1::DEVICE_GPU || (device != v1::DEVICE_CPU && any_gpu);
-    std::vector<const Pool*> chosen;
+    Pools chosen;
     for (const auto& [name, pool] : pools) {
       if (job.pool().empty() ? wants_gpu == (name != kCpuPool) : name == job.pool()) {
         chosen.push_back(&pool);
@@ -144,9 +181,10 @@ class Pass {
     return chosen;
   }
 
-  Claim& AddClaim(const JobRecord& job) {
+  void AddClaim(const JobRecord& job, std::vector<Place*> places) {
     Claim& claim = claims_.emplace_back();
     claim.job = &job;
+    claim.places = std::move(places);
     claim.priority = job.spec().priority();
     claim.ticket = job.ticket();
     claim.min = FewestWorkers(job);
@@ -160,31 +198,43 @@ class Pass {
     }
     claim.frozen = draft_.now() < FromTimestamp(job.start_after());
     claim.pools = ChoosePools(job);
-    for (const WorkerRecord& worker : job.workers()) {
-      Place* place = PlaceOf(worker);
-      if (place == nullptr || !IsStaying(worker) || claim.pools.empty()) continue;
+    claim.berths.reserve(claim.places.size());
+    for (int i = 0; i < job.workers_size(); ++i) {
+      Place* place = claim.places[i];
+      if (place == nullptr || !IsStaying(job.workers(i)) || claim.pools.empty()) continue;
       place->owner = &claim;
       claim.berths.push_back(place);
     }
-    return claim;
   }
 
   void ApplyCaps() {
     std::map<std::string, std::vector<Claim*>> by_owner;
-    for (Claim& claim : claims_) by_owner[claim.job->owner()].push_back(&claim);
+    for (const auto& [name, record] : draft_.cluster().tokens()) {
+      if (record.token().has_max_slots()) by_owner[name];
+    }
+    if (by_owner.empty()) return;
+    for (Claim& claim : claims_) {
+      const auto capped = by_owner.find(claim.job->owner());
+      if (capped != by_owner.end()) capped->second.push_back(&claim);
+    }
     for (auto& [owner, claims] : by_owner) {
-      if (const std::optional<int> cap = SlotCap(draft_.cluster(), owner)) ShareCap(*cap, claims);
+      ShareCap(draft_.cluster().token(owner)->token().max_slots(), claims);
     }
   }
 
   void AskToLeave(const Claim& claim) {
+    const auto is_own = [&](const Place* place) {
+      return place != nullptr && place->owner == &claim;
+    };
+    if (std::ranges::all_of(claim.places, is_own)) return;
     std::vector<int> leavers;
     std::string reason = claim.max < MostWorkers(*claim.job) && !IsPlainScript(claim.job->spec())
                              ? "to fit the slots that its owner's token allows"
                              : "to fit the job's worker range";
-    for (const WorkerRecord& worker : claim.job->workers()) {
-      const Place* place = PlaceOf(worker);
-      if (!IsStaying(worker) || (place != nullptr && place->owner == &claim)) continue;
+    for (int i = 0; i < std::ssize(claim.places); ++i) {
+      const WorkerRecord& worker = claim.job->workers(i);
+      const Place* place = claim.places[i];
+      if (!IsStaying(worker) || is_own(place)) continue;
       leavers.push_back(worker.id());
       if (place == nullptr) {
         reason = absl::StrCat("because ", worker.node(), " is being drained");
@@ -265,9 +315,9 @@ class Pass {
     }
     if (claim.frozen) return "waiting to retry after a failure";
     if (claim.pools.empty()) return NoSuchSlots(*claim.job);
+    const size_t most = LargestPool(claim);
     const std::string needs = Count(claim.min, "slot");
     if (!claim.berths.empty()) return absl::StrCat("needs ", needs, ", which are being freed");
-    const size_t most = LargestPool(claim);
     if (std::cmp_less(most, claim.min)) {
       return absl::StrFormat("needs %s, and the cluster has only %d that it can use", needs, most);
     }
@@ -280,16 +330,19 @@ class Pass {
   }
 
   Draft& draft_;
-  std::deque<Place> places_;
-  absl::flat_hash_map<std::pair<std::string_view, std::string_view>, Place*> by_name_;
+  // Others point into this and into `claims_`, so each has all its room from the start.
+  std::vector<Place> places_;
+  absl::flat_hash_map<std::string_view, std::span<Place>> by_node_;
   std::map<std::pair<Labels, bool>, std::map<std::string, Pool>> pools_;
-  std::deque<Claim> claims_;
+  std::vector<Claim> claims_;
   // By owner, the slots that their jobs have workers on.
   std::map<std::string, int> held_;
 };
 
 }  // namespace
 
-void Schedule(Draft& draft) { Pass(draft).Run(); }
+void Schedule(Draft& draft) {
+  for (size_t depth = kUsualDepth; !Pass(draft).Run(depth);) depth *= 8;
+}
 
 }  // namespace ballast

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import signal
 import statistics
 import tempfile
 from pathlib import Path
@@ -83,6 +84,7 @@ def main():
     arguments = parser.parse_intermixed_args()
     names = arguments.names or [name for name in MEASURES if name != "soak"]
     names = MEASURES if "all" in names else names
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the clusters are stopped.
     results = {}
     show("", "Ballast", "Peer", "Ratio")
     with (

@@ -1,21 +1,9 @@
 """ballast.fit on the simulated devices."""
 
 import pytest
-from support.cluster import Cluster, digest
-from support.gpus import PLENTY, Machine, highest, peaks
+from support.cluster import digest
+from support.gpus import PLENTY, highest, peaks
 from support.scripts import fit_probe
-
-
-@pytest.fixture(scope="module")
-def machine(tmp_path_factory):
-    return Machine(tmp_path_factory.mktemp("nvml") / "m", ["Model A"] * 8)
-
-
-@pytest.fixture(scope="module")
-def gpus(tmp_path_factory, machine):
-    cluster = Cluster(tmp_path_factory.mktemp("gpus"), **machine.env).up(1)
-    yield cluster
-    cluster.close()
 
 
 def on_gpus(ledger, *options, capacity=PLENTY, **fields):

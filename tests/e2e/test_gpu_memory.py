@@ -1,22 +1,10 @@
 """The real worker on eight simulated devices."""
 
 import pytest
-from support.cluster import Cluster, digest, probe
-from support.gpus import Machine, highest, on_gpus, peaks
+from support.cluster import digest, probe
+from support.gpus import highest, on_gpus, peaks
 
 ADAM = {"kind": "adam", "lr": 0.001}
-
-
-@pytest.fixture(scope="module")
-def machine(tmp_path_factory):
-    return Machine(tmp_path_factory.mktemp("nvml") / "m", ["Model A"] * 8)
-
-
-@pytest.fixture(scope="module")
-def gpus(tmp_path_factory, machine):
-    cluster = Cluster(tmp_path_factory.mktemp("gpus"), **machine.env).up(1)
-    yield cluster
-    cluster.close()
 
 
 def resume_from(cluster, job, *words, status=0):

@@ -108,5 +108,19 @@ TEST_F(CoreTest, AnotherPlatformEndsThePromise) {
   EXPECT_THAT(job("j").same_bits_ended_by(), ElementsAre(HasSubstr("a worker on B")));
 }
 
+TEST_F(CoreTest, ALongQueueIsServedAndExplainedToItsEndInOnePass) {
+  for (int i = 0; i < 300; ++i) Queue(absl::StrCat("j", i), i == 299 ? "priority: 1" : "");
+  Do(Tick{});
+  EXPECT_THAT(Message("j298"), testing::HasSubstr("no node is ready"));
+  AddNode("a", 100);
+  Do(Tick{});
+  for (int i = 0; i < 300; ++i) {
+    const std::string id = absl::StrCat("j", i);
+    const bool placed = i < 99 || i == 299;
+    EXPECT_EQ(job(id).workers_size(), placed ? 1 : 0) << id;
+    EXPECT_EQ(Message(id).ends_with("ahead of it"), !placed) << id;
+  }
+}
+
 }  // namespace
 }  // namespace ballast
