@@ -1,5 +1,5 @@
-// gpu-check SCENARIO gpu|cpu: runs a scenario on 1 to 4 workers, each a process with a GPU of its
-// own, and fails unless all end on the same bits. It needs neither gRPC nor a test library.
+// gpu-check SCENARIO gpu|cpu: runs a scenario on 1 to 4 workers, each a process, and fails unless
+// all end on the same bits. It needs neither gRPC nor a test library.
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <sys/wait.h>
@@ -49,6 +49,18 @@ std::vector<std::string> VisibleGpus() {
   return gpus;
 }
 
+void TakeGpu(const RankOptions& options, const std::vector<std::string>& gpus) {
+  const std::string& own = gpus[options.rank % gpus.size()];
+  std::string visible = own;
+  for (const std::string& other : gpus) visible += other == own ? "" : "," + other;
+  setenv("CUDA_VISIBLE_DEVICES", visible.c_str(), /*overwrite=*/1);
+  if (options.size <= std::ssize(gpus)) return;
+  // NCCL lets ranks share a GPU only if it takes them for different hosts. They then use sockets.
+  setenv("NCCL_HOSTID", ("rank" + std::to_string(options.rank)).c_str(), /*overwrite=*/1);
+  setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/1);
+  setenv("NCCL_IB_DISABLE", "1", /*overwrite=*/1);
+}
+
 // Adds each surviving worker's hash. False if one failed, or if the wrong number died.
 bool RunGroup(RankOptions options, const std::vector<std::string>& gpus,
               std::set<std::string>& hashes) {
@@ -56,10 +68,7 @@ bool RunGroup(RankOptions options, const std::vector<std::string>& gpus,
   if (mkdtemp(options.folder.data()) == nullptr) return false;
   for (options.rank = 0; options.rank < options.size; ++options.rank) {
     InChild([&] {
-      std::string visible = gpus[options.rank];
-      for (const std::string& other : gpus)
-        visible += other == gpus[options.rank] ? "" : "," + other;
-      setenv("CUDA_VISIBLE_DEVICES", visible.c_str(), /*overwrite=*/1);
+      TakeGpu(options, gpus);
       const uint64_t hash = RunRank(options);
       std::ofstream(options.folder + "/hashes", std::ios::app) << std::to_string(hash) + "\n";
       return 0;
@@ -84,15 +93,13 @@ bool RunGroup(RankOptions options, const std::vector<std::string>& gpus,
 
 int Check(const std::string& scenario, bool gpu) {
   const std::vector<std::string> gpus = gpu ? VisibleGpus() : std::vector<std::string>(3);
-  const size_t needed = scenario == "memory" ? 1 : 2;
-  std::set<std::string> hashes;
-  // What can run does, even if that is too little for a pass.
-  for (int size = 1; size <= std::ssize(gpus); ++size) {
-    if (!RunGroup({.scenario = scenario, .gpu = gpu, .size = size}, gpus, hashes)) return 1;
-  }
-  if (gpus.size() < needed) {
-    std::cerr << "skipped: it needs " << needed << " GPUs, and there are " << gpus.size() << '\n';
+  if (gpus.empty()) {
+    std::cerr << "skipped: there is no GPU\n";
     return kSkipped;
+  }
+  std::set<std::string> hashes;
+  for (int size = 1; size <= std::max<int>(3, std::ssize(gpus)); ++size) {
+    if (!RunGroup({.scenario = scenario, .gpu = gpu, .size = size}, gpus, hashes)) return 1;
   }
   return hashes.size() == 1 ? 0 : 1;
 }
