@@ -85,7 +85,7 @@ foreach(suite IN LISTS suites)
 endforeach()
 
 add_test(NAME gpu_fit COMMAND python -m pytest -q tests/gpu/test_fit.py WORKING_DIRECTORY ${BALLAST_ROOT})
-set_tests_properties(gpu_fit PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "1 skipped" RESOURCE_LOCK gpus TIMEOUT 600)
+set_tests_properties(gpu_fit PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "there is no GPU" RESOURCE_LOCK gpus TIMEOUT 600)
 
 # These are built elsewhere. Here the linters get their flags.
 add_library(only_linted OBJECT EXCLUDE_FROM_ALL)

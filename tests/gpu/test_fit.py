@@ -1,18 +1,101 @@
-"""ballast.fit on real GPUs, through a local cluster."""
+"""Whole jobs on real GPUs, through a local cluster."""
 
 import os
 
 import pytest
 import torch
-from support.cluster import digest
-from support.scripts import fit_probe
+from support import zoo
+from support.cluster import Cluster, digest, probe
+from support.scripts import fit_probe, kill_and_resize
+
+import ballast
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+WORKERS = 3
+ON_GPU = {"device": "gpu"}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-def test_a_resume_on_every_gpu_gives_the_bits_of_one(new_cluster):
-    count = min(4, torch.cuda.device_count())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
-    cluster = new_cluster(CUDA_VISIBLE_DEVICES=visible).up(0)
-    reference = cluster.train(fit_probe(spec={"device": "gpu"}))
-    half = cluster.train(fit_probe(steps=6, spec={"device": "gpu"}))
-    assert digest(cluster.resume(half, count, "training.steps=12")) == digest(reference)
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """It has at least three GPU slots. With fewer GPUs, three nodes share them."""
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    shared = Cluster(tmp_path_factory.mktemp("cluster")).up(0)
+    try:
+        if count >= WORKERS:
+            shared.add_node("all", CUDA_VISIBLE_DEVICES=",".join(visible))
+        else:
+            # NCCL lets ranks share a GPU only if it takes them for different hosts.
+            shared.env |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+            for i in range(WORKERS):
+                name = f"node{i}"
+                shared.add_node(name, CUDA_VISIBLE_DEVICES=visible[i % count], NCCL_HOSTID=name)
+        yield shared
+    finally:
+        shared.close()
+
+
+@pytest.fixture(autouse=True)
+def _free_the_slots(cluster):
+    yield
+    cluster.cancel_all()
+
+
+def test_the_agent_finds_the_gpus_that_cuda_does(cluster):
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    slots = [slot for node in cluster.nodes().values() for slot in node["slots"]]
+    assert {(s["id"], s["model"]) for s in slots} == {(f"GPU-{g.uuid}", g.name) for g in gpus}
+    assert all(int(slot["memory_total_bytes"]) > 0 and not slot["fault"] for slot in slots)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_a_resume_on_three_workers_gives_the_bits_of_one(cluster, precision):
+    reference = cluster.train(fit_probe(precision=precision, spec=ON_GPU))
+    half = cluster.train(fit_probe(precision=precision, steps=6, workers=2, spec=ON_GPU))
+    resumed = cluster.resume(half, WORKERS, "training.steps=12")
+    assert [point["workers"] for point in cluster.points(half["id"])] == [2] * 6 + [WORKERS] * 6
+    # A step that is skipped has no norm, and float16 starts with some.
+    assert "grad_norm" in cluster.values(half["id"])[-1][1]
+    assert digest(resumed) == digest(reference)
+    assert resumed["same_bits"]
+
+
+def test_a_kill_and_a_resize_change_no_bit(cluster, tmp_path):
+    spec = fit_probe(eval_every_steps=5, spec=ON_GPU)
+    reference = cluster.train(spec)
+    job = kill_and_resize(cluster, spec, tmp_path / "gates")
+    assert digest(job) == digest(reference)
+    assert cluster.values(job["id"]) == cluster.values(reference["id"])
+    assert cluster.events(job["id"], "RESTORE") == []
+
+
+def test_every_feature_at_once_equals_plain_pytorch_on_the_cpu(cluster):
+    fields = {"workers": WORKERS, "steps": 5, "precision": "float64", "shuffle": False}
+    job = cluster.train(fit_probe("everything", spec=ON_GPU, **fields))
+    expected = zoo.make(*zoo.FEATURES).double()
+    zoo.train_plainly(expected, zoo.rows(50), 16, 5, zoo.adam(expected))
+    ours = zoo.make(*zoo.FEATURES).double()
+    ballast.load(ours, job["latest_checkpoint"]["uri"])
+    zoo.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize(("model", "precision"), [("cnn", "float32"), ("resnet18", "bfloat16")])
+def test_a_stock_model_on_every_worker_count(cluster, images, model, precision):
+    spec = ON_GPU | {"command": ["ballast-train", f"--model={model}", f"--data={images[0]}"]}
+    fields = {"global_batch": 37, "steps": 6, "precision": precision, "spec": spec}
+    jobs = [cluster.train(probe(workers=n, **fields)) for n in range(1, WORKERS + 1)]
+    assert len({digest(job) for job in jobs}) == 1
+    assert all(job["same_bits"] for job in jobs)
+
+
+def test_a_step_that_runs_out_of_memory_is_parked_and_keeps_its_bits(cluster):
+    # Its activations are 3.6 GB, and all else is under 1 GB.
+    options = ("width=512", "depth=48")
+    fields = {"global_batch": 16384, "steps": 2, "loader_workers": 0}
+    reference = cluster.train(fit_probe(*options, spec=ON_GPU, **fields))
+    fraction = 2e9 / torch.cuda.get_device_properties(0).total_memory
+    capped = ON_GPU | {"env": {"PYTORCH_ALLOC_CONF": f"per_process_memory_fraction:{fraction:f}"}}
+    job = cluster.train(fit_probe(*options, spec=capped, **fields))
+    assert "parks its replicas' activations" in cluster.events(job["id"], "WARNING")[0]
+    assert digest(job) == digest(reference)
