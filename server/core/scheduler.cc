@@ -82,7 +82,7 @@ class Pass {
     ListPlaces();
     size_t count = draft_.cluster().running_jobs().size();
     for (const auto& [kind, queue] : draft_.cluster().queues().all()) {
-      count += std::min(depth, queue.size());
+      count += Visible(queue, depth);
     }
     claims_.reserve(count);
     for (const auto& [serial, stored] : draft_.cluster().running_jobs()) {
@@ -92,8 +92,9 @@ class Pass {
     }
     std::vector<const Claim*> last_seen;
     for (const auto& [kind, queue] : draft_.cluster().queues().all()) {
-      for (const auto& [rank, job] : queue | std::views::take(depth)) AddClaim(*job, {});
-      if (queue.size() > depth) last_seen.push_back(&claims_.back());
+      const size_t visible = Visible(queue, depth);
+      for (const auto& [rank, job] : queue | std::views::take(visible)) AddClaim(*job, {});
+      if (queue.size() > visible) last_seen.push_back(&claims_.back());
     }
     ApplyCaps();
     std::vector<Tenant*> tenants;
@@ -115,6 +116,12 @@ class Pass {
   }
 
  private:
+  // A cap is shared among all the jobs that fit under it.
+  size_t Visible(const Queues::Queue& queue, size_t depth) const {
+    const int cap = SlotCap(draft_.cluster(), queue.begin()->second->owner()).value_or(0);
+    return std::min(queue.size(), depth + cap);
+  }
+
   void ListPlaces() {
     size_t slots = 0;
     for (const auto& [name, stored] : draft_.cluster().nodes()) {

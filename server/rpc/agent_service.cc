@@ -8,6 +8,8 @@ namespace ballast {
 namespace {
 
 constexpr int kBeatsPerTimeout = 5;
+// The coordinator may be restarted with a shorter timeout.
+constexpr absl::Duration kLongestPeriod = absl::Seconds(2);
 
 class AgentService final : public v1::AgentService::Service {
  public:
@@ -19,7 +21,8 @@ class AgentService final : public v1::AgentService::Service {
     return door_.Serve(context, kAgents, [&](const Caller&) {
       const absl::Duration timeout = coordinator_.Read(
           [](const Cluster& cluster) { return cluster.options().heartbeat_timeout; });
-      response->set_period_seconds(absl::ToDoubleSeconds(timeout / kBeatsPerTimeout));
+      response->set_period_seconds(
+          absl::ToDoubleSeconds(std::min(timeout / kBeatsPerTimeout, kLongestPeriod)));
       return coordinator_.Hear(*request);
     });
   }

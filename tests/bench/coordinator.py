@@ -75,7 +75,7 @@ def scale(bench):
             "scheduling pass, longest, ms": 1000 * gauge(cluster, 'pass_seconds{quantile="1"}'),
             "slots in use": gauge(cluster, 'slots_busy{device="gpu"}'),
             "jobs that ended meanwhile": gauge(cluster, 'jobs{state="succeeded"}') - ended_before,
-            "nodes lost": gauge(cluster, 'nodes{state="lost"}'),
+            "workers lost": (cluster.home / "server.log").read_text().count("lost with its node"),
         }
     return {f"{agents} agents: {name}": {"ballast": value} for name, value in figures.items()}
 

@@ -89,8 +89,8 @@ def run_peer():
     dist.init_process_group("gloo")
     saving = dist.new_group()
     folder, state = Path(sys.argv[5]), make_model().state_dict()
-    # It reuses one copy of the state, which the first save makes.
-    stager = DefaultStager(StagingOptions(False, False, False, False))
+    # It reuses one copy of the state, which the first save makes, and copies beside the next step.
+    stager = DefaultStager(StagingOptions(False, False, True, False))
 
     def timed(action):
         dist.barrier()
@@ -104,10 +104,14 @@ def run_peer():
             "async_stager": stager,
             "process_group": saving,
         }
-        stall, future = timed(lambda options=options: dcp.async_save(state, **options))
-        future.result()
+        call, saved = timed(lambda options=options: dcp.async_save(state, **options))
+        compute()
+        # The update must wait for the copy.
+        start = time.time()
+        saved.staging_completion.result()
         if i > 0:
-            note(stall=stall)
+            note(stall=call + time.time() - start)
+        saved.upload_completion.result()
     note(durable=timed(lambda: dcp.save(state, checkpoint_id=folder / "s"))[0])
     note(restore=timed(lambda: dcp.load(state, checkpoint_id=folder / "s"))[0])
     dist.destroy_process_group()

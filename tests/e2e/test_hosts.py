@@ -134,7 +134,8 @@ def test_only_a_client_that_trusts_the_certificate_gets_in(site):
     link = site.cli("dashboard").stdout
     assert link.startswith(f"https://{HUB}:7461/#token=")
     fetch = (
-        "import ssl, sys, urllib.request as u; context = ssl.create_default_context(cafile=sys.argv[1]);"
+        "import ssl, sys, urllib.request as u;"
+        "context = ssl.create_default_context(cafile=sys.argv[1]);"
         f"print(u.urlopen('https://{HUB}:7461/healthz', context=context).status)"
     )
     assert site.run(sys.executable, "-c", fetch, site.certificate, no_proxy="*").stdout == "200\n"

@@ -32,7 +32,10 @@ struct Moments {
 // With no samples in the whole group, nothing moves.
 void UpdateRunning(const at::Tensor& running, const at::Tensor& value, const at::Tensor& count,
                    double momentum) {
-  if (running.defined()) running.add_((value - running) * count.clamp_max(1), momentum);
+  if (!running.defined()) return;
+  // Like Torch's own kernel, it leaves the version alone: an earlier call may have saved the
+  // tensor.
+  running.variable_data().add_((value - running) * count.clamp_max(1), momentum);
 }
 
 struct Call {
@@ -119,7 +122,8 @@ at::Tensor BatchNormKernel(const at::Tensor& input, const OptionalTensor& weight
     training = own.has_value();
     momentum = own.value_or(momentum);
   }
-  if (current_peers == nullptr || !training || (current_peers->alone() && !HasQuickPasses(input))) {
+  const auto is_quicker = [&] { return HasQuickPasses(input) && !input._fw_grad(0).defined(); };
+  if (current_peers == nullptr || !training || (current_peers->alone() && !is_quicker())) {
     return at::compositeimplicitautograd::batch_norm(input, weight, bias, running_mean, running_var,
                                                      training, momentum, eps, cudnn);
   }
