@@ -16,7 +16,9 @@ namespace {
 
 // gRPC's threads may still be closing a connection when the process exits, and would crash if
 // OpenSSL were torn down under them. Only the first initialisation can turn that off.
-const int kOpenSslStays = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+[[gnu::constructor]] void KeepOpenSslAtExit() {
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+}
 
 }  // namespace
 
@@ -85,7 +87,7 @@ absl::StatusOr<std::string> ReadToken(const std::string& path) {
 }
 
 absl::StatusOr<std::string> TokenFromEnvironment() {
-  const std::string token = GetEnv(kTokenVariable);
+  std::string token = GetEnv(kTokenVariable);
   const std::string file = GetEnv(kTokenFileVariable);
   if (!token.empty() || file.empty()) return token;
   return ReadToken(file);

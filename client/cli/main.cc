@@ -113,7 +113,8 @@ class Grammar {
     std::vector<std::string> choices =
         start.starts_with('-') ? FlagsOf(*level) : CommandsOf(*level);
     for (const std::string positional : {"JOB", "NODE"}) {
-      if (choices.empty() && depth == words.size() && level->get_option_no_throw(positional)) {
+      if (choices.empty() && depth == words.size() &&
+          level->get_option_no_throw(positional) != nullptr) {
         choices = NamesToComplete(/*nodes=*/positional == "NODE");
       }
     }

@@ -28,8 +28,8 @@ enum class Style : uint8_t {
   kBold = 1,
   kFaint = 2,
   kRed = 31,
-  kGreen,
-  kYellow,
+  kGreen = 32,
+  kYellow = 33,
   kCyan = 36
 };
 

@@ -35,7 +35,8 @@ class WorkdirService final : public v1::WorkdirService::Service {
       const absl::Cleanup arrived = [&] { arriving_ -= std::ssize(archive); };
       for (v1::PutWorkdirRequest piece; reader->Read(&piece);) {
         archive += piece.data();
-        if ((arriving_ += std::ssize(piece.data())) > kMostArrivingBytes) {
+        arriving_ += std::ssize(piece.data());
+        if (arriving_ > kMostArrivingBytes) {
           return absl::ResourceExhaustedError("1 GiB of workdirs is being sent already. Try again");
         }
         if (archive.size() > kMaxWorkdirBytes) {

@@ -62,14 +62,14 @@ void AddFiles(httplib::Server& server) {
   for (const auto& [name, bytes] : WebFiles()) {
     const std::string tag = absl::StrCat("\"", std::hash<std::string_view>()(bytes), "\"");
     server.Get(name == "index.html" ? "/" : absl::StrCat("/", name),
-               [bytes, tag, type = types.at(std::filesystem::path(name).extension())](
+               [bytes, tag, media = types.at(std::filesystem::path(name).extension())](
                    const Request& request, Response& response) {
                  response.set_header("Cache-Control", "no-cache");
                  response.set_header("ETag", tag);
                  if (request.get_header_value("If-None-Match") == tag) {
                    response.status = 304;
                  } else {
-                   response.set_content(bytes.data(), bytes.size(), type);
+                   response.set_content(bytes.data(), bytes.size(), media);
                  }
                });
   }

@@ -58,7 +58,7 @@ check_image() {
   find "$(buildah mount "$container")" ! -type l -perm -o+w -exec chmod o-w {} +
   install -d -o 10001 "$scratch/home" "$scratch/tmp"
   local run=(buildah run --volume "$scratch/home:/home/ballast" --volume "$scratch/tmp:/tmp"
-    --volume "$scratch/jobs:/mnt:ro" "$container" tini -s --)
+    --volume "$scratch/jobs:/mnt:ro" "$container" tini --)
   [[ $("${run[@]}" id -u) == 10001 ]]
   "${run[@]}" /mnt/jobs.sh
 }

@@ -28,7 +28,8 @@ void CheckStoreIsShared(Link& link, v1::JoinRequest request, const v1::JoinRespo
 
   const absl::Status found = store->Size(WitnessName(witness.worker())).status();
   check(store->Delete(own));
-  if (!absl::IsNotFound(found)) return check(found);
+  if (found.ok()) return;
+  if (!absl::IsNotFound(found)) check(found);
   throw PermanentError(std::format(
       "node {} does not see what node {} wrote to {}. Every node needs the same store: set "
       "checkpoint.store, or the coordinator's --store, to s3:// or to a folder that all have "
