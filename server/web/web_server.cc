@@ -59,7 +59,9 @@ void AddFiles(httplib::Server& server) {
                                                     {".css", "text/css; charset=utf-8"},
                                                     {".js", "text/javascript; charset=utf-8"},
                                                     {".svg", "image/svg+xml"}};
-  for (const auto& [name, bytes] : WebFiles()) {
+  for (const auto& file : WebFiles()) {
+    const std::string_view name = file.first;
+    const std::string_view bytes = file.second;
     const std::string tag = absl::StrCat("\"", std::hash<std::string_view>()(bytes), "\"");
     server.Get(name == "index.html" ? "/" : absl::StrCat("/", name),
                [bytes, tag, media = types.at(std::filesystem::path(name).extension())](
