@@ -108,7 +108,7 @@ export class Curves {
     const names = Object.keys(curves.metrics);
     for (const row of names.map((name) => rowOf(name, names))) {
       if (this.#rows.has(row)) continue;
-      const evaluated = row.startsWith("eval_") || names.includes(`eval_${row}`);
+      const evaluated = (row.startsWith("eval_") && row !== "eval_count") || names.includes(`eval_${row}`);
       const usual = row === "loss" || (evaluated && this.#checked().length < 3);
       this.#rows.set(row, h("input", { type: "checkbox", checked: usual, onchange: () => this.#draw() }));
       this.#choices.append(h("label", {}, this.#rows.get(row), " ", printable(row)));
