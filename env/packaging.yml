@@ -1,4 +1,4 @@
-# What `pip install` builds against, with the newest PyTorch that Ballast supports.
+# What `pip install` builds against, with the newest PyTorch that it accepts.
 channels: [conda-forge]
 dependencies:
   - python=3.13
