@@ -303,7 +303,8 @@ def test_a_job_follows_its_pool_through_scaling_eviction_and_upgrade(release, ku
     release.deploy(values | {"image": {"repository": "newer"}})
     assert last not in pods_after(2)
     assert kubelet.pods[COORDINATOR] is not coordinator
-    assert_undisturbed(cluster, job, restores=1, gaps=True)
+    # The one worker must be on the same kind of processor.
+    assert_undisturbed(cluster, job, restores=1, gaps=True, spec=spec)
     (restore,) = cluster.events(job, "RESTORE")
     assert int(re.match(r"restored step (\d+) from /checkpoints/", restore)[1]) >= steps[-1]
 

@@ -16,12 +16,12 @@ def losses(cluster, job):
     return [(step, values["loss"]) for step, values in cluster.values(job)]
 
 
-def assert_undisturbed(cluster, job, restores=0, gaps=False):
+def assert_undisturbed(cluster, job, restores=0, gaps=False, spec=None):
     """Pauses the job after a further step, and compares it with one worker's run to that step."""
     step = cluster.status(job)["step"]
     cluster.await_job(job, lambda s: s["stepping"] and s["step"] > step, "a step")
     status = cluster.json("pause", job)
-    reference = cluster.train(elastic(workers=1, steps=status["step"]))
+    reference = cluster.train(elastic(workers=1, steps=status["step"], spec=spec))
     assert digest(status) == digest(reference)
     assert status["same_bits"]
     ours, expected = losses(cluster, job), losses(cluster, reference["id"])
