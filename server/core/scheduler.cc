@@ -1,11 +1,11 @@
 #include "server/core/scheduler.h"
 
-#include <absl/container/flat_hash_map.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
 #include <ranges>
 #include <span>
+#include <unordered_map>
 
 #include "common/proto.h"
 #include "common/text.h"
@@ -339,7 +339,7 @@ class Pass {
   Draft& draft_;
   // Others point into this and into `claims_`, so each has all its room from the start.
   std::vector<Place> places_;
-  absl::flat_hash_map<std::string_view, std::span<Place>> by_node_;
+  std::unordered_map<std::string_view, std::span<Place>> by_node_;
   std::map<std::pair<Labels, bool>, std::map<std::string, Pool>> pools_;
   std::vector<Claim> claims_;
   // By owner, the slots that their jobs have workers on.
