@@ -23,7 +23,7 @@ class Slots {
 
   // Adds a job at the end of the queue, and allocates.
   Tenant& Add(int min, int max, int priority = 0, int replicas = 0) {
-    tenants_.push_back({priority, std::ssize(tenants_), min, max, std::max(replicas, max)});
+    tenants_.emplace_back(priority, std::ssize(tenants_), min, max, std::max(replicas, max));
     Run();
     return tenants_.back();
   }
