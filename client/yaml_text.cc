@@ -80,6 +80,9 @@ absl::Status RefuseWhatLooksFine(const std::string& text, const std::string& sou
       problem = "indented with a tab. YAML needs spaces";
     } else if (content.starts_with("\u00a0")) {
       problem = "indented with no-break spaces, as from a web page. YAML needs plain ones";
+    } else if (content.substr(std::min(content.find_first_of(":#\"' "), content.size()))
+                   .starts_with(":\u00a0")) {
+      problem = "a no-break space follows the colon, as from a web page. YAML needs a plain one";
     } else if (line.starts_with("```")) {
       problem = "a Markdown fence is not part of the job. Delete this line";
     }

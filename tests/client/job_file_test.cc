@@ -66,6 +66,7 @@ TEST(JobFile, AMistakeGetsItsLineAndField) {
       {With("steps", "stpes"), "7: training.stpes: unknown field. Did you mean steps?"},
       {With("device: gpu", "seed: 1"), "4: seed: unknown field. Did you mean training.seed?"},
       {With("  steps", "\u00a0 steps"), "7: indented with no-break spaces"},
+      {With("steps: ", "steps:\u00a0"), "7: a no-break space follows the colon"},
       {std::string("```yaml\n") + kClean, "1: a Markdown fence"},
       {std::string("\xff\xfe"
                    "a\0:\0\n\0\t\0b\0",
