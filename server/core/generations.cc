@@ -3,6 +3,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "common/address.h"
 #include "common/proto.h"
 #include "common/text.h"
 #include "server/core/job.h"
@@ -28,7 +29,7 @@ void WarnOfLoopback(const JobRecord& job, Draft& draft) {
   std::map<bool, std::string> nodes;
   for (const WorkerRecord& worker : job.workers()) {
     const std::string& address = draft.cluster().node(worker.node())->node().address();
-    nodes[address.starts_with("127.")] = worker.node();
+    nodes[IsLocal(JoinHostPort(address, 0))] = worker.node();
   }
   if (nodes.size() < 2) return;
   draft.Record(job, v1::EVENT_KIND_WARNING,
