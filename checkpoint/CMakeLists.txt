@@ -1,14 +1,13 @@
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(AWSSDK REQUIRED COMPONENTS s3)
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
 find_library(ZIP_LIBRARY zip REQUIRED)
 
 ballast_library(ballast_checkpoint
-  SOURCES catalog.cc checksum.cc compare.cc export.cc export_torch.cc json.cc manifest.cc
-          pickle_writer.cc plan.cc reader.cc safetensors.cc torch_state.cc writer.cc
+  SOURCES catalog.cc checksum.cc checksum_avx2.cc compare.cc export.cc export_torch.cc json.cc
+          manifest.cc pickle_writer.cc plan.cc reader.cc safetensors.cc torch_state.cc writer.cc
           store/folder_store.cc store/s3_store.cc store/store.cc
-  DEPS ballast_common nlohmann_json::nlohmann_json aws-cpp-sdk-s3 aws-cpp-sdk-core
-       ${XXHASH_LIBRARY} ${ZIP_LIBRARY}
+  DEPS ballast_common nlohmann_json::nlohmann_json aws-cpp-sdk-s3 aws-cpp-sdk-core ${ZIP_LIBRARY}
   HEADERS_OF ballast_rpc_headers)
+set_source_files_properties(checksum_avx2.cc PROPERTIES COMPILE_OPTIONS -mavx2 SKIP_PRECOMPILE_HEADERS ON)
 
 add_subdirectory(import)

@@ -1,12 +1,15 @@
 #include "checkpoint/checksum.h"
 
 #include <absl/strings/str_format.h>
-#include <xxhash.h>
+
+#include "checkpoint/checksum_avx2.h"
 
 namespace ballast {
 
 std::string Checksum(std::string_view bytes) {
-  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  const XXH128_hash_t hash = __builtin_cpu_supports("avx2")
+                                 ? HashWithAvx2(bytes.data(), bytes.size())
+                                 : XXH3_128bits(bytes.data(), bytes.size());
   return absl::StrFormat("%016x%016x", hash.high64, hash.low64);
 }
 
