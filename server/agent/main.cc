@@ -5,6 +5,7 @@
 #include <absl/strings/str_split.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 
 #include "common/daemon.h"
@@ -93,9 +94,14 @@ int main(int argc, char** argv) {
   app.add_option("--state", flags.state, "Folder for workers' logs and code")->required();
   app.add_option("--name", flags.name, "The node's name");
   app.add_option(
-      "--address", flags.address,
-      "Where other nodes' workers reach this one's (default: its address on the route to "
-      "the coordinator)");
+         "--address", flags.address,
+         "Where other nodes' workers reach this one's (default: its address on the route to "
+         "the coordinator)")
+      ->check([](const std::string& host) {
+        const bool has_more =
+            std::ranges::count(host, ':') == 1 || host.find_first_of("/[ ") != std::string::npos;
+        return has_more ? "must be a host's name or IP address alone, with no port" : "";
+      });
   app.add_option("--label", flags.labels, "NAME=VALUE, for jobs' node_selector");
   app.add_option("--cpu-slots", flags.cpu_slots,
                  "CPU workers (default: one per core, or none with GPUs)")

@@ -192,3 +192,11 @@ def test_the_server_refuses_an_address_that_others_could_reach(cluster, tmp_path
     result = subprocess.run(["ballast-server", *words], capture_output=True, text=True, timeout=60)
     assert result.returncode == 1
     assert "without TLS" in one_line(result)
+
+
+def test_an_agent_refuses_an_address_with_a_port(cluster, tmp_path):
+    words = ["--server", cluster.info["address"], "--token-file", cluster.info["token_file"]]
+    command = ["ballast-agent", *words, "--state", tmp_path, "--address", "127.0.0.1:7000"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 2
+    assert "with no port" in result.stderr
