@@ -87,10 +87,8 @@ class SyncBatchNorm : public torch::autograd::Function<SyncBatchNorm> {
         const at::Tensor sums = current_peers->Combine(
             static_cast<int>(context->saved_data["layer"].toInt()), Direction::kBackward,
             at::cat({grad_weight, grad_bias}).to(at::kDouble));
-        // dx = gain * (dy - mean(dy) - x_hat * mean(dy * x_hat)), with the means over the group.
-        const at::Tensor gain = scale * statistics.InverseStd();
-        const at::Tensor terms = (sums / -count.clamp_min(1)).to(type).view({2, -1}) * gain;
-        grad_input = InputGradient(input, statistics, terms[0], terms[1], dy, gain);
+        const at::Tensor means = (sums / count.clamp_min(1)).to(type).view({2, -1});
+        grad_input = InputGradient(input, statistics, scale, dy, means);
       }
     } else if (context->saved_data["alone"].toBool()) {
       // Torch's own backward can be differentiated again.

@@ -94,8 +94,19 @@ std::pair<at::Tensor, at::Tensor> GradientSums(const at::Tensor& input,
 }
 
 at::Tensor InputGradient(const at::Tensor& input, const Statistics& statistics,
-                         const at::Tensor& slope, const at::Tensor& offset, const at::Tensor& dy,
-                         const at::Tensor& gain) {
+                         const at::Tensor& scale, const at::Tensor& dy, const at::Tensor& means) {
+  if (input.numel() == 0) return at::empty_like(input);
+  const at::Tensor inverse_std = statistics.InverseStd();
+  if (input.is_cuda()) {
+    // One pass, in a kernel that only CUDA has. It takes sums and counts, so the count is one.
+    return at::batch_norm_backward_elemt(LaidOutLike(input, dy), input, statistics.mean,
+                                         inverse_std, scale, means[1], means[0] / inverse_std,
+                                         at::ones({1}, input.options().dtype(at::kInt)));
+  }
+  const at::Tensor gain = scale * inverse_std;
+  const at::Tensor terms = -means * gain;
+  const at::Tensor slope = terms[0];
+  const at::Tensor offset = terms[1];
   if (!HasQuickPasses(input)) {
     std::vector<int64_t> per_channel(input.dim(), 1);
     per_channel[1] = -1;
@@ -104,7 +115,7 @@ at::Tensor InputGradient(const at::Tensor& input, const Statistics& statistics,
         .to(input.scalar_type());
   }
   at::Tensor dx = at::empty_like(input);
-  BlendGradientRows(RowsOf(input), Floats(statistics.mean), Floats(slope * statistics.InverseStd()),
+  BlendGradientRows(RowsOf(input), Floats(statistics.mean), Floats(slope * inverse_std),
                     Floats(offset.contiguous()), Floats(LaidOutLike(input, dy)),
                     Floats(gain.contiguous()), dx.data_ptr<float>());
   return dx;

@@ -33,9 +33,9 @@ at::Tensor Normalize(const at::Tensor& input, const Statistics& statistics,
 std::pair<at::Tensor, at::Tensor> GradientSums(const at::Tensor& input,
                                                const Statistics& statistics, const at::Tensor& dy);
 
-// x_hat * slope + offset + dy * gain, in the input's type.
+// scale / std * (dy - mean(dy) - x_hat * mean(dy * x_hat)), in the input's type. `means` has two
+// rows: those sums over the whole group, divided by its count.
 at::Tensor InputGradient(const at::Tensor& input, const Statistics& statistics,
-                         const at::Tensor& slope, const at::Tensor& offset, const at::Tensor& dy,
-                         const at::Tensor& gain);
+                         const at::Tensor& scale, const at::Tensor& dy, const at::Tensor& means);
 
 }  // namespace ballast
