@@ -181,7 +181,6 @@ void PrepareNccl() {
         {"TORCH_NCCL_ENABLE_MONITORING", "0"},
         {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
         // The flight recorder keeps events that only that watchdog retires.
-        {"TORCH_NCCL_TRACE_BUFFER_SIZE", "0"},
         {"TORCH_FR_BUFFER_SIZE", "0"},
         // Connect at the start, not inside a step's collectives.
         {"NCCL_RUNTIME_CONNECT", "0"}}) {
