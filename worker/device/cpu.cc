@@ -47,6 +47,8 @@ class Cpu final : public Device {
     return {current, std::max(current, usage.ru_maxrss * 1024)};
   }
 
+  void Trim() const override { malloc_trim(0); }
+
   std::unique_ptr<Group> Connect(const GroupOptions& options) const override {
     if (options.size == 1) return std::make_unique<Group>(options, id());
     return std::make_unique<GlooGroup>(options, id());

@@ -29,6 +29,9 @@ class Device {
   // Thread-safe.
   virtual MemoryUse Memory() const = 0;
 
+  // Hands back to the system what earlier work has freed.
+  virtual void Trim() const {}
+
   // Bytes of host memory that copy to and from the device at full speed.
   virtual at::Tensor HostBuffer(int64_t bytes) const;
 

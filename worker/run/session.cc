@@ -232,7 +232,8 @@ Votes Session::TakeStep() {
   // A first step compiles, tunes and fills caches.
   link_.Doing(std::format("taking step {}", state_.progress.step + 1),
               trainer_ ? step_timeout_ : std::max(step_timeout_, startup_timeout_));
-  if (!trainer_)
+  const bool is_first = !trainer_;
+  if (is_first)
     trainer_ =
         std::make_unique<Trainer>(settings_, device_, *group_, state_, staging_, workarounds_);
   Votes votes = checkpointer_.Vote();
@@ -243,6 +244,8 @@ Votes Session::TakeStep() {
   const auto straggler = pace_.AddStep(took, result.pace);
   Record(result.metrics,
          TimeOf(result, stall_before + took, stall_before + checkpointer_.TakeStall()));
+  // The last generation may have hosted more replicas. Doing this sooner would slow a recovery.
+  if (is_first) device_.Trim();
   for (const std::string& name : result.nondeterministic) {
     link_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
                  "the operator " + name + " has no deterministic kernel");
