@@ -21,3 +21,9 @@ def test_every_benchmark_gives_its_figures(tmp_path):
     for name, figures in results.items():
         assert figures, name
         assert all(len(row["ballast"]["values"]) == 1 for row in figures.values())
+
+
+def test_the_benchmark_for_one_gpu_runs_without_one():
+    words = [TESTS / "bench/one_gpu.py", "--model=resnet18", "--size=8", "--steps=1", "2x2"]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    assert "\n2x2: " in subprocess.check_output([sys.executable, *words], env=env, text=True)
