@@ -1,8 +1,8 @@
-# What `pip install` builds against, with the newest PyTorch that it accepts.
+# What `pip install` builds against, on the CPU. docs/install.md has the changes for CUDA.
 channels: [conda-forge]
 dependencies:
   - python=3.13
-  - pytorch=2.14=cpu*
+  - pytorch=2.10=cpu*
   - pip
   - cxx-compiler
   - cmake

@@ -75,7 +75,7 @@ check_conda() {
 check_pip() {
   local packages
   mapfile -t packages < <(sed -n 's/^  - //p' "$scratch/source/env/packaging.yml")
-  create "$scratch/env" "${packages[@]}" ccache
+  create "$scratch/env" "${packages[@]/#pytorch=*/pytorch=${PYTORCH_VERSION:-2.10}=cpu*}" ccache
   mkdir "$scratch/tmp"
   # Pip clones under TMPDIR. With the build folder in that clone, ccache sees only relative paths.
   TMPDIR=$scratch/tmp SKBUILD_BUILD_DIR=build CCACHE_BASEDIR=$scratch/tmp CCACHE_DIR=$cache/ccache \
