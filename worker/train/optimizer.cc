@@ -28,6 +28,12 @@ void CheckPatterns(const OptimizerSettings& settings, const NamedTensors& parame
   }
 }
 
+// The fused kernels go through memory in order, yet on the CPU they first copy a channels-last
+// gradient.
+at::Tensor InMemoryOrder(const at::Tensor& dense) {
+  return dense.is_contiguous() ? dense : dense.as_strided({dense.numel()}, {1});
+}
+
 }  // namespace
 
 Optimizer::Optimizer(const NamedTensors& parameters, OptimizerSettings settings)
@@ -77,9 +83,11 @@ void Optimizer::StepGroup(const Group& group, at::ScalarType dtype,
   for (const Entry& entry : group.entries) {
     const at::Tensor& gradient = gradients[entry.index];
     if (!gradient.defined() || gradient.scalar_type() != dtype) continue;
-    parameters.push_back(entry.parameter.tensor);
-    grads.push_back(gradient);
-    for (size_t i = 0; i < entry.state.size(); ++i) state[i].push_back(entry.state[i].tensor);
+    parameters.push_back(InMemoryOrder(entry.parameter.tensor));
+    grads.push_back(InMemoryOrder(gradient));
+    for (size_t i = 0; i < entry.state.size(); ++i) {
+      state[i].push_back(InMemoryOrder(entry.state[i].tensor));
+    }
   }
   if (parameters.empty()) return;
 
