@@ -1,25 +1,54 @@
 #include "worker/parallel/turns.h"
 
 #include <ATen/Parallel.h>
+#include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
-#include <span>
+#include <semaphore>
 #include <stdexcept>
+#include <thread>
 #include <utility>
 
 namespace ballast {
 
+// A thread that waits for its turn. It wakes on the core of the thread that passes the turn. That
+// core is still busy at the time, so the kernel would often queue it behind another worker instead.
+class Turns::Waiter {
+ public:
+  void Assign(pthread_t thread) { thread_ = thread; }
+
+  void Wake() {
+    cpu_set_t here{};
+    CPU_SET(sched_getcpu(), &here);
+    pinned_ = pthread_getaffinity_np(thread_, sizeof allowed_, &allowed_) == 0 &&
+              pthread_setaffinity_np(thread_, sizeof here, &here) == 0;
+    turn_.release();
+  }
+
+  void Wait() {
+    turn_.acquire();
+    if (pinned_) pthread_setaffinity_np(pthread_self(), sizeof allowed_, &allowed_);
+  }
+
+ private:
+  std::binary_semaphore turn_{0};
+  pthread_t thread_{};
+  cpu_set_t allowed_{};
+  bool pinned_ = false;
+};
+
 struct Turns::Runner {
-  std::binary_semaphore turn{0};
+  Waiter waiter;
   // Empty while the runner is idle. A turn with no body ends the thread.
   std::function<void()> body;
   std::jthread thread;
 };
 
-Turns::Turns() = default;
+Turns::Turns() : caller_(std::make_unique<Waiter>()) {}
 
 Turns::~Turns() {
-  for (const auto& runner : runners_) runner->turn.release();
+  for (const auto& runner : runners_) runner->waiter.Wake();
 }
 
 // The first error is kept as it is: on its way up through a Python model it would lose its type.
@@ -32,19 +61,24 @@ void Turns::Attempt(const std::function<void()>& action) {
 }
 
 void Turns::Serve(Runner& runner) {
-  for (runner.turn.acquire(); runner.body; runner.turn.acquire()) {
+  for (runner.waiter.Wait(); runner.body; runner.waiter.Wait()) {
     at::init_num_threads();
     Attempt(runner.body);
     runner.body = nullptr;
-    turn_ended_.release();
+    if (!PassTurn()) caller_->Wake();
   }
 }
 
-void Turns::GiveTurn(Runner& runner) {
-  current_ = &runner;
-  runner.turn.release();
-  turn_ended_.acquire();
-  current_ = nullptr;
+// To the next body of this lap that has not ended. Returns whether there is one.
+bool Turns::PassTurn() {
+  while (++current_ < std::ssize(runners_)) {
+    if (Runner& next = *runners_[current_]; next.body) {
+      next.waiter.Wake();
+      return true;
+    }
+  }
+  current_ = -1;
+  return false;
 }
 
 void Turns::Run(int count, const std::function<void(int)>& body,
@@ -59,26 +93,26 @@ void Turns::Run(int count, const std::function<void(int)>& body,
   while (std::ssize(runners_) < count) {
     Runner& runner = *runners_.emplace_back(std::make_unique<Runner>());
     runner.thread = std::jthread([this, &runner] { Serve(runner); });
+    runner.waiter.Assign(runner.thread.native_handle());
   }
-  const auto runners = std::span(runners_).first(count);
-  for (int i = 0; i < count; ++i) runners[i]->body = [&body, i] { body(i); };
-  while (true) {
-    for (const auto& runner : runners) {
-      if (runner->body) GiveTurn(*runner);
+  caller_->Assign(pthread_self());
+  for (int i = 0; i < count; ++i) runners_[i]->body = [&body, i] { body(i); };
+  while (PassTurn()) {
+    caller_->Wait();
+    if (std::ranges::any_of(runners_, [](const auto& each) { return bool{each->body}; })) {
+      Attempt(between_laps);
     }
-    if (std::ranges::none_of(runners, [](const auto& each) { return bool{each->body}; })) break;
-    Attempt(between_laps);
   }
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
 void Turns::Yield() {
-  Runner* const runner = current_;
-  if (runner == nullptr) {
+  if (current_ < 0) {
     Attempt(*between_laps_);
   } else {
-    turn_ended_.release();
-    runner->turn.acquire();
+    Waiter& mine = runners_[current_]->waiter;
+    if (!PassTurn()) caller_->Wake();
+    mine.Wait();
   }
   if (error_) throw std::runtime_error("the step was given up");
 }

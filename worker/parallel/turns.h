@@ -3,8 +3,6 @@
 #include <exception>
 #include <functional>
 #include <memory>
-#include <semaphore>
-#include <thread>
 #include <vector>
 
 namespace ballast {
@@ -25,15 +23,17 @@ class Turns {
   void Yield();
 
  private:
+  class Waiter;
   struct Runner;
 
   void Attempt(const std::function<void()>& action);
   void Serve(Runner& runner);
-  void GiveTurn(Runner& runner);
+  bool PassTurn();
 
+  std::unique_ptr<Waiter> caller_;
   std::vector<std::unique_ptr<Runner>> runners_;
-  std::binary_semaphore turn_ended_{0};
-  Runner* current_ = nullptr;
+  // Whose turn it is, or -1 for the caller of Run.
+  int current_ = -1;
   const std::function<void()>* between_laps_ = nullptr;
   std::exception_ptr error_;
 };
