@@ -1,4 +1,5 @@
 #include <gmock/gmock.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <numeric>
@@ -85,6 +86,27 @@ TEST(Turns, BodiesRunInOrderFromYieldToYield) {
   };
   for (const int count : {3, 1}) turns.Run(count, body, [&] { log += "|"; });
   EXPECT_EQ(log, "012|012|0|0|");
+}
+
+// A thread pool or a loader that a body starts inherits its cores.
+TEST(Turns, NoThreadIsLeftOnOneCore) {
+  const auto cores = [] {
+    cpu_set_t allowed{};
+    EXPECT_EQ(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+    return CPU_COUNT(&allowed);
+  };
+  const int all = cores();
+  std::vector<int> seen;
+  const auto look = [&] { seen.push_back(cores()); };
+  Turns turns;
+  const auto body = [&](int /*index*/) {
+    look();
+    turns.Yield();
+    look();
+  };
+  turns.Run(2, body, look);
+  look();
+  EXPECT_EQ(seen, std::vector(6, all));
 }
 
 TEST(Turns, TheFirstErrorUnwindsTheOthersAndLeavesItUsable) {
