@@ -35,6 +35,8 @@ class Store {
 namespace ballast {
 namespace {
 
+constexpr size_t kSmallMessageBytes = 64 << 10;
+
 c10::intrusive_ptr<c10d::Backend> Connect(const GroupOptions& options) {
   return ConnectUnlessAlarmed(options.alarm, [options] {
     auto settings = c10d::ProcessGroupGloo::Options::create(options.timeout);
@@ -58,6 +60,14 @@ GlooGroup::~GlooGroup() {
     std::this_thread::sleep_for(linger);
     retired.reset();
   }).detach();
+}
+
+// Gloo's own goes round a ring. A small message is quicker sent straight to every peer.
+Group::Work GlooGroup::StartAllGather(at::Tensor& out, at::Tensor& in) {
+  if (in.nbytes() > kSmallMessageBytes) return Group::StartAllGather(out, in);
+  at::Tensor copies = in.repeat({size()});
+  std::vector<int64_t> equal_splits;
+  return backend()->alltoall_base(out, copies, equal_splits, equal_splits);
 }
 
 void GlooGroup::Await(const Work& work) {

@@ -11,6 +11,7 @@ class GlooGroup : public Group {
   ~GlooGroup() override;
 
  private:
+  Work StartAllGather(at::Tensor& out, at::Tensor& in) override;
   void Await(const Work& work) override;
 };
 

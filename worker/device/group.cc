@@ -33,7 +33,7 @@ Group::Pending Group::Issue(std::vector<at::Tensor> tensors,
 Group::Pending Group::AllGather(const at::Tensor& out, const at::Tensor& in) {
   at::Tensor wire_out = Wire(out);
   at::Tensor wire_in = Wire(in);
-  return Issue({out, in}, [&] { return backend_->_allgather_base(wire_out, wire_in); });
+  return Issue({out, in}, [&] { return StartAllGather(wire_out, wire_in); });
 }
 
 Group::Pending Group::AllToAll(const at::Tensor& out, const at::Tensor& in,

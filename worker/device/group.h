@@ -61,6 +61,9 @@ class Group {
   using Work = c10::intrusive_ptr<c10d::Work>;
 
   virtual Work Launch(const std::function<Work()>& collective) { return collective(); }
+  virtual Work StartAllGather(at::Tensor& out, at::Tensor& in) {
+    return backend_->_allgather_base(out, in);
+  }
   virtual void Await(const Work& /*work*/) {}
   // Blocks until the device has done all that it was given.
   virtual void Drain() {}
