@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import signal
 import statistics
@@ -23,6 +24,7 @@ MEASURES = {
     "replicas": training.replicas,
     "start": training.start,
     "kill": training.kill,
+    "kill-torchft": training.kill_beside_torchft,
     "resize": training.resize,
     "faults": training.faults,
     "checkpoint": checkpoints.large,
@@ -33,6 +35,8 @@ MEASURES = {
 }
 # They take minutes, and are an average in themselves.
 ONCE = {"faults", "scale", "history", "soak"}
+# Only when named: conda-forge has no torchft, and its servers listen on every interface.
+OPTIONAL = {"kill-torchft"}
 
 
 class Bench:
@@ -76,14 +80,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument(
-        "names", nargs="*", choices=[*MEASURES, "all"], help="default: all but soak"
+        "names",
+        nargs="*",
+        choices=[*MEASURES, "all"],
+        help="all leaves out kill-torchft, and the default soak as well",
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write every timing here")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, which measure nothing")
     arguments = parser.parse_intermixed_args()
-    names = arguments.names or [name for name in MEASURES if name != "soak"]
-    names = MEASURES if "all" in names else names
+    usual = [name for name in MEASURES if name not in OPTIONAL]
+    names = arguments.names or [name for name in usual if name != "soak"]
+    names = usual if "all" in names else names
+    if "kill-torchft" in names and not importlib.util.find_spec("torchft"):
+        parser.error("kill-torchft needs torchft; see docs/performance.md")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the clusters are stopped.
     results = {}
     show("", "Ballast", "Peer", "Ratio")

@@ -43,6 +43,11 @@ class Work(NamedTuple):
     resizable: bool = False
 
 
+def read_steps(folder):
+    lines = (folder / "log").read_text().split("\n")[:-1]
+    return [Step(float(t), int(step), int(n)) for t, step, n in map(str.split, lines)]
+
+
 class Ours:
     def __init__(self, bench, work):
         self.cluster, self.data, self.work = bench.cluster, bench.data, work
@@ -133,8 +138,7 @@ class Peer:
                 self.stop()
 
     def steps(self):
-        lines = (self.folder / "log").read_text().split("\n")[:-1]
-        return [Step(float(t), int(step), int(n)) for t, step, n in map(str.split, lines)]
+        return read_steps(self.folder)
 
     def kill(self):
         killed = time.time()
@@ -144,3 +148,50 @@ class Peer:
     def shrink(self):
         self.stop()
         self.launch(1)
+
+
+class Torchft:
+    """Its survivor goes on without a restart, but with its own half of the batch only."""
+
+    # It cannot go on until the lost worker's heartbeat is this late. The default is 5000.
+    HEARTBEAT_TIMEOUT_MS = 300
+
+    def __init__(self, bench, work):
+        self.data, self.work = bench.data, work
+
+    @contextlib.contextmanager
+    def training(self):
+        from torchft.coordination import LighthouseServer
+
+        with contextlib.ExitStack() as stack:
+            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            (self.folder / "log").touch()
+            lighthouse = LighthouseServer(
+                "127.0.0.1:0", 1, quorum_tick_ms=10, heartbeat_timeout_ms=self.HEARTBEAT_TIMEOUT_MS
+            )
+            stack.callback(lighthouse.shutdown)
+            address = f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}"
+            model, workers = self.work.model, self.work.workers
+            for rank in range(workers):
+                words = [self.data, self.folder, model, BATCHES[model], rank, workers]
+                self.last = subprocess.Popen(
+                    [sys.executable, HERE / "peer_torchft.py", *map(str, words)],
+                    env=os.environ | PEER_ENVIRONMENT | {"TORCHFT_LIGHTHOUSE": address},
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                )
+                stack.enter_context(self.last)
+                stack.callback(self.last.kill)
+            until(
+                lambda: sum(step.workers == workers for step in self.steps()) >= WARM_STEPS,
+                "the first steps",
+            )
+            yield self
+
+    def steps(self):
+        return read_steps(self.folder)
+
+    def kill(self):
+        killed = time.time()
+        self.last.kill()
+        return killed, lambda step: step.workers == 1 and step.time > killed

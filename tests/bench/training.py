@@ -2,13 +2,13 @@
 
 import time
 
-from sides import BATCHES, WARM_STEPS, Ours, Peer, Work
+from sides import BATCHES, WARM_STEPS, Ours, Peer, Torchft, Work
 from support.cluster import until
 
 
-def compare(bench, work, measure):
+def compare(bench, work, measure, peer=Peer):
     results = {}
-    for name, side in (("ballast", Ours), ("peer", Peer)):
+    for name, side in (("ballast", Ours), ("peer", peer)):
         with side(bench, work).training() as run:
             results[name] = measure(run)
     return results
@@ -48,12 +48,18 @@ def start(bench):
     return {"submission to the first step, s": times}
 
 
-def kill(bench):
-    def measure(run):
-        killed, is_later = run.kill()
-        return first_step(run, is_later).time - killed
+def recovery(run):
+    killed, is_later = run.kill()
+    return first_step(run, is_later).time - killed
 
-    return {"kill -9 to the next step, s": compare(bench, Work(save_every=100), measure)}
+
+def kill(bench):
+    return {"kill -9 to the next step, s": compare(bench, Work(save_every=100), recovery)}
+
+
+def kill_beside_torchft(bench):
+    times = compare(bench, Work(save_every=100), recovery, Torchft)
+    return {"kill -9 to the next step, beside torchft, s": times}
 
 
 def resize(bench):
