@@ -1,7 +1,7 @@
 // Loads for the coordinator's benchmarks.
 //
-//   coordinator-load history DATABASE JOBS STEPS   writes finished jobs, the last of them a long
-//   one coordinator-load agents ADDRESS COUNT          plays nodes of 8 slots, until it is killed
+//   coordinator-load history DATABASE JOBS STEPS   writes finished jobs, of which the last is long
+//   coordinator-load agents ADDRESS COUNT          plays nodes of 8 slots, until it is killed
 
 #include <absl/log/check.h>
 #include <absl/strings/str_cat.h>
