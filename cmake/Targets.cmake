@@ -26,6 +26,8 @@ function(ballast_configure target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
     $<$<BOOL:${BALLAST_WERROR}>:-Werror>)
   if(BALLAST_SANITIZE)
+    # Instrumentation makes GCC see these where there are none, as in <regex>. The ordinary build warns.
+    target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
     # The libraries are not instrumented, and their headers would change their types' layouts if they
     # could tell that this code is.
     target_compile_options(${target} PRIVATE -O1 -g1 -fsanitize=${BALLAST_SANITIZE}
