@@ -73,7 +73,7 @@ def cell(side):
 
 
 def show(figure, ours, theirs, ratio):
-    print(f"{figure:64}{ours:32}{theirs:32}{ratio}".rstrip(), flush=True)
+    print(f"{figure:63} {ours:31} {theirs:31} {ratio}".rstrip(), flush=True)
 
 
 def main():

@@ -16,21 +16,30 @@ import torchft
 HOST = "127.0.0.1"
 
 
+def average_gradients(manager, model):
+    """The DDP wrapper of torchft 0.2.0 fails an assertion after some kills on Gloo."""
+    gradients = [parameter.grad for parameter in model.parameters()]
+    flat = torch.cat([each.flatten() for each in gradients])
+    manager.allreduce(flat).wait()
+    for each, mean in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+        each.copy_(mean.view(each.shape))
+
+
 def main(data, folder, name, batch, rank, size):
     torch.manual_seed(1)
     inputs, targets = models.tensors(name, data)
-    plain = models.MODELS[name]()
-    optimizer = torch.optim.SGD(plain.parameters(), lr=0.01, momentum=0.9, fused=True)
+    model = models.MODELS[name]()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
 
     def load(state):
-        plain.load_state_dict(state["model"])
+        model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
     store = dist.TCPStore(HOST, 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(),
         load,
-        lambda: {"model": plain.state_dict(), "optimizer": optimizer.state_dict()},
+        lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
         min_replica_size=1,
         rank=0,
         world_size=1,
@@ -39,7 +48,6 @@ def main(data, folder, name, batch, rank, size):
         replica_id=str(rank),
         hostname=HOST,
     )
-    model = torchft.DistributedDataParallel(manager, plain, gradient_as_bucket_view=True)
     log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND)
     while True:
         step = manager.current_step()
@@ -47,6 +55,7 @@ def main(data, folder, name, batch, rank, size):
         manager.start_quorum()
         optimizer.zero_grad()
         models.loss(model, (inputs.index_select(0, ids), targets.index_select(0, ids))).backward()
+        average_gradients(manager, model)
         if manager.should_commit():
             optimizer.step()
             if rank == 0:

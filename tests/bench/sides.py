@@ -161,6 +161,7 @@ class Torchft:
 
     @contextlib.contextmanager
     def training(self):
+        os.environ.setdefault("RUST_LOG", "error")  # Or the lighthouse logs every step.
         from torchft.coordination import LighthouseServer
 
         with contextlib.ExitStack() as stack:
