@@ -1,4 +1,4 @@
-# What every build needs. cpu.yml or cuda.yml adds LibTorch.
+# What every build needs. tools/environment.sh says which other files each environment adds.
 channels: [conda-forge]
 dependencies:
   # Build
@@ -6,11 +6,13 @@ dependencies:
   - ninja=1
   - ccache=4
   - mold=2
+  - binutils
+  # The oldest glibc that PyTorch's wheels serve.
+  - sysroot_linux-64=2.28
   # Libraries
   - libgrpc=1.80
   - libprotobuf=6.33.5
   - libabseil=20260107
-  - libsqlite=3
   - cli11=2
   - yaml-cpp=0.8
   - nlohmann_json=3
@@ -18,32 +20,24 @@ dependencies:
   - zlib=1
   - libjpeg-turbo=3
   - libpng=1.6
-  - libarchive=3.8
   - libgit2=1.9
   - libzip=1
   - aws-sdk-cpp=1.11
   - openssl=3
   - cpp-httplib=0.43
   - prometheus-cpp=1
+  # The wheel carries these. Other builds of them load ICU, which is 40 MB, or LZO, which is GPL.
+  - libarchive=3.8.*=lgpl*
+  - libcurl=8.*=hcf29cc6*
+  - libsqlite=3.*=h0737f62*
+  - libxml2-16=2.*=hbdfff7e*
   # For its plotly.min.js, which the dashboard embeds.
   - plotly=6
-  # The Python package
+  # The Python package and its wheel
   - python=3.13
   - pybind11=3.0
-  - numpy=2
-  - grpcio=1.80
-  - protobuf=6.33.5
-  # Tests
-  - gtest=1
-  - pytest=9
-  - safetensors=0.7
   - packaging
-  # Linters
-  - clang-tools=22
-  # For its built-in headers, which clang-tidy needs.
-  - clang-22
-  - buf=1.66
-  - shellcheck=0.11
-  - ruff=0.16
-  - mypy=1.20
-  - types-protobuf
+  - patchelf=0.19
+  - pyproject-metadata
+  - uv
+  - wheel

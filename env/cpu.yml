@@ -1,6 +1,5 @@
 channels: [conda-forge]
 dependencies:
-  - cxx-compiler=2.0
   - libtorch=2.10.0=cpu_mkl*
   - pytorch=2.10.0=cpu_mkl*
   # For the end-to-end tests, which run in this environment only.
@@ -9,7 +8,6 @@ dependencies:
   - timm=1
   - lightning=2
   - minio-server
-  - playwright-python
   - tensorboard=2
   - jsonschema=4
   - etcd

@@ -26,6 +26,13 @@ add_custom_command(
 add_library(ballast_proto SHARED ${generated} spec.descriptors)
 target_include_directories(ballast_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(ballast_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
+# Most of the time goes into the same headers and templates. Only the stubs can share a source file.
+target_precompile_headers(ballast_proto PRIVATE
+  <google/protobuf/generated_message_tctable_impl.h> <google/protobuf/map_field.h>
+  <google/protobuf/reflection_ops.h> <google/protobuf/wire_format.h>)
+list(TRANSFORM services REPLACE "(.+)" "${CMAKE_CURRENT_BINARY_DIR}/ballast/\\1.grpc.pb.cc" OUTPUT_VARIABLE stubs)
+set_source_files_properties(${stubs} PROPERTIES UNITY_GROUP stubs)
+set_target_properties(ballast_proto PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
 ballast_headers(ballast_rpc_headers DEPS protobuf::libprotobuf gRPC::grpc++ HEADERS
   <algorithm> <filesystem> <map> <set> <thread> <variant>

@@ -23,7 +23,10 @@ find_installer() {
 
 # The packages of this flavor, one per line. Not every installer merges several files.
 packages() {
-  sed -n 's/^  - //p' "$root/env/base.yml" "$root/env/$flavor.yml"
+  local files=(base compiler)
+  [[ $flavor == cpu ]] && files+=(dev cpu)
+  [[ $flavor == cuda ]] && files=(base dev cuda)
+  (cd "$root/env" && sed -n 's/^  - //p' "${files[@]/%/.yml}")
 }
 
 # Makes the environment match the files in env/. One that already does costs nothing.

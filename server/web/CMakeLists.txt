@@ -14,7 +14,8 @@ ballast_library(ballast_web
   SOURCES census.cc pages.cc prometheus.cc web_server.cc
   DEPS ballast_rpc
   HEADERS_OF ballast_rpc_headers)
-target_link_libraries(ballast_web PRIVATE httplib::httplib nlohmann_json::nlohmann_json prometheus-cpp::core)
+target_link_libraries(ballast_web PRIVATE httplib::httplib nlohmann_json::nlohmann_json prometheus-cpp::core
+  anl)  # httplib calls getaddrinfo_a, which is there before glibc 2.34.
 
 file(GLOB static_files CONFIGURE_DEPENDS static/*)
 ballast_embed(ballast_web WebFiles ${static_files} ${BALLAST_PLOTLY})
