@@ -38,7 +38,8 @@ std::optional<SaveId> Parse(const std::string& name) {
 
 bool IsPartOrDraft(const std::string& name) {
   return std::ranges::any_of(
-      std::array{"part-?????.safetensors", ".part-?????.safetensors.*", ".manifest.json.*"},
+      std::array{"part-?????.safetensors", ".part-?????.safetensors.*", ".manifest.json.*",
+                 ".writing-*", "..writing-*"},
       [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; });
 }
 
@@ -69,6 +70,10 @@ absl::StatusOr<std::vector<SaveId>> ListSaves(const std::string& folder) {
 }
 
 std::string WitnessName(int worker) { return absl::StrCat(kWitnessPrefix, worker); }
+
+std::string ProgressMarkName(int rank, int count) {
+  return absl::StrCat(".writing-", rank, "-", count);
+}
 
 absl::Status DeleteSaves(const std::string& folder, std::span<const std::string> keep) {
   RETURN_IF_ERROR(Sweep(folder, {.generation = std::numeric_limits<int64_t>::max()}, keep));

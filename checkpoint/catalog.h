@@ -33,6 +33,9 @@ absl::Status DeleteSave(const std::string& uri);
 // An empty file by which nodes find out whether they share the folder.
 std::string WitnessName(int worker);
 
+// An empty file in a save's folder, by which a slow writer shows that it is still at work.
+std::string ProgressMarkName(int rank, int count);
+
 // Deletes the saves that are not in `keep`, and the folder if nothing else is in it.
 absl::Status DeleteSaves(const std::string& folder, std::span<const std::string> keep);
 

@@ -33,7 +33,8 @@ absl::Status CollectChecksums(Store& store, const Plan& plan, int file, v1::Mani
 
 }  // namespace
 
-absl::Status WriteFile(Store& store, const Plan& plan, int file, std::string_view data) {
+absl::Status WriteFile(Store& store, const Plan& plan, int file, std::string_view data,
+                       const Store::OnProgress& on_progress) {
   std::string checksums;
   std::string_view rest = data;
   for (const Plan::Piece piece : plan.pieces(file)) {
@@ -42,11 +43,12 @@ absl::Status WriteFile(Store& store, const Plan& plan, int file, std::string_vie
   }
   const std::string header = plan.Header(file, checksums);
   return store.Put(plan.manifest().files(file).name(),
-                   std::array<std::string_view, 2>{header, data});
+                   std::array<std::string_view, 2>{header, data}, on_progress);
 }
 
 absl::StatusOr<std::optional<v1::Manifest>> TryToComplete(Store& store, const Plan& plan,
-                                                          const v1::Manifest& details) {
+                                                          const v1::Manifest& details,
+                                                          const Store::OnProgress& on_progress) {
   ASSIGN_OR_RETURN(const std::vector<std::string> present, store.List());
   for (const v1::FileEntry& file : plan.manifest().files()) {
     if (!std::ranges::binary_search(present, file.name())) return std::nullopt;
@@ -59,11 +61,12 @@ absl::StatusOr<std::optional<v1::Manifest>> TryToComplete(Store& store, const Pl
     manifest.MergeFrom(details);
     for (int file = 0; file < manifest.files_size(); ++file) {
       RETURN_IF_ERROR(CollectChecksums(store, plan, file, manifest));
+      on_progress();
     }
     Seal(manifest);
   }
   const std::string text = EncodeManifest(manifest);
-  RETURN_IF_ERROR(store.Put(kManifestName, std::array<std::string_view, 1>{text}));
+  RETURN_IF_ERROR(store.Put(kManifestName, std::array<std::string_view, 1>{text}, on_progress));
   return manifest;
 }
 

@@ -14,11 +14,14 @@
 namespace ballast {
 
 // `data` is the bytes of the file's pieces, end to end.
-absl::Status WriteFile(Store& store, const Plan& plan, int file, std::string_view data);
+absl::Status WriteFile(
+    Store& store, const Plan& plan, int file, std::string_view data,
+    const Store::OnProgress& on_progress = [] {});
 
 // Returns the durable manifest, or nothing while a file is missing. `details` has the manifest's
 // fields that the plan does not know. Several workers may succeed.
-absl::StatusOr<std::optional<v1::Manifest>> TryToComplete(Store& store, const Plan& plan,
-                                                          const v1::Manifest& details);
+absl::StatusOr<std::optional<v1::Manifest>> TryToComplete(
+    Store& store, const Plan& plan, const v1::Manifest& details,
+    const Store::OnProgress& on_progress = [] {});
 
 }  // namespace ballast

@@ -15,6 +15,16 @@ def cluster(tmp_path_factory):
     shared.close()
 
 
+@pytest.fixture(autouse=True)
+def _no_job_outlives_its_test(request):
+    """Even one that fails leaves the shared clusters' slots free for the next."""
+    names = {"cluster", "gpus"}.intersection(request.fixturenames)
+    shared = [request.getfixturevalue(name) for name in names]
+    yield
+    for each in shared:
+        each.cancel_all()
+
+
 @pytest.fixture
 def new_cluster(tmp_path):
     """Makes clusters, not yet up, for a test that disturbs them."""

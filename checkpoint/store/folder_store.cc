@@ -14,14 +14,22 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr size_t kWriteBytes = 8 << 20;
+
 class FolderStore final : public Store {
  public:
   explicit FolderStore(fs::path folder) : folder_(std::move(folder)) {}
 
-  absl::Status Put(std::string_view name, std::span<const std::string_view> pieces) override {
+  absl::Status Put(std::string_view name, std::span<const std::string_view> pieces,
+                   const OnProgress& on_progress) override {
     RETURN_IF_ERROR(MakeFolders(folder_));
     ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(folder_ / name));
-    for (const std::string_view piece : pieces) RETURN_IF_ERROR(file.Append(piece));
+    for (const std::string_view piece : pieces) {
+      for (size_t start = 0; start < piece.size(); start += kWriteBytes) {
+        RETURN_IF_ERROR(file.Append(piece.substr(start, kWriteBytes)));
+        on_progress();
+      }
+    }
     RETURN_IF_ERROR(file.Commit());
     // Another writer may have made the folder and not yet synced its parent.
     return SyncFolder(folder_.parent_path());

@@ -54,7 +54,6 @@ Aws::S3::S3Client* NewClient() {
   int seconds = 0;
   if (!absl::SimpleAtoi(GetEnv("BALLAST_S3_TIMEOUT"), &seconds) || seconds < 1) seconds = 30;
   config.connectTimeoutMs = config.requestTimeoutMs = seconds * 1000L;  // Of silence.
-  config.httpRequestTimeoutMs = 10 * config.requestTimeoutMs;
   config.retryStrategy = std::make_shared<Aws::Client::DefaultRetryStrategy>(/*maxRetries=*/3);
   config.checksumConfig.requestChecksumCalculation =
       Aws::Client::RequestChecksumCalculation::WHEN_REQUIRED;
@@ -99,19 +98,21 @@ class S3Store final : public Store {
     prefix_ = path.substr(path.find('/') + 1);
   }
 
-  absl::Status Put(std::string_view name, std::span<const std::string_view> pieces) override {
+  absl::Status Put(std::string_view name, std::span<const std::string_view> pieces,
+                   const OnProgress& on_progress) override {
     int64_t size = 0;
     for (const std::string_view piece : pieces) size += std::ssize(piece);
     if (size <= kPartBytes) {
       auto request = About<s3::PutObjectRequest>(name);
       request.SetBody(std::make_shared<Body>(pieces, 0, size));
+      request.SetDataSentEventHandler([&](auto...) { on_progress(); });
       return Check(Client().PutObject(request), "write", name);
     }
     const auto begun =
         Client().CreateMultipartUpload(About<s3::CreateMultipartUploadRequest>(name));
     RETURN_IF_ERROR(Check(begun, "write", name));
     const std::string& upload = begun.GetResult().GetUploadId();
-    absl::Status status = PutParts(name, upload, pieces, size);
+    absl::Status status = PutParts(name, upload, pieces, size, on_progress);
     if (!status.ok()) Abort(name, upload).IgnoreError();  // If it fails too, a later sweep does it.
     return status;
   }
@@ -224,7 +225,8 @@ class S3Store final : public Store {
   }
 
   absl::Status PutParts(std::string_view name, const std::string& upload,
-                        std::span<const std::string_view> pieces, int64_t size) const {
+                        std::span<const std::string_view> pieces, int64_t size,
+                        const OnProgress& on_progress) const {
     Aws::Vector<s3::CompletedPart> parts((size + kPartBytes - 1) / kPartBytes);
     RETURN_IF_ERROR(ParallelFor(std::ssize(parts), kParallelRequests, [&](int, int64_t index) {
       auto request = About<s3::UploadPartRequest>(name);
@@ -232,6 +234,7 @@ class S3Store final : public Store {
       request.WithUploadId(upload).WithPartNumber(number);
       const int64_t start = index * kPartBytes;
       request.SetBody(std::make_shared<Body>(pieces, start, std::min(kPartBytes, size - start)));
+      request.SetDataSentEventHandler([&](auto...) { on_progress(); });
       const auto outcome = Client().UploadPart(request);
       parts[index].WithPartNumber(number).WithETag(outcome.GetResult().GetETag());
       return Check(outcome, "write", name);

@@ -17,8 +17,13 @@ class Store {
  public:
   virtual ~Store() = default;
 
+  // Called, on any thread, whenever some more bytes have gone out.
+  using OnProgress = std::function<void()>;
+
   // Writes the pieces as one object. It appears whole or not at all, and is durable on return.
-  virtual absl::Status Put(std::string_view name, std::span<const std::string_view> pieces) = 0;
+  virtual absl::Status Put(
+      std::string_view name, std::span<const std::string_view> pieces,
+      const OnProgress& on_progress = [] {}) = 0;
 
   // Fills `into`. An object that ends too soon gives DATA_LOSS.
   virtual absl::Status Read(std::string_view name, int64_t offset, std::span<char> into) = 0;

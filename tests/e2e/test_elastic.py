@@ -15,12 +15,6 @@ def cluster(tmp_path_factory):
     shared.close()
 
 
-@pytest.fixture(autouse=True)
-def _free_the_slots(cluster):
-    yield
-    cluster.cancel_all()
-
-
 def start(cluster, faults, **fields):
     job = cluster.submit(elastic(faults.option, **fields))
     return job, pids(cluster.await_training(job, 4))

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from support.cluster import Cluster, digest, members, probe, until
-from support.s3 import S3
+from support.s3 import S3, Trickle
 
 # Its largest files take a multipart upload.
 LARGE = ("width=3000", "depth=4")
@@ -33,6 +33,7 @@ def healthy(s3):
     s3.parts = "pass"
     s3.parts_held.clear()
     s3.uploads.clear()
+    s3.slow = None
 
 
 def test_the_store_contract(s3):
@@ -78,7 +79,8 @@ def test_a_store_that_cannot_be_read_never_looks_empty(cluster):
 def test_a_part_that_fails_or_is_never_answered_does_not_stop_training(cluster, s3, fault):
     s3.parts = fault
     aborted = s3.ended["DELETE"]
-    spec = {"env": {"BALLAST_S3_TIMEOUT": "2"}, "timeouts": {"save_seconds": 3}}
+    # Only the fault can end this save. How long a sound one takes here is the machine's business.
+    spec = {"env": {"BALLAST_S3_TIMEOUT": "2"}}
     job = cluster.submit(
         probe(*LARGE, steps=10**6, replicas=1, checkpoint={"every_steps": 2}, spec=spec)
     )
@@ -88,7 +90,16 @@ def test_a_part_that_fails_or_is_never_answered_does_not_stop_training(cluster, 
     until(lambda: s3.ended["DELETE"] > aborted, "the upload to be aborted")
     s3.parts = "pass"
     cluster.await_event(job, "saved step")
-    cluster.cli("cancel", job)
+
+
+def test_a_save_that_makes_progress_outlasts_its_timeout(cluster, s3):
+    # One worker's file trickles in, while the other has long been waiting for it.
+    s3.slow = Trickle("part-00001", seconds=15)
+    spec = {"timeouts": {"save_seconds": 10}}
+    job = cluster.train(probe(*LARGE, workers=2, steps=1, replicas=2, spec=spec))
+    assert s3.slow.over.is_set()
+    assert cluster.events(job["id"], "WARNING") == []
+    cluster.cli("checkpoint", "verify", job["latest_checkpoint"]["uri"])
 
 
 def test_the_upload_of_a_killed_worker_is_aborted(cluster, s3):

@@ -49,12 +49,6 @@ class Script:
         return sorted(file.stem for file in self.folder.glob("*.term"))
 
 
-@pytest.fixture(autouse=True)
-def free_slots(cluster):
-    yield
-    cluster.cancel_all()
-
-
 def column(environments, name):
     return [each.get(name) for each in environments]
 

@@ -36,12 +36,6 @@ def cluster(tmp_path_factory):
         shared.close()
 
 
-@pytest.fixture(autouse=True)
-def _free_the_slots(cluster):
-    yield
-    cluster.cancel_all()
-
-
 def test_the_agent_finds_the_gpus_that_cuda_does(cluster):
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     slots = [slot for node in cluster.nodes().values() for slot in node["slots"]]

@@ -6,9 +6,31 @@ import os
 import socket
 import subprocess
 import threading
+import time
 from urllib.parse import parse_qs, urlsplit
 
 from support.cluster import until
+
+
+class Trickle:
+    """Takes `seconds` to read one large request for the object whose name has `text`."""
+
+    PIECES = 100
+
+    def __init__(self, text, seconds):
+        self.text, self.seconds = text, seconds
+        self.chosen, self.over = threading.Lock(), threading.Event()
+
+    def takes(self, path, size):
+        return self.text in path and size >= 8 << 20 and self.chosen.acquire(blocking=False)
+
+    def read(self, stream, size):
+        body = b""
+        for piece in range(1, self.PIECES + 1):
+            time.sleep(self.seconds / self.PIECES)
+            body += stream.read(size * piece // self.PIECES - len(body))
+        self.over.set()
+        return body
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -27,7 +49,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def forward(self):
         s3 = self.server.s3
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        size = int(self.headers.get("Content-Length", 0))
+        slow = s3.slow and s3.slow.takes(self.path, size)
+        body = s3.slow.read(self.rfile, size) if slow else self.rfile.read(size)
         query = {k: v[0] for k, v in parse_qs(urlsplit(self.path).query).items()}
         if any(
             h.lower().startswith(("x-amz-copy", "x-amz-trailer", "x-amz-checksum-"))
@@ -67,6 +91,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
 class Proxy(http.server.ThreadingHTTPServer):
     request_queue_size = 128
 
+    def server_bind(self):
+        # Or the kernel would swallow a whole part at once, however slowly it is read.
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 << 10)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)
+        super().server_bind()
+
     def handle_error(self, *_):
         """Clients are killed in mid-request."""
 
@@ -97,6 +127,7 @@ class S3:
         )
         # What becomes of a multipart upload's parts: "pass", "fail" or "hang".
         self.parts = "pass"
+        self.slow = None
         self.parts_held, self.closing = threading.Event(), threading.Event()
         # The part sizes of the unfinished uploads, and how many were completed and aborted.
         self.uploads, self.ended = {}, {"POST": 0, "DELETE": 0}

@@ -29,7 +29,7 @@ Saver::Saver(Link& link, const Device& device, std::string folder, absl::Duratio
     : link_(link),
       device_(device),
       folder_(std::move(folder)),
-      timeout_(timeout),
+      deadline_(timeout),
       must_be_finite_(std::move(must_be_finite)),
       copy_(device) {}
 
@@ -39,7 +39,7 @@ void Saver::Start(Save save, NamedTensors tensors) {
   {
     const absl::MutexLock lock(mutex_);
     copied_ = idle_ = abandoned_ = false;
-    deadline_ = absl::Now() + timeout_;
+    deadline_.Extend();
     error_.reset();
   }
   writer_ = std::jthread([this, save = std::move(save), tensors = std::move(tensors),
@@ -65,6 +65,7 @@ std::vector<ShareCopy::Part> Saver::Copy(const Save& save, NamedTensors tensors,
     const absl::MutexLock lock(mutex_);
     copied_ = true;
   }
+  deadline_.Extend();
   if (const std::optional<std::string> name = copy_.FindNonFinite(parts, must_be_finite_)) {
     throw PermanentError(absl::StrCat(name->substr(kModelPrefix.size()),
                                       " is not finite after step ", save.id.step,
@@ -84,7 +85,8 @@ absl::Status Saver::KeepWorkdir(const v1::JobSpec& spec) {
   ASSIGN_OR_RETURN(const std::string name, WorkdirFileName(spec.workdir_digest()));
   ASSIGN_OR_RETURN(const std::string archive,
                    ReadFile(GetEnv(kWorkdirArchiveVariable), kMaxWorkdirBytes));
-  RETURN_IF_ERROR(OpenStore(folder_)->Put(name, std::array<std::string_view, 1>{archive}));
+  RETURN_IF_ERROR(
+      OpenStore(folder_)->Put(name, std::array<std::string_view, 1>{archive}, on_progress_));
   workdir_kept_ = true;
   return absl::OkStatus();
 }
@@ -94,25 +96,34 @@ bool Saver::Wanted(const Save& save) const {
   return !abandoned_ && !save.alarm->raised();
 }
 
+// Leaves in `parts` what is still to be written.
+absl::Status Saver::WriteShare(const Save& save, Store& store,
+                               std::vector<ShareCopy::Part>& parts) {
+  if (save.rank == 0) RETURN_IF_ERROR(KeepWorkdir(save.details.spec()));
+  absl::Status written = ParallelFor(std::ssize(parts), kFilesAtOnce, [&](int, int64_t index) {
+    auto& [file, data] = parts[index];
+    if (!Wanted(save)) return absl::OkStatus();
+    RETURN_IF_ERROR(WriteFile(store, copy_.plan(), file, {data.data(), data.size()}, on_progress_));
+    file = kWritten;
+    return absl::OkStatus();
+  });
+  std::erase_if(parts, [](const ShareCopy::Part& part) { return part.file == kWritten; });
+  return written;
+}
+
 // Returns whether the checkpoint is whole, which it is not while a peer is still writing.
 absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<ShareCopy::Part>& parts) {
-  if (save.rank == 0) RETURN_IF_ERROR(KeepWorkdir(save.details.spec()));
   const std::string uri = save.id.Uri(folder_);
   const std::unique_ptr<Store> store = OpenStore(uri);
-  const absl::Status written =
-      ParallelFor(std::ssize(parts), kFilesAtOnce, [&](int, int64_t index) {
-        auto& [file, data] = parts[index];
-        if (!Wanted(save)) return absl::OkStatus();
-        RETURN_IF_ERROR(WriteFile(*store, copy_.plan(), file, {data.data(), data.size()}));
-        file = kWritten;
-        return absl::OkStatus();
-      });
-  std::erase_if(parts, [](const ShareCopy::Part& part) { return part.file == kWritten; });
-  RETURN_IF_ERROR(written);
+  RETURN_IF_ERROR(
+      deadline_.ShowWhile(*store, save.rank, [&] { return WriteShare(save, *store, parts); }));
   if (!parts.empty()) return false;
   ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
-                   TryToComplete(*store, copy_.plan(), save.details));
-  if (!manifest) return false;
+                   TryToComplete(*store, copy_.plan(), save.details, on_progress_));
+  if (!manifest) {
+    deadline_.WatchPeers(*store);
+    return false;
+  }
   v1::CommitCheckpointRequest commit = save.commit;
   *commit.mutable_checkpoint() = Summarize(uri, *manifest);
   if (save.score) commit.mutable_checkpoint()->set_score(*save.score);
@@ -146,9 +157,9 @@ std::optional<std::string> Saver::trouble() const {
   const absl::MutexLock lock(mutex_);
   if (bad_state_) std::rethrow_exception(bad_state_);
   if (idle_) return std::nullopt;
-  if (error_ || absl::Now() < deadline_) return error_;
-  return absl::StrCat("the checkpoint in ", folder_, " was not whole after ",
-                      absl::FormatDuration(timeout_),
+  if (error_ || !deadline_.passed()) return error_;
+  return absl::StrCat("the checkpoint in ", folder_, " made no progress for ",
+                      absl::FormatDuration(deadline_.timeout()),
                       ". Check that the store answers and that every node sees the same folder");
 }
 

@@ -9,6 +9,7 @@
 
 #include "checkpoint/catalog.h"
 #include "worker/membership/link.h"
+#include "worker/run/save_deadline.h"
 #include "worker/run/share_copy.h"
 
 namespace ballast {
@@ -56,6 +57,7 @@ class Saver {
                                     const Device::Aside& aside);
   void Write(const Save& save, std::vector<ShareCopy::Part> parts);
   absl::StatusOr<bool> Attempt(const Save& save, std::vector<ShareCopy::Part>& parts);
+  absl::Status WriteShare(const Save& save, Store& store, std::vector<ShareCopy::Part>& parts);
   absl::Status KeepWorkdir(const v1::JobSpec& spec);
   void SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept);
   bool Wanted(const Save& save) const;
@@ -63,7 +65,8 @@ class Saver {
   Link& link_;
   const Device& device_;
   const std::string folder_;
-  const absl::Duration timeout_;
+  SaveDeadline deadline_;
+  const Store::OnProgress on_progress_ = [this] { deadline_.Extend(); };
   const std::set<std::string> must_be_finite_;
   // The writing thread's.
   ShareCopy copy_;
@@ -73,7 +76,6 @@ class Saver {
   bool copied_ ABSL_GUARDED_BY(mutex_) = true;
   bool idle_ ABSL_GUARDED_BY(mutex_) = true;
   bool abandoned_ ABSL_GUARDED_BY(mutex_) = false;
-  absl::Time deadline_ ABSL_GUARDED_BY(mutex_);
   std::optional<std::string> error_ ABSL_GUARDED_BY(mutex_);
   std::exception_ptr bad_state_ ABSL_GUARDED_BY(mutex_);
   // The sweep that is to run next, and whether one is running.
