@@ -1,7 +1,7 @@
 # The programs, and the package that find_package(ballast) finds.
 include(CMakePackageConfigHelpers)
 
-set(libraries alarm checkpoint client common data device gpu import membership parallel proto spec train
+set(libraries cancellation checkpoint client common data device gpu import membership parallel proto spec train
   workdir worker)
 list(TRANSFORM libraries PREPEND ballast_)
 set_target_properties(ballast_client PROPERTIES EXPORT_NAME client)

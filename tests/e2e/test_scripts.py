@@ -4,7 +4,6 @@ import json
 import os
 import signal
 
-import pytest
 from support.cluster import is_alive, until
 from support.gpus import Machine
 

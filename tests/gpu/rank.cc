@@ -62,7 +62,7 @@ class Rank {
       for (; first && !stop.stop_requested();
            std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
         if (std::filesystem::exists(options_.folder + "/died"))
-          group_options.alarm->Raise("a peer died");
+          group_options.cancellation->Cancel("a peer died");
       }
     });
     const std::unique_ptr<Group> group = device_->Connect(group_options);

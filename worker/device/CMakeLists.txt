@@ -3,11 +3,11 @@ ballast_headers(ballast_torch_headers DEPS torch HEADERS
   <ATen/ATen.h> <torch/csrc/autograd/custom_function.h> <torch/csrc/distributed/c10d/Backend.hpp>
   <torch/csrc/distributed/c10d/Store.hpp> <torch/library.h> <torch/nn/module.h>)
 
-ballast_library(ballast_alarm SOURCES alarm.cc)
+ballast_library(ballast_cancellation SOURCES cancellation.cc)
 
 ballast_library(ballast_device
   SOURCES cpu.cc generators.cc gloo.cc group.cc staging.cc
-  DEPS ballast_alarm torch
+  DEPS ballast_cancellation torch
   HEADERS_OF ballast_torch_headers)
 
 # See gloo.cc.

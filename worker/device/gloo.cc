@@ -38,7 +38,7 @@ namespace {
 constexpr size_t kSmallMessageBytes = 64 << 10;
 
 c10::intrusive_ptr<c10d::Backend> Connect(const GroupOptions& options) {
-  return ConnectUnlessAlarmed(options.alarm, [options] {
+  return ConnectUnlessCancelled(options.cancellation, [options] {
     auto settings = c10d::ProcessGroupGloo::Options::create(options.timeout);
     settings->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(options.address));
     return c10::make_intrusive<c10d::ProcessGroupGloo>(options.store, options.rank, options.size,
@@ -55,7 +55,7 @@ GlooGroup::~GlooGroup() {
   // Gloo has no abort, and its destructor waits for collectives that are stuck on a frozen peer.
   // Closing at once tells the peers of a broken group, but would cut off a sound one's last
   // message.
-  const std::chrono::seconds linger(alarm().raised() ? 0 : 2);
+  const std::chrono::seconds linger(cancellation().cancelled() ? 0 : 2);
   std::thread([retired = std::move(backend()), linger]() mutable {
     std::this_thread::sleep_for(linger);
     retired.reset();
@@ -73,9 +73,10 @@ Group::Work GlooGroup::StartAllGather(at::Tensor& out, at::Tensor& in) {
 void GlooGroup::Await(const Work& work) {
   const c10::intrusive_ptr<c10::ivalue::Future> future = work->getFuture();
   if (!future->completed()) {
-    future->addCallback([alarm = options().alarm](c10::ivalue::Future&) { alarm->Signal([] {}); },
+    future->addCallback([cancellation = options().cancellation](
+                            c10::ivalue::Future&) { cancellation->Signal([] {}); },
                         /*uses_future=*/false);
-    alarm().Await([&] { return future->completed(); });
+    cancellation().Await([&] { return future->completed(); });
   }
   future->waitAndThrow();
 }

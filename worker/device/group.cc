@@ -11,14 +11,14 @@ Group::Group(GroupOptions options, at::Device device, c10::intrusive_ptr<c10d::B
     : options_(std::move(options)), device_(device), backend_(std::move(backend)) {}
 
 void Group::Guard(const std::function<void()>& action) const {
-  alarm().ThrowIfRaised();
+  cancellation().ThrowIfCancelled();
   try {
     action();
   } catch (const c10::OutOfMemoryError&) {
     throw;
   } catch (const std::exception& error) {
-    alarm().Raise("a collective failed: " + MessageOf(error));
-    alarm().ThrowIfRaised();
+    cancellation().Cancel("a collective failed: " + MessageOf(error));
+    cancellation().ThrowIfCancelled();
   }
 }
 
@@ -57,7 +57,7 @@ Group::Pending Group::Broadcast(const at::Tensor& tensor, int root) {
 at::Tensor Group::ToHost(const at::Tensor& tensor) {
   Guard([this] { Drain(); });
   at::Tensor copy = tensor.cpu();
-  alarm().ThrowIfRaised();
+  cancellation().ThrowIfCancelled();
   return copy;
 }
 
@@ -81,19 +81,19 @@ std::vector<std::string> Group::GatherBytes(const std::string& bytes) {
   return texts;
 }
 
-c10::intrusive_ptr<c10d::Backend> ConnectUnlessAlarmed(
-    const std::shared_ptr<Alarm>& alarm,
+c10::intrusive_ptr<c10d::Backend> ConnectUnlessCancelled(
+    const std::shared_ptr<Cancellation>& cancellation,
     std::function<c10::intrusive_ptr<c10d::Backend>()> connect) {
   const auto result = std::make_shared<c10::intrusive_ptr<c10d::Backend>>();
-  std::thread([alarm, result, connect = std::move(connect)] {
+  std::thread([cancellation, result, connect = std::move(connect)] {
     try {
       c10::intrusive_ptr<c10d::Backend> backend = connect();
-      alarm->Signal([&] { *result = std::move(backend); });
+      cancellation->Signal([&] { *result = std::move(backend); });
     } catch (const std::exception& error) {
-      alarm->Raise("cannot connect to the other workers: " + MessageOf(error));
+      cancellation->Cancel("cannot connect to the other workers: " + MessageOf(error));
     }
   }).detach();
-  alarm->Await([&] { return *result != nullptr; });
+  cancellation->Await([&] { return *result != nullptr; });
   return std::move(*result);
 }
 

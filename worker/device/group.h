@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "worker/device/alarm.h"
+#include "worker/device/cancellation.h"
 
 namespace ballast {
 
@@ -20,13 +20,13 @@ struct GroupOptions {
   c10::intrusive_ptr<c10d::Store> store;
   // Where peers reach this worker.
   std::string address = "127.0.0.1";
-  // A last resort. The alarm is what ends a wait in time.
+  // A last resort. The cancellation is what ends a wait in time.
   std::chrono::milliseconds timeout = std::chrono::hours(1);
-  std::shared_ptr<Alarm> alarm = std::make_shared<Alarm>();
+  std::shared_ptr<Cancellation> cancellation = std::make_shared<Cancellation>();
 };
 
 // The workers of one generation, and the collectives among them. All must issue the same ones in
-// the same order, one thread at a time. Any failure raises the alarm and throws GroupBroken.
+// the same order, one thread at a time. Any failure cancels the generation and throws GroupBroken.
 //
 // A collective that is given up on may still write to its tensors, so give each fresh ones.
 //
@@ -42,7 +42,7 @@ class Group {
   int rank() const { return options_.rank; }
   int size() const { return options_.size; }
   at::Device device() const { return device_; }
-  Alarm& alarm() const { return *options_.alarm; }
+  Cancellation& cancellation() const { return *options_.cancellation; }
 
   Pending AllGather(const at::Tensor& out, const at::Tensor& in);
   // The splits count rows.
@@ -82,10 +82,10 @@ class Group {
   c10::intrusive_ptr<c10d::Backend> backend_;
 };
 
-// Runs `connect` on a thread of its own, which is abandoned if the alarm is raised first: a back
+// Runs `connect` on a thread of its own, which is abandoned if it is cancelled first: a back
 // end cannot be interrupted while it connects.
-c10::intrusive_ptr<c10d::Backend> ConnectUnlessAlarmed(
-    const std::shared_ptr<Alarm>& alarm,
+c10::intrusive_ptr<c10d::Backend> ConnectUnlessCancelled(
+    const std::shared_ptr<Cancellation>& cancellation,
     std::function<c10::intrusive_ptr<c10d::Backend>()> connect);
 
 // What an exception says, without the C++ stack that Torch appends.

@@ -26,7 +26,7 @@ constexpr size_t kMostAhead = 8;
 constexpr int64_t kWarmUpBytes = 2 << 20;
 
 c10::intrusive_ptr<c10d::Backend> Connect(const GroupOptions& options, at::Device device) {
-  return ConnectUnlessAlarmed(options.alarm, [options, device] {
+  return ConnectUnlessCancelled(options.cancellation, [options, device] {
     const auto settings = ProcessGroupNCCL::Options::create();
     settings->timeout = options.timeout;
     // Only a communicator that does not block may be aborted safely.
@@ -37,8 +37,8 @@ c10::intrusive_ptr<c10d::Backend> Connect(const GroupOptions& options, at::Devic
     backend->eagerConnectSingleDevice(device);
     const auto await = [&](const c10::intrusive_ptr<c10d::Work>& work) {
       while (!work->isCompleted()) {
-        if (options.alarm->raised()) backend->abort();
-        options.alarm->ThrowIfRaised();
+        if (options.cancellation->cancelled()) backend->abort();
+        options.cancellation->ThrowIfCancelled();
         std::this_thread::sleep_for(kPollPeriod);
       }
       work->wait();
@@ -57,55 +57,55 @@ c10::intrusive_ptr<c10d::Backend> Connect(const GroupOptions& options, at::Devic
 }
 
 // Collectives only order the stream, and the host learns of their outcome in Drain. Meanwhile a
-// watchdog aborts the communicator if the alarm is raised, which frees a host that is stuck behind
+// watchdog aborts the communicator if it is cancelled, which frees a host that is stuck behind
 // one anywhere, in the task's own code too. Kernels then end over garbage, so Drain checks the
-// alarm last.
+// cancellation last.
 class NcclGroup final : public Group {
  public:
   NcclGroup(const GroupOptions& options, at::Device device)
       : Group(options, device, Connect(options, device)),
         hidden_(device.index()),
-        watchdog_(&NcclGroup::AbortOnAlarm, this),
+        watchdog_(&NcclGroup::AbortWhenCancelled, this),
         observer_([this](const std::stop_token& stop) { ObserveWaits(stop); }) {}
 
   // An abort can hang. The worker then misses its deadline for leaving the group, and is killed.
   ~NcclGroup() override {
-    RaiseOnError([this] { Drain(); });
-    alarm().Signal([this] { closing_ = true; });
+    CancelOnError([this] { Drain(); });
+    cancellation().Signal([this] { closing_ = true; });
     watchdog_.join();
     newest_.reset();
     // If an error here is sticky, the next use of the GPU throws it again and ends the worker.
-    RaiseOnError([this] {
+    CancelOnError([this] {
       // The aborted kernels must have ended before their tensors' memory is used again.
       c10::cuda::device_synchronize();
-      if (!alarm().raised()) backend()->shutdown();
+      if (!cancellation().cancelled()) backend()->shutdown();
     });
   }
 
  private:
   using Event = std::shared_ptr<at::cuda::CUDAEvent>;
 
-  void RaiseOnError(const std::function<void()>& action) const {
+  void CancelOnError(const std::function<void()>& action) const {
     try {
       action();
     } catch (const std::exception& error) {
-      alarm().Raise(MessageOf(error));
+      cancellation().Cancel(MessageOf(error));
     }
   }
 
-  void AbortOnAlarm() {
-    if (!alarm().Watch(closing_)) return;
+  void AbortWhenCancelled() {
+    if (!cancellation().Watch(closing_)) return;
     const std::scoped_lock lock(launch_mutex_);
-    RaiseOnError([this] { backend()->abort(); });
+    CancelOnError([this] { backend()->abort(); });
   }
 
   // The host may be blocked behind a collective anywhere, as in the task's own item(). This makes
   // that count as waiting for peers, so that the worker is not taken for the one that hangs.
   void ObserveWaits(const std::stop_token& stop) {
-    while (!stop.stop_requested() && !alarm().raised()) {
+    while (!stop.stop_requested() && !cancellation().cancelled()) {
       const Event event = latest_.load();
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
-      RaiseOnError([&] {
+      CancelOnError([&] {
         if (event != nullptr && event == latest_.load() && !event->query())
           AwaitEvent(*event, nullptr);
       });
@@ -129,7 +129,7 @@ class NcclGroup final : public Group {
         return true;
       }
     };
-    alarm().Await(done, kPollPeriod);
+    cancellation().Await(done, kPollPeriod);
     if (error) std::rethrow_exception(error);
   }
 
@@ -138,7 +138,7 @@ class NcclGroup final : public Group {
       if (!ahead_.front()->query()) AwaitEvent(*ahead_.front(), nullptr);
     }
     const std::scoped_lock lock(launch_mutex_);
-    alarm().ThrowIfRaised();
+    cancellation().ThrowIfCancelled();
     return collective();
   }
 

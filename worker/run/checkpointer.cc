@@ -26,15 +26,15 @@ std::set<std::string> TrainedNames(const ModelState& state) {
 
 }  // namespace
 
-Checkpointer::Checkpointer(Link& link, const Device& device, const Settings& settings,
-                           const ModelState& state, const v1::JoinResponse& job,
-                           const std::string& platform)
-    : link_(link),
+Checkpointer::Checkpointer(CoordinatorClient& coordinator, const Device& device,
+                           const Settings& settings, const ModelState& state,
+                           const v1::JoinResponse& job, const std::string& platform)
+    : coordinator_(coordinator),
       settings_(settings),
       state_(state),
       folder_(job.checkpoint_folder()),
       timeout_(SaveTimeout(job.spec())),
-      saver_(link, device, folder_, timeout_, TrainedNames(state)),
+      saver_(coordinator, device, folder_, timeout_, TrainedNames(state)),
       timer_(job.spec().checkpoint(), absl::Now()) {
   InfosOf(state.Save().tensors);  // What cannot be saved is refused before the first step.
   *details_.mutable_spec() = job.spec();
@@ -65,9 +65,10 @@ std::optional<double> Checkpointer::Score() {
   if (metric.empty() || (metric.starts_with("eval_") && !progress.evaluated)) return std::nullopt;
   if (progress.metrics.contains(metric)) return progress.metrics.at(metric);
   if (progress.step > 0 && !std::exchange(score_missed_, true)) {
-    link_.Notify(v1::EVENT_KIND_WARNING,
-                 absl::StrCat("checkpoint.keep_best: the job has no metric ", metric, ". It has ",
-                              absl::StrJoin(std::views::keys(progress.metrics), ", ")));
+    coordinator_.Notify(
+        v1::EVENT_KIND_WARNING,
+        absl::StrCat("checkpoint.keep_best: the job has no metric ", metric, ". It has ",
+                     absl::StrJoin(std::views::keys(progress.metrics), ", ")));
   }
   return std::nullopt;
 }
@@ -102,7 +103,7 @@ Votes Checkpointer::Vote() {
   const std::optional<std::string> trouble = saver_.trouble();
   if (trouble && !std::exchange(told_, true)) {
     votes.save_failed = true;
-    link_.Notify(v1::EVENT_KIND_WARNING, "a save failed, and training goes on: " + *trouble);
+    coordinator_.Notify(v1::EVENT_KIND_WARNING, "a save failed, and training goes on: " + *trouble);
   }
   return votes;
 }
@@ -126,7 +127,7 @@ Saver::Save Checkpointer::NewSave(const Membership& membership) const {
                    .rank = membership.rank,
                    .workers = membership.size(),
                    .details = details_,
-                   .alarm = membership.alarm};
+                   .cancellation = membership.cancellation};
   *save.details.mutable_progress() = ToProto(state_.progress, details_.progress().dataset_size());
   *save.details.mutable_spec()->mutable_training() = membership.generation.training();
   save.commit.set_generation(membership.generation.number());
@@ -145,7 +146,7 @@ void Checkpointer::Start(Saver::Save save) {
   awaited_ = told_ = false;
 }
 
-void Checkpointer::Park(const Membership& membership, bool finished) {
+void Checkpointer::SaveAndWait(const Membership& membership, bool finished) {
   Saver::Save save = NewSave(membership);
   save.commit.set_parked(true);
   save.commit.set_finished(finished);
@@ -153,9 +154,9 @@ void Checkpointer::Park(const Membership& membership, bool finished) {
   bool started = !finished && !saved.empty() && saved.rbegin()->step() == state_.progress.step;
   if (started) {
     *save.commit.mutable_checkpoint() = *saved.rbegin();
-    link_.Commit(save.commit, nullptr);
+    coordinator_.Commit(save.commit, nullptr);
   }
-  link_.Doing("saving", absl::InfiniteDuration());
+  coordinator_.SetActivity("saving", absl::InfiniteDuration());
   if (!saver_.AwaitIdle(kWaitForPrevious)) saver_.Abandon();
 
   bool failed = false;
@@ -163,17 +164,17 @@ void Checkpointer::Park(const Membership& membership, bool finished) {
     if (!started && saver_.AwaitIdle(absl::ZeroDuration())) {
       started = true;
       Start(save);
-      link_.Doing("saving, then waiting", absl::InfiniteDuration());
+      coordinator_.SetActivity("saving, then waiting", absl::InfiniteDuration());
     }
     const std::optional<std::string> trouble = saver_.trouble();
     if (!trouble || std::exchange(failed, true)) continue;
-    link_.UpdateStatus([&](v1::WorkerStatus& status) {
+    coordinator_.UpdateStatus([&](v1::WorkerStatus& status) {
       status.set_failed_save_generation(membership.generation.number());
       status.set_failed_save_cause(ValidUtf8(*trouble));
       status.set_failed_save_was_final(finished);
     });
     told_ = true;
-  } while (!link_.AwaitNews(kCheckPeriod));
+  } while (!coordinator_.AwaitNews(kCheckPeriod));
   if (failed) saver_.Abandon();
 }
 
@@ -181,20 +182,20 @@ void Checkpointer::SaveAlone(const Membership& membership) {
   if (!saver_.AwaitIdle(kWaitForPrevious)) saver_.Abandon();
   if (!saver_.AwaitIdle(timeout_)) return;
   Saver::Save save = NewSave(membership);
-  save.id.lone_worker = link_.worker();
+  save.id.lone_worker = coordinator_.worker();
   save.rank = 0;
   save.workers = 1;
-  save.alarm = std::make_shared<Alarm>();
+  save.cancellation = std::make_shared<Cancellation>();
   Start(std::move(save));
   while (!saver_.AwaitIdle(kCheckPeriod) && !saver_.trouble()) {
   }
 }
 
 void Checkpointer::FinishWriting() {
-  link_.Doing("finishing its share of a checkpoint", absl::InfiniteDuration());
+  coordinator_.SetActivity("finishing its share of a checkpoint", absl::InfiniteDuration());
   while (!saver_.AwaitIdle(kCheckPeriod) && !saver_.trouble()) {
   }
-  link_.Close();
+  coordinator_.Close();
   saver_.AwaitSweep();
 }
 

@@ -13,8 +13,8 @@ namespace ballast {
 class Checkpointer {
  public:
   // `settings` follow the generations.
-  Checkpointer(Link& link, const Device& device, const Settings& settings, const ModelState& state,
-               const v1::JoinResponse& job, const std::string& platform);
+  Checkpointer(CoordinatorClient& coordinator, const Device& device, const Settings& settings,
+               const ModelState& state, const v1::JoinResponse& job, const std::string& platform);
 
   void Entered(const Membership& membership);
 
@@ -32,7 +32,7 @@ class Checkpointer {
   std::string UriNow(const Membership& membership) const;
 
   // Saves the state for good, and returns when the generation is over.
-  void Park(const Membership& membership, bool finished);
+  void SaveAndWait(const Membership& membership, bool finished);
 
   // With no peers and no coordinator, writes a whole checkpoint for the job's next start to find.
   void SaveAlone(const Membership& membership);
@@ -48,7 +48,7 @@ class Checkpointer {
   std::optional<double> Score();
   bool IsKeptStepNext() const;
 
-  Link& link_;
+  CoordinatorClient& coordinator_;
   const Settings& settings_;
   const ModelState& state_;
   const std::string folder_;

@@ -7,11 +7,14 @@ namespace {
 
 class RendezvousStore final : public c10d::Store {
  public:
-  RendezvousStore(const Link& link, int64_t generation, std::shared_ptr<Alarm> alarm)
-      : link_(link), generation_(generation), alarm_(std::move(alarm)) {}
+  RendezvousStore(const CoordinatorClient& coordinator, int64_t generation,
+                  std::shared_ptr<Cancellation> cancellation)
+      : coordinator_(coordinator),
+        generation_(generation),
+        cancellation_(std::move(cancellation)) {}
 
   c10::intrusive_ptr<Store> clone() override {
-    return c10::make_intrusive<RendezvousStore>(link_, generation_, alarm_);
+    return c10::make_intrusive<RendezvousStore>(coordinator_, generation_, cancellation_);
   }
 
   void set(const std::string& key, const std::vector<uint8_t>& value) override {
@@ -58,23 +61,24 @@ class RendezvousStore final : public c10d::Store {
   v1::RendezvousResponse Call(const std::string& key, v1::RendezvousRequest request) const {
     request.set_generation(generation_);
     request.set_name(key);
-    alarm_->ThrowIfRaised();
-    absl::StatusOr<v1::RendezvousResponse> response = link_.Rendezvous(request);
+    cancellation_->ThrowIfCancelled();
+    absl::StatusOr<v1::RendezvousResponse> response = coordinator_.Rendezvous(request);
     // The store does not survive the coordinator, so a retry would find it empty.
     if (!response.ok()) throw GroupBroken(std::string(response.status().message()));
     return *std::move(response);
   }
 
-  const Link& link_;
+  const CoordinatorClient& coordinator_;
   int64_t generation_;
-  std::shared_ptr<Alarm> alarm_;
+  std::shared_ptr<Cancellation> cancellation_;
 };
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Store> NewRendezvousStore(const Link& link, const Membership& membership) {
-  return c10::make_intrusive<RendezvousStore>(link, membership.generation.number(),
-                                              membership.alarm);
+c10::intrusive_ptr<c10d::Store> NewRendezvousStore(const CoordinatorClient& coordinator,
+                                                   const Membership& membership) {
+  return c10::make_intrusive<RendezvousStore>(coordinator, membership.generation.number(),
+                                              membership.cancellation);
 }
 
 }  // namespace ballast

@@ -50,8 +50,8 @@ absl::StatusOr<v1::Manifest> Restorer::Read(const std::string& uri, ModelState& 
                            "checkpoint " + uri + " does not fit the program's model"));
   RETURN_IF_ERROR(reader.ReadAll(
       [&](int index, const v1::Chunk& chunk) -> std::span<char> {
-        group_.alarm().ThrowIfRaised();
-        link_.Doing("restoring a checkpoint", allowance_);
+        group_.cancellation().ThrowIfCancelled();
+        coordinator_.SetActivity("restoring a checkpoint", allowance_);
         // A CPU tensor in row-major order needs no stop on the way.
         const at::Tensor& tensor = tensors[index].tensor;
         if (!tensor.is_cpu() || !tensor.is_contiguous() || chunk.size() == 0) return {};
@@ -81,7 +81,8 @@ void Restorer::Adopt(const v1::Manifest& manifest, const v1::Training& training,
                                   manifest.progress().dataset_size(), dataset_size));
   }
   if (group_.rank() != 0) return;
-  for (const std::string& change : changes) link_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED, change);
+  for (const std::string& change : changes)
+    coordinator_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED, change);
 }
 
 absl::Status Restorer::WorstOfAll(const absl::Status& mine) {
@@ -122,10 +123,10 @@ bool Restorer::RestoreNewest(const v1::Generation& generation, const std::string
     if (group_.rank() != 0) return true;
     // Only now may the job forget them: with none left it would start over.
     for (const auto& [uri, why] : damaged) {
-      link_.Notify(v1::EVENT_KIND_WARNING, why + "; falling back to an older one", uri);
+      coordinator_.Notify(v1::EVENT_KIND_WARNING, why + "; falling back to an older one", uri);
     }
-    link_.Notify(v1::EVENT_KIND_RESTORE,
-                 std::format("restored step {} from {}", state.progress.step, uris.back()));
+    coordinator_.Notify(v1::EVENT_KIND_RESTORE,
+                        std::format("restored step {} from {}", state.progress.step, uris.back()));
     return true;
   }
   throw PermanentError(

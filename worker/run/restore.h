@@ -4,7 +4,7 @@
 
 #include "ballast/v1/checkpoint.pb.h"
 #include "worker/device/staging.h"
-#include "worker/membership/link.h"
+#include "worker/membership/coordinator_client.h"
 #include "worker/train/model_state.h"
 
 namespace ballast {
@@ -13,8 +13,8 @@ namespace ballast {
 // streams each verified chunk into the tensor that is already on its own device.
 class Restorer {
  public:
-  Restorer(Link& link, Group& group, Staging& staging, absl::Duration allowance)
-      : link_(link), group_(group), staging_(staging), allowance_(allowance) {}
+  Restorer(CoordinatorClient& coordinator, Group& group, Staging& staging, absl::Duration allowance)
+      : coordinator_(coordinator), group_(group), staging_(staging), allowance_(allowance) {}
 
   // All workers end on the same checkpoint: the newest that verifies for all. False if the job has
   // none. Throws PermanentError if none verifies, or if the tensors are not exactly the state's.
@@ -26,7 +26,7 @@ class Restorer {
   void Adopt(const v1::Manifest& manifest, const v1::Training& training, ModelState& state);
   absl::Status WorstOfAll(const absl::Status& mine);
 
-  Link& link_;
+  CoordinatorClient& coordinator_;
   Group& group_;
   Staging& staging_;
   absl::Duration allowance_;

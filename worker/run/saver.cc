@@ -24,9 +24,9 @@ constexpr absl::Duration kSweepPatience = absl::Seconds(20);
 
 }  // namespace
 
-Saver::Saver(Link& link, const Device& device, std::string folder, absl::Duration timeout,
-             std::set<std::string> must_be_finite)
-    : link_(link),
+Saver::Saver(CoordinatorClient& coordinator, const Device& device, std::string folder,
+             absl::Duration timeout, std::set<std::string> must_be_finite)
+    : coordinator_(coordinator),
       device_(device),
       folder_(std::move(folder)),
       deadline_(timeout),
@@ -93,7 +93,7 @@ absl::Status Saver::KeepWorkdir(const v1::JobSpec& spec) {
 
 bool Saver::Wanted(const Save& save) const {
   const absl::MutexLock lock(mutex_);
-  return !abandoned_ && !save.alarm->raised();
+  return !abandoned_ && !save.cancellation->cancelled();
 }
 
 // Leaves in `parts` what is still to be written.
@@ -127,9 +127,9 @@ absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<ShareCopy::Par
   v1::CommitCheckpointRequest commit = save.commit;
   *commit.mutable_checkpoint() = Summarize(uri, *manifest);
   if (save.score) commit.mutable_checkpoint()->set_score(*save.score);
-  link_.Commit(std::move(commit), [this, id = save.id](const v1::CommitCheckpointResponse& kept) {
-    SweepLater(id, kept);
-  });
+  coordinator_.Commit(
+      std::move(commit),
+      [this, id = save.id](const v1::CommitCheckpointResponse& kept) { SweepLater(id, kept); });
   return true;
 }
 
@@ -179,8 +179,8 @@ void Saver::SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept) 
       mutex_.unlock();
       const absl::Status status = Sweep(folder_, next->first, next->second);
       if (!status.ok()) {
-        link_.Notify(v1::EVENT_KIND_WARNING,
-                     absl::StrCat("old checkpoints stay: ", status.message()));
+        coordinator_.Notify(v1::EVENT_KIND_WARNING,
+                            absl::StrCat("old checkpoints stay: ", status.message()));
       }
       mutex_.lock();
     }

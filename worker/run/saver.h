@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "checkpoint/catalog.h"
-#include "worker/membership/link.h"
+#include "worker/membership/coordinator_client.h"
 #include "worker/run/save_deadline.h"
 #include "worker/run/share_copy.h"
 
@@ -27,13 +27,13 @@ class Saver {
     // Sent, with the checkpoint filled in, once that is whole.
     v1::CommitCheckpointRequest commit;
     std::optional<double> score;
-    // Once raised, a share may never come.
-    std::shared_ptr<Alarm> alarm;
+    // Once cancelled, a share may never come.
+    std::shared_ptr<Cancellation> cancellation;
   };
 
   // A checkpoint is never completed while a tensor named in `must_be_finite` is not.
-  Saver(Link& link, const Device& device, std::string folder, absl::Duration timeout,
-        std::set<std::string> must_be_finite);
+  Saver(CoordinatorClient& coordinator, const Device& device, std::string folder,
+        absl::Duration timeout, std::set<std::string> must_be_finite);
   ~Saver();
 
   // The saver must be idle. The tensors must not change until AwaitCopy has returned.
@@ -62,7 +62,7 @@ class Saver {
   void SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept);
   bool Wanted(const Save& save) const;
 
-  Link& link_;
+  CoordinatorClient& coordinator_;
   const Device& device_;
   const std::string folder_;
   SaveDeadline deadline_;

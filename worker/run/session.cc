@@ -26,7 +26,7 @@ namespace {
 // In float16 each skip halves the loss scale, so this is far more than finding a good one takes.
 constexpr int64_t kMostSkipsInARow = 25;
 constexpr int64_t kSmallSharedMemory = 256 << 20;
-constexpr absl::Duration kDisbandTimeout = absl::Seconds(30);
+constexpr absl::Duration kDestroyGroupTimeout = absl::Seconds(30);
 
 // What cuBLAS and the driver allocate for themselves fails with no type of its own.
 bool IsOutOfMemory(const c10::Error& error) {
@@ -36,15 +36,16 @@ bool IsOutOfMemory(const c10::Error& error) {
 }
 
 // A container gets 64 MiB unless it asks, and NCCL then fails without saying why.
-void WarnOfSmallSharedMemory(Link& link) {
+void WarnOfSmallSharedMemory(CoordinatorClient& coordinator) {
   struct statvfs info{};
   if (statvfs("/dev/shm", &info) != 0) return;
   const auto bytes = static_cast<int64_t>(info.f_blocks * info.f_frsize);
   if (bytes == 0 || bytes > kSmallSharedMemory) return;
-  link.Notify(v1::EVENT_KIND_WARNING,
-              std::format("/dev/shm has only {} where worker {} runs. NCCL needs about 1 GiB; in a "
-                          "container, set --shm-size or mount a memory volume there",
-                          HumanBytes(bytes), link.worker()));
+  coordinator.Notify(
+      v1::EVENT_KIND_WARNING,
+      std::format("/dev/shm has only {} where worker {} runs. NCCL needs about 1 GiB; in a "
+                  "container, set --shm-size or mount a memory volume there",
+                  HumanBytes(bytes), coordinator.worker()));
 }
 
 v1::Point TimeOf(const StepResult& result, absl::Duration whole, absl::Duration saving) {
@@ -60,10 +61,10 @@ v1::Point TimeOf(const StepResult& result, absl::Duration whole, absl::Duration 
 
 }  // namespace
 
-Session::Session(Program& program, const Device& device, Link& link, v1::JoinResponse job,
-                 const std::string& platform)
+Session::Session(Program& program, const Device& device, CoordinatorClient& coordinator,
+                 v1::JoinResponse job, const std::string& platform)
     : device_(device),
-      link_(link),
+      coordinator_(coordinator),
       job_(std::move(job)),
       dataset_size_(program.training_data().size()),
       step_timeout_(StepTimeout(job_.spec())),
@@ -71,28 +72,28 @@ Session::Session(Program& program, const Device& device, Link& link, v1::JoinRes
       settings_(ToSettings(job_.spec().training())),
       staging_(device),
       state_(program, settings_, device),
-      checkpointer_(link, device, settings_, state_, job_, platform) {}
+      checkpointer_(coordinator, device, settings_, state_, job_, platform) {}
 
 void Session::Run() {
-  link_.UpdateStatus([](v1::WorkerStatus& status) { status.set_ready(true); });
+  coordinator_.UpdateStatus([](v1::WorkerStatus& status) { status.set_ready(true); });
   try {
     while (true) ServeGeneration();
   } catch (const Dismissed&) {
     checkpointer_.FinishWriting();
-    if (outcome_) Disband();
+    if (outcome_) DestroyGroup();
     throw;
   } catch (const Orphaned&) {
     if (holding_ == Holding::kJobState) checkpointer_.SaveAlone(membership_);
     throw;
   } catch (const PermanentError&) {
-    link_.Close();  // The metrics up to the failure are worth having.
+    coordinator_.Close();  // The metrics up to the failure are worth having.
     throw;
   }
 }
 
 void Session::ServeGeneration() {
-  link_.Doing("waiting for a generation", absl::InfiniteDuration());
-  membership_ = link_.EnterNextGeneration();
+  coordinator_.SetActivity("waiting for a generation", absl::InfiniteDuration());
+  membership_ = coordinator_.EnterNextGeneration();
   settings_ = ToSettings(membership_.generation.training());
   if (membership_.size() > parking_since_size_) workarounds_.parking = false;
   try {
@@ -102,7 +103,7 @@ void Session::ServeGeneration() {
   } catch (const GroupBroken& error) {
     ReportBroken(v1::BREAK_KIND_COLLECTIVE, error.what());
   } catch (const ProgramError& error) {
-    if (!membership_.alarm->raised()) throw;
+    if (!membership_.cancellation->cancelled()) throw;
     // If it was more than the echo of a broken group, it will come again.
     ReportBroken(v1::BREAK_KIND_COLLECTIVE, error.what());
   } catch (const c10::Error& error) {
@@ -114,7 +115,7 @@ void Session::ServeGeneration() {
       throw;
     }
   }
-  Disband();
+  DestroyGroup();
 }
 
 void Session::Train() {
@@ -141,21 +142,22 @@ void Session::Train() {
     outcome_ = {state_.progress.step, state_.progress.metrics, checkpointer_.UriNow(membership_)};
     state_.replicas().evaluator().LoadBuffers(state_.weights().buffers);
   }
-  checkpointer_.Park(membership_, Finished());
+  checkpointer_.SaveAndWait(membership_, Finished());
 }
 
 void Session::Connect() {
-  if (holding_ == Holding::kInitialState && membership_.size() > 1) WarnOfSmallSharedMemory(link_);
+  if (holding_ == Holding::kInitialState && membership_.size() > 1)
+    WarnOfSmallSharedMemory(coordinator_);
   // Its peers may be in the middle of a step or an evaluation, so this can take as long as those.
-  link_.Doing("connecting to its peers", startup_timeout_);
+  coordinator_.SetActivity("connecting to its peers", startup_timeout_);
   const absl::Duration last_resort =
       std::min(2 * (startup_timeout_ + step_timeout_), absl::Hours(240));
   group_ = device_.Connect({.rank = membership_.rank,
                             .size = membership_.size(),
-                            .store = NewRendezvousStore(link_, membership_),
+                            .store = NewRendezvousStore(coordinator_, membership_),
                             .address = GetEnv(kNodeAddressVariable, "127.0.0.1"),
                             .timeout = absl::ToChronoMilliseconds(last_resort),
-                            .alarm = membership_.alarm});
+                            .cancellation = membership_.cancellation});
 }
 
 void Session::AgreeOnState() {
@@ -185,7 +187,7 @@ void Session::AgreeOnState() {
   // At a fresh start all take one worker's state, in case the task's model is not fully seeded.
   const bool behind = cold ? group_->rank() != source : mine.version < best->version;
   if (cold || behind) holding_ = Holding::kNothing;
-  if (!cold || !Restorer(link_, *group_, staging_, startup_timeout_)
+  if (!cold || !Restorer(coordinator_, *group_, staging_, startup_timeout_)
                     .RestoreNewest(membership_.generation, job_.checkpoint_folder(), state_)) {
     if (best->version == 0) throw Orphaned("no worker has a whole state, so all must start afresh");
     if (cold && !behind) TakeFirstWeights();
@@ -193,18 +195,18 @@ void Session::AgreeOnState() {
     if (group_->size() > 1 &&
         (cold || std::ranges::min(claims, {}, &Claim::version).version < best->version)) {
       CopyState(*group_, source, behind, state_, staging_,
-                [this] { link_.Doing("copying the state", startup_timeout_); });
+                [this] { coordinator_.SetActivity("copying the state", startup_timeout_); });
     }
   }
   holding_ = Holding::kJobState;
   state_.changing = false;
   state_.Announce(settings_, membership_.rank == 0);
   if (cold) {
-    link_.Doing("reporting its start", absl::InfiniteDuration());
-    link_.Rewind(Standing());
+    coordinator_.SetActivity("reporting its start", absl::InfiniteDuration());
+    coordinator_.Rewind(Standing());
   }
   checkpointer_.Entered(membership_);
-  link_.UpdateStatus([this](v1::WorkerStatus& status) {
+  coordinator_.UpdateStatus([this](v1::WorkerStatus& status) {
     status.set_settled_generation(membership_.generation.number());
   });
 }
@@ -219,25 +221,27 @@ void Session::TakeFirstWeights() {
   if (std::filesystem::exists(training.init_from().path(), ignored)) {
     from.set_path(training.init_from().path());
   }
-  const auto doing = [this] { link_.Doing("reading init_from", startup_timeout_); };
-  doing();
-  const std::vector<std::string> notes = InitFrom(from, settings_, state_, doing);
-  link_.Notify(v1::EVENT_KIND_RESTORE,
-               "init_from " + from.path() + ": " + absl::StrJoin(notes, "; "));
+  const auto set_activity = [this] {
+    coordinator_.SetActivity("reading init_from", startup_timeout_);
+  };
+  set_activity();
+  const std::vector<std::string> notes = InitFrom(from, settings_, state_, set_activity);
+  coordinator_.Notify(v1::EVENT_KIND_RESTORE,
+                      "init_from " + from.path() + ": " + absl::StrJoin(notes, "; "));
 }
 
 Votes Session::TakeStep() {
   const absl::Duration stall_before = checkpointer_.TakeStall();
   const absl::Time start = absl::Now();
   // A first step compiles, tunes and fills caches.
-  link_.Doing(std::format("taking step {}", state_.progress.step + 1),
-              trainer_ ? step_timeout_ : std::max(step_timeout_, startup_timeout_));
+  coordinator_.SetActivity(std::format("taking step {}", state_.progress.step + 1),
+                           trainer_ ? step_timeout_ : std::max(step_timeout_, startup_timeout_));
   const bool is_first = !trainer_;
   if (is_first)
     trainer_ =
         std::make_unique<Trainer>(settings_, device_, *group_, state_, staging_, workarounds_);
   Votes votes = checkpointer_.Vote();
-  votes.regroup = link_.Superseded();
+  votes.regroup = coordinator_.Superseded();
   const StepResult result = trainer_->Step(votes, [this] { checkpointer_.AwaitCopy(); });
 
   const absl::Duration took = absl::Now() - start;
@@ -247,18 +251,19 @@ Votes Session::TakeStep() {
   // The last generation may have hosted more replicas. Doing this sooner would slow a recovery.
   if (is_first) device_.Trim();
   for (const std::string& name : result.nondeterministic) {
-    link_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
-                 "the operator " + name + " has no deterministic kernel");
+    coordinator_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
+                        "the operator " + name + " has no deterministic kernel");
   }
   if (straggler && membership_.rank == 0) {
-    link_.Notify(v1::EVENT_KIND_WARNING,
-                 std::format("worker {} is a straggler: it takes {:.1f} times as long as its peers",
-                             membership_.generation.members(straggler->rank), straggler->factor));
+    coordinator_.Notify(
+        v1::EVENT_KIND_WARNING,
+        std::format("worker {} is a straggler: it takes {:.1f} times as long as its peers",
+                    membership_.generation.members(straggler->rank), straggler->factor));
   }
   // In float16 a skip now and then is how the loss scale is found.
   const int64_t skips = state_.progress.skipped_in_a_row;
   if (skips == 1 && membership_.rank == 0 && settings_.precision != Precision::kFloat16) {
-    link_.Notify(
+    coordinator_.Notify(
         v1::EVENT_KIND_WARNING,
         std::format("skipped step {}: the loss or a gradient is not finite", state_.progress.step));
   }
@@ -273,10 +278,10 @@ Votes Session::TakeStep() {
 
 void Session::EvaluateIfDue() {
   if (!IsEvaluationDue(settings_, state_.progress, dataset_size_)) return;
-  const auto doing = [this] { link_.Doing("evaluating", step_timeout_); };
-  doing();
-  const Metrics metrics = Evaluate(settings_, device_, *group_, state_, doing);
-  doing();
+  const auto set_activity = [this] { coordinator_.SetActivity("evaluating", step_timeout_); };
+  set_activity();
+  const Metrics metrics = Evaluate(settings_, device_, *group_, state_, set_activity);
+  set_activity();
   state_.changing = true;
   for (const auto& [name, value] : metrics) state_.progress.metrics[name] = value;
   state_.progress.evaluated = true;
@@ -304,7 +309,7 @@ void Session::Record(const Metrics& values, v1::Point point) {
   *point.mutable_time() = ToTimestamp(absl::Now());
   point.set_workers(membership_.size());
   CopyMetrics(values, *point.mutable_values());
-  link_.Record(std::move(point), Standing());
+  coordinator_.Record(std::move(point), Standing());
 }
 
 void Session::HandleOutOfMemory(const std::string& cause) {
@@ -316,26 +321,27 @@ void Session::HandleOutOfMemory(const std::string& cause) {
     return;
   }
   parking_since_size_ = membership_.size();
-  link_.Notify(v1::EVENT_KIND_WARNING,
-               std::format("worker {} ran out of memory in step {}, and now parks its replicas' "
-                           "activations in host memory. That is slower, and gives the same bits",
-                           link_.worker(), step));
+  coordinator_.Notify(
+      v1::EVENT_KIND_WARNING,
+      std::format("worker {} ran out of memory in step {}, and now parks its replicas' "
+                  "activations in host memory. That is slower, and gives the same bits",
+                  coordinator_.worker(), step));
   ReportBroken(v1::BREAK_KIND_RETRY, cause);
 }
 
 void Session::ReportBroken(v1::BreakKind kind, const std::string& cause) {
-  membership_.alarm->Raise(cause);
-  link_.UpdateStatus([&](v1::WorkerStatus& status) {
+  membership_.cancellation->Cancel(cause);
+  coordinator_.UpdateStatus([&](v1::WorkerStatus& status) {
     status.set_broken_generation(membership_.generation.number());
     status.set_break_kind(kind);
     status.set_break_cause(ValidUtf8(cause.substr(0, 1000)));
   });
 }
 
-void Session::Disband() {
+void Session::DestroyGroup() {
   checkpointer_.AwaitCopy();
   // A worker that cannot get out of its group is killed.
-  link_.Doing("leaving its group", std::min(kDisbandTimeout, step_timeout_));
+  coordinator_.SetActivity("leaving its group", std::min(kDestroyGroupTimeout, step_timeout_));
   if (state_.changing) holding_ = Holding::kNothing;
   trainer_.reset();
   group_.reset();

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "worker/membership/link.h"
+#include "worker/membership/coordinator_client.h"
 #include "worker/run/checkpointer.h"
 #include "worker/run/pace.h"
 #include "worker/run/worker.h"
@@ -14,8 +14,8 @@ namespace ballast {
 // throughout.
 class Session {
  public:
-  Session(Program& program, const Device& device, Link& link, v1::JoinResponse job,
-          const std::string& platform);
+  Session(Program& program, const Device& device, CoordinatorClient& coordinator,
+          v1::JoinResponse job, const std::string& platform);
 
   // Ends only by throwing: Dismissed if all went well.
   void Run();
@@ -44,10 +44,10 @@ class Session {
   bool Finished() const;
   void HandleOutOfMemory(const std::string& cause);
   void ReportBroken(v1::BreakKind kind, const std::string& cause);
-  void Disband();
+  void DestroyGroup();
 
   const Device& device_;
-  Link& link_;
+  CoordinatorClient& coordinator_;
   const v1::JoinResponse job_;
   const int64_t dataset_size_;
   const absl::Duration step_timeout_;

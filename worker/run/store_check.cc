@@ -8,7 +8,8 @@
 
 namespace ballast {
 
-void CheckStoreIsShared(Link& link, v1::JoinRequest request, const v1::JoinResponse& job) {
+void CheckStoreIsShared(CoordinatorClient& coordinator, v1::JoinRequest request,
+                        const v1::JoinResponse& job) {
   // Its node has been checked, or it runs with no cluster.
   if (job.witness().node() == job.node()) return;
   const std::string& folder = job.checkpoint_folder();
@@ -18,13 +19,13 @@ void CheckStoreIsShared(Link& link, v1::JoinRequest request, const v1::JoinRespo
     throw std::runtime_error(
         std::format("node {} cannot use the store {}: {}", job.node(), folder, status.message()));
   };
-  const std::string own = WitnessName(link.worker());
+  const std::string own = WitnessName(coordinator.worker());
   check(store->Put(own, {}));
   request.set_left_witness(true);
-  const absl::StatusOr<v1::JoinResponse> answer = link.Join(request);
+  const absl::StatusOr<v1::JoinResponse> answer = coordinator.Join(request);
   if (!answer.ok()) throw PermanentError(std::string(answer.status().message()));
   const v1::Witness& witness = answer->witness();
-  if (witness.worker() == link.worker()) return;
+  if (witness.worker() == coordinator.worker()) return;
 
   const absl::Status found = store->Size(WitnessName(witness.worker())).status();
   check(store->Delete(own));

@@ -17,7 +17,7 @@
 #include "common/text.h"
 #include "common/version.h"
 #include "common/worker_env.h"
-#include "worker/membership/lone_line.h"
+#include "worker/membership/local_coordinator.h"
 #include "worker/run/convert.h"
 #include "worker/run/session.h"
 #include "worker/run/store_check.h"
@@ -27,21 +27,21 @@ namespace ballast {
 namespace {
 
 std::atomic<bool> asked_to_leave = false;
-std::atomic<Link*> current_link = nullptr;
+std::atomic<CoordinatorClient*> current_coordinator = nullptr;
 
 class Worker {
  public:
-  Worker(std::unique_ptr<Device> device, std::shared_ptr<Line> line, v1::WorkerKey key)
+  Worker(std::unique_ptr<Device> device, std::shared_ptr<CoordinatorStub> stub, v1::WorkerKey key)
       : device_(std::move(device)),
         sampler_([this](const std::stop_token& stop) { SampleMemory(stop); }),
-        link_({std::move(line), std::move(key), [this](v1::WorkerStatus& status) {
-                 status.set_memory_bytes(memory_now_);
-                 status.set_peak_memory_bytes(memory_peak_);
-                 status.set_wants_to_leave(asked_to_leave);
-               }}) {
-    current_link = &link_;
+        coordinator_({std::move(stub), std::move(key), [this](v1::WorkerStatus& status) {
+                        status.set_memory_bytes(memory_now_);
+                        status.set_peak_memory_bytes(memory_peak_);
+                        status.set_wants_to_leave(asked_to_leave);
+                      }}) {
+    current_coordinator = &coordinator_;
   }
-  ~Worker() { current_link = nullptr; }
+  ~Worker() { current_coordinator = nullptr; }
 
   // Returns when it is dismissed: with the outcome, if the job is finished.
   std::optional<Outcome> Run(const ProgramFactory& make_program, const v1::Training& training) {
@@ -50,15 +50,16 @@ class Worker {
     request.set_platform(
         absl::StrCat(device_->Kind(), ", LibTorch ", TORCH_VERSION, ", Ballast ", kVersion));
     try {
-      const absl::StatusOr<v1::JoinResponse> job = link_.Join(request);
+      const absl::StatusOr<v1::JoinResponse> job = coordinator_.Join(request);
       if (!job.ok()) throw PermanentError(std::string(job.status().message()));
-      CheckStoreIsShared(link_, request, *job);
+      CheckStoreIsShared(coordinator_, request, *job);
       const Settings settings = ToSettings(job->spec().training());
       ConfigureTorch(settings);
-      link_.Doing("loading its data", absl::InfiniteDuration());  // The coordinator times start-up.
+      coordinator_.SetActivity("loading its data",
+                               absl::InfiniteDuration());  // The coordinator times start-up.
       program_ = make_program(settings, *device_);
       if (program_->training_data().size() < 1) throw PermanentError("the training data is empty");
-      session_.emplace(*program_, *device_, link_, *job, request.platform()).Run();
+      session_.emplace(*program_, *device_, coordinator_, *job, request.platform()).Run();
     } catch (const Dismissed&) {
       sampler_ = {};  // The program may now exit in the ordinary way, which tears down the device.
       if (session_) return session_->outcome();
@@ -80,7 +81,7 @@ class Worker {
   std::atomic<int64_t> memory_now_ = 0;
   std::atomic<int64_t> memory_peak_ = 0;
   std::jthread sampler_;
-  Link link_;
+  CoordinatorClient coordinator_;
   std::unique_ptr<Program> program_;
   std::optional<Session> session_;
 };
@@ -138,19 +139,21 @@ Outcome RunAlone(const ProgramFactory& make_program, const WorkerOptions& option
   job.set_directory(ValidUtf8(std::filesystem::current_path().string()));
   job.set_checkpoint_folder(BallastHome() / "checkpoints" / job.spec().name());
   job.set_coordinator_patience_seconds(std::numeric_limits<double>::infinity());
-  const auto line = std::make_shared<LoneLine>(std::move(job));
-  Worker worker(OpenDevice(options, at::hasCUDA()), line, {});
+  const auto local = std::make_shared<LocalCoordinator>(std::move(job));
+  Worker worker(OpenDevice(options, at::hasCUDA()), local, {});
   std::optional<Outcome> outcome = worker.Run(make_program, options.training);
-  if (!outcome || !line->failure().empty()) throw std::runtime_error(line->failure());
+  if (!outcome || !local->failure().empty()) throw std::runtime_error(local->failure());
   return *std::move(outcome);
 }
 
 void WarnInEvents(const std::string& message) {
-  if (Link* link = current_link) link->Notify(v1::EVENT_KIND_WARNING, message);
+  if (CoordinatorClient* coordinator = current_coordinator)
+    coordinator->Notify(v1::EVENT_KIND_WARNING, message);
 }
 
 void EndSameBits(const std::string& reason) {
-  if (Link* link = current_link) link->Notify(v1::EVENT_KIND_SAME_BITS_ENDED, reason);
+  if (CoordinatorClient* coordinator = current_coordinator)
+    coordinator->Notify(v1::EVENT_KIND_SAME_BITS_ENDED, reason);
 }
 
 void FailJob(const std::string& cause) { GiveUp(v1::EXIT_KIND_PERMANENT, cause); }

@@ -85,7 +85,7 @@ class Evaluation {
   }
 
   std::string RunOne(int64_t turn, const Weights& weights) {
-    group_.alarm().ThrowIfRaised();
+    group_.cancellation().ThrowIfCancelled();
     on_progress_();
     const auto batch = batches_.begin() + turn;
     const int64_t ahead = std::min<int64_t>(batches_.end() - batch, 2 + settings_.loader_workers);

@@ -89,8 +89,8 @@ void CopyState(Group& group, int source, bool receive, ModelState& state, Stagin
   const Receipt original = DecodeEach<Receipt>(group.GatherBytes(Encode(mine)))[source];
   if (!receive) return;
   if (original.hash != mine.hash) {
-    group.alarm().Raise("the state that it was sent arrived damaged");
-    group.alarm().ThrowIfRaised();
+    group.cancellation().Cancel("the state that it was sent arrived damaged");
+    group.cancellation().ThrowIfCancelled();
   }
   state.program().EndLoad(/*from_checkpoint=*/false);
   state.progress = original.progress;

@@ -86,7 +86,7 @@ Trainer::Trainer(const Settings& settings, const Device& device, Group& group, M
 
 StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update) {
   using Seconds = std::chrono::duration<double>;
-  const Alarm::Clock::duration waited = group_.alarm().waits().total;
+  const Cancellation::Clock::duration waited = group_.cancellation().waits().total;
   data_time_ = {};
   while (true) {
     const std::vector<Summary> summaries = RunReplicas(votes);
@@ -111,7 +111,7 @@ StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update
     before_update();
     Apply(sum, buffers.Await(), tally, result);
     result.data_seconds = Seconds(data_time_).count();
-    result.waiting_seconds = Seconds(group_.alarm().waits().total - waited).count();
+    result.waiting_seconds = Seconds(group_.cancellation().waits().total - waited).count();
     result.nondeterministic = std::exchange(newly_nondeterministic_, {});
     return result;
   }
@@ -144,8 +144,8 @@ void Trainer::Prefetch() {
 }
 
 std::vector<Trainer::Summary> Trainer::RunReplicas(Votes votes) {
-  const auto start = Alarm::Clock::now() - group_.alarm().waits().total;
-  group_.alarm().ThrowIfRaised();
+  const auto start = Cancellation::Clock::now() - group_.cancellation().waits().total;
+  group_.cancellation().ThrowIfCancelled();
   Prefetch();
   reducer_.Reset();
   for (const Replica& replica : state_.replicas().hosted())
@@ -159,7 +159,7 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Votes votes) {
   watch.Check();
   first_step_ = false;
   const std::chrono::duration<double> busy =
-      Alarm::Clock::now() - group_.alarm().waits().total - start;
+      Cancellation::Clock::now() - group_.cancellation().waits().total - start;
   mine.pace = busy.count() / static_cast<double>(layout_.hosted().size());
   try {
     return DecodeEach<Summary>(rounds.Close([&] {
@@ -200,9 +200,9 @@ Loss Trainer::Forward(const Replica& replica, const MicroBatch& batch, int64_t& 
   if (workarounds_.parking) parking.emplace(device_, replica);
   Loss loss;
   const auto forward = [&] {
-    const auto asked = Alarm::Clock::now();
+    const auto asked = Cancellation::Clock::now();
     const Inputs inputs = loader_.Take(batch);
-    data_time_ += Alarm::Clock::now() - asked;
+    data_time_ += Cancellation::Clock::now() - asked;
     samples = inputs.samples;
     const AutocastScope autocast(group_.device(), settings_.precision);
     loss = replica.model->ComputeLoss(inputs);

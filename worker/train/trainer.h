@@ -86,7 +86,7 @@ class Trainer {
   Reducer reducer_;
   StatisticsExchange statistics_;
   bool first_step_ = true;
-  Alarm::Clock::duration data_time_{};
+  Cancellation::Clock::duration data_time_{};
   std::set<std::string> nondeterministic_;
   std::vector<std::string> newly_nondeterministic_;
 };

@@ -12,8 +12,8 @@
 #include <thread>
 
 #include "ballast/v1/worker_service.pb.h"
-#include "worker/device/alarm.h"
-#include "worker/membership/line.h"
+#include "worker/device/cancellation.h"
+#include "worker/membership/coordinator_stub.h"
 #include "worker/membership/outbox.h"
 
 namespace ballast {
@@ -31,25 +31,26 @@ class Orphaned : public std::runtime_error {
 struct Membership {
   v1::Generation generation;
   int rank = 0;
-  // Raised when the generation is known to be broken.
-  std::shared_ptr<Alarm> alarm;
+  // Cancelled when the generation is known to be broken.
+  std::shared_ptr<Cancellation> cancellation;
 
   int size() const { return generation.members_size(); }
 };
 
-// A worker's line to the coordinator. One thread polls for directives and another reports, and both
-// retry for as long as it takes, so nothing that the training loop tells it can block. Thread-safe.
-class Link {
+// A worker's client of the coordinator. One thread polls for directives and another reports, and
+// both retry for as long as it takes, so nothing that the training loop tells it can block.
+// Thread-safe.
+class CoordinatorClient {
  public:
   struct Options {
-    std::shared_ptr<Line> line;
+    std::shared_ptr<CoordinatorStub> stub;
     v1::WorkerKey key;
-    // Adds to each heartbeat what the link cannot know itself.
+    // Adds to each heartbeat what the client cannot know itself.
     std::function<void(v1::WorkerStatus&)> add_to_status;
   };
 
-  explicit Link(Options options);
-  ~Link();
+  explicit CoordinatorClient(Options options);
+  ~CoordinatorClient();
 
   int worker() const { return options_.key.worker(); }
 
@@ -66,7 +67,7 @@ class Link {
 
   // Names what the worker does from now on. If that makes no progress for `allowance`, it is
   // stalled.
-  void Doing(std::string activity, absl::Duration allowance);
+  void SetActivity(std::string activity, absl::Duration allowance);
   void UpdateStatus(const std::function<void(v1::WorkerStatus&)>& update);
   void Notify(v1::EventKind kind, const std::string& message, const std::string& damaged_uri = "");
   void Record(v1::Point point, v1::Standing standing);
@@ -74,7 +75,7 @@ class Link {
   // Drops the metrics of later steps, and waits until the coordinator has. Throws as Join does.
   void Rewind(v1::Standing standing);
 
-  // Sent after the metrics so far. If it is accepted, `on_accepted` runs on the link's thread.
+  // Sent after the metrics so far. If it is accepted, `on_accepted` runs on the client's thread.
   using OnAccepted = std::function<void(const v1::CommitCheckpointResponse&)>;
   void Commit(v1::CommitCheckpointRequest request, OnAccepted on_accepted);
 
@@ -100,13 +101,13 @@ class Link {
   mutable absl::Mutex mutex_;
   v1::PollDirectiveResponse directive_ ABSL_GUARDED_BY(mutex_);
   // By generation. An earlier one's lives on while a save from it does.
-  std::map<int64_t, std::weak_ptr<Alarm>> alarms_ ABSL_GUARDED_BY(mutex_);
+  std::map<int64_t, std::weak_ptr<Cancellation>> cancellations_ ABSL_GUARDED_BY(mutex_);
   bool dismissed_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Time last_contact_ ABSL_GUARDED_BY(mutex_) = absl::Now();
   absl::Duration patience_ ABSL_GUARDED_BY(mutex_) = absl::Minutes(10);
 
   v1::WorkerStatus status_ ABSL_GUARDED_BY(mutex_);
-  Alarm::Clock::time_point activity_start_ ABSL_GUARDED_BY(mutex_);
+  Cancellation::Clock::time_point activity_start_ ABSL_GUARDED_BY(mutex_);
   absl::Duration allowance_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
   Outbox outbox_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::pair<v1::CommitCheckpointRequest, OnAccepted>> commits_ ABSL_GUARDED_BY(mutex_);

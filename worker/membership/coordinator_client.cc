@@ -1,4 +1,4 @@
-#include "worker/membership/link.h"
+#include "worker/membership/coordinator_client.h"
 
 #include "common/proto.h"
 #include "common/rpc.h"
@@ -16,14 +16,14 @@ constexpr size_t kMostCommitsKept = 16;
 
 }  // namespace
 
-Link::Link(Options options)
+CoordinatorClient::CoordinatorClient(Options options)
     : options_(std::move(options)),
-      poller_(&Link::PollUntilClosed, this),
-      reporter_(&Link::ReportUntilClosed, this) {}
+      poller_(&CoordinatorClient::PollUntilClosed, this),
+      reporter_(&CoordinatorClient::ReportUntilClosed, this) {}
 
-Link::~Link() { Close(); }
+CoordinatorClient::~CoordinatorClient() { Close(); }
 
-void Link::Close() {
+void CoordinatorClient::Close() {
   {
     const absl::MutexLock lock(mutex_);
     outbox_.Flush();
@@ -32,19 +32,19 @@ void Link::Close() {
   if (reporter_.joinable()) reporter_.join();
 }
 
-void Link::NoteOutcome(const absl::Status& status) {
+void CoordinatorClient::NoteOutcome(const absl::Status& status) {
   if (status.ok()) last_contact_ = absl::Now();
   dismissed_ = dismissed_ || absl::IsAborted(status);
-  std::erase_if(alarms_, [this](const auto& entry) {
-    const std::shared_ptr<Alarm> alarm = entry.second.lock();
-    if (alarm != nullptr && (dismissed_ || entry.first <= directive_.broken_through())) {
-      alarm->Raise("the coordinator has ended the generation");
+  std::erase_if(cancellations_, [this](const auto& entry) {
+    const std::shared_ptr<Cancellation> cancellation = entry.second.lock();
+    if (cancellation != nullptr && (dismissed_ || entry.first <= directive_.broken_through())) {
+      cancellation->Cancel("the coordinator has ended the generation");
     }
-    return alarm == nullptr;
+    return cancellation == nullptr;
   });
 }
 
-void Link::ThrowIfAlone(bool stuck) const {
+void CoordinatorClient::ThrowIfAlone(bool stuck) const {
   if (dismissed_) throw Dismissed();
   const absl::Duration silence = absl::Now() - last_contact_;
   if ((stuck && silence > patience_) ||
@@ -54,7 +54,7 @@ void Link::ThrowIfAlone(bool stuck) const {
 }
 
 template <typename Predicate>
-bool Link::Await(Predicate done, absl::Duration timeout) {
+bool CoordinatorClient::Await(Predicate done, absl::Duration timeout) {
   const absl::Time deadline = absl::Now() + timeout;
   const auto over = [&] { return dismissed_ || done(); };
   do {
@@ -65,10 +65,10 @@ bool Link::Await(Predicate done, absl::Duration timeout) {
   return done();
 }
 
-absl::StatusOr<v1::JoinResponse> Link::Join(v1::JoinRequest request) {
+absl::StatusOr<v1::JoinResponse> CoordinatorClient::Join(v1::JoinRequest request) {
   *request.mutable_key() = options_.key;
   while (true) {
-    absl::StatusOr<v1::JoinResponse> response = options_.line->Join(request);
+    absl::StatusOr<v1::JoinResponse> response = options_.stub->Join(request);
     const absl::MutexLock lock(mutex_);
     NoteOutcome(response.status());
     if (response.ok()) patience_ = absl::Seconds(response->coordinator_patience_seconds());
@@ -77,7 +77,7 @@ absl::StatusOr<v1::JoinResponse> Link::Join(v1::JoinRequest request) {
   }
 }
 
-Membership Link::EnterNextGeneration() {
+Membership CoordinatorClient::EnterNextGeneration() {
   const absl::MutexLock lock(mutex_);
   const auto is_next = [&] {
     const v1::Generation& offered = directive_.generation();
@@ -91,15 +91,15 @@ Membership Link::EnterNextGeneration() {
   if (!Contains(members, worker())) throw Dismissed();
   Membership membership{directive_.generation(),
                         static_cast<int>(std::ranges::find(members, worker()) - members.begin()),
-                        std::make_shared<Alarm>()};
-  alarms_[membership.generation.number()] = membership.alarm;
+                        std::make_shared<Cancellation>()};
+  cancellations_[membership.generation.number()] = membership.cancellation;
   status_.set_generation(membership.generation.number());
   outbox_.set_leader(membership.rank == 0);
   outbox_.Flush();
   return membership;
 }
 
-bool Link::AwaitNews(absl::Duration timeout) {
+bool CoordinatorClient::AwaitNews(absl::Duration timeout) {
   const absl::MutexLock lock(mutex_);
   return Await(
       [this] {
@@ -109,26 +109,27 @@ bool Link::AwaitNews(absl::Duration timeout) {
       timeout);
 }
 
-bool Link::Superseded() {
+bool CoordinatorClient::Superseded() {
   const absl::MutexLock lock(mutex_);
   ThrowIfAlone(/*stuck=*/false);
   return directive_.generation().number() > status_.generation();
 }
 
-void Link::Doing(std::string activity, absl::Duration allowance) {
+void CoordinatorClient::SetActivity(std::string activity, absl::Duration allowance) {
   const absl::MutexLock lock(mutex_);
   status_.set_activity(std::move(activity));
-  activity_start_ = Alarm::Clock::now();
+  activity_start_ = Cancellation::Clock::now();
   allowance_ = allowance;
 }
 
-void Link::UpdateStatus(const std::function<void(v1::WorkerStatus&)>& update) {
+void CoordinatorClient::UpdateStatus(const std::function<void(v1::WorkerStatus&)>& update) {
   const absl::MutexLock lock(mutex_);
   update(status_);
   has_news_ = true;
 }
 
-void Link::Notify(v1::EventKind kind, const std::string& message, const std::string& damaged_uri) {
+void CoordinatorClient::Notify(v1::EventKind kind, const std::string& message,
+                               const std::string& damaged_uri) {
   v1::Notice notice;
   notice.set_kind(kind);
   notice.set_message(ValidUtf8(message));
@@ -138,20 +139,20 @@ void Link::Notify(v1::EventKind kind, const std::string& message, const std::str
   has_news_ = true;
 }
 
-void Link::Record(v1::Point point, v1::Standing standing) {
+void CoordinatorClient::Record(v1::Point point, v1::Standing standing) {
   const absl::MutexLock lock(mutex_);
   status_.set_step(standing.step());
   outbox_.Add(std::move(point), std::move(standing));
 }
 
-void Link::Rewind(v1::Standing standing) {
+void CoordinatorClient::Rewind(v1::Standing standing) {
   const absl::MutexLock lock(mutex_);
   outbox_.Rewind(std::move(standing));
   has_news_ = true;
   Await([this] { return !outbox_.urgent(); }, absl::InfiniteDuration());
 }
 
-void Link::Commit(v1::CommitCheckpointRequest request, OnAccepted on_accepted) {
+void CoordinatorClient::Commit(v1::CommitCheckpointRequest request, OnAccepted on_accepted) {
   *request.mutable_key() = options_.key;
   const absl::MutexLock lock(mutex_);
   // The first may be on its way, so it stays.
@@ -161,16 +162,17 @@ void Link::Commit(v1::CommitCheckpointRequest request, OnAccepted on_accepted) {
   has_news_ = true;
 }
 
-absl::StatusOr<v1::RendezvousResponse> Link::Rendezvous(v1::RendezvousRequest request) const {
+absl::StatusOr<v1::RendezvousResponse> CoordinatorClient::Rendezvous(
+    v1::RendezvousRequest request) const {
   *request.mutable_key() = options_.key;
-  return options_.line->Rendezvous(request);
+  return options_.stub->Rendezvous(request);
 }
 
-void Link::PollUntilClosed() {
+void CoordinatorClient::PollUntilClosed() {
   v1::PollDirectiveRequest request;
   *request.mutable_key() = options_.key;
   while (true) {
-    const auto response = options_.line->Poll(request);
+    const auto response = options_.stub->Poll(request);
     const absl::MutexLock lock(mutex_);
     if (response.ok()) directive_ = *response;
     NoteOutcome(response.status());
@@ -181,7 +183,7 @@ void Link::PollUntilClosed() {
   }
 }
 
-void Link::ReportUntilClosed() {
+void CoordinatorClient::ReportUntilClosed() {
   for (bool last = false; !last;) {
     {
       const absl::MutexLock lock(mutex_);
@@ -198,22 +200,23 @@ void Link::ReportUntilClosed() {
   }
 }
 
-v1::WorkerStatus Link::CurrentStatus() const {
+v1::WorkerStatus CoordinatorClient::CurrentStatus() const {
   v1::WorkerStatus status = status_;
-  Alarm::Clock::time_point progress = activity_start_;
-  const auto current = alarms_.find(status_.generation());
-  if (const auto alarm = current == alarms_.end() ? nullptr : current->second.lock()) {
+  Cancellation::Clock::time_point progress = activity_start_;
+  const auto current = cancellations_.find(status_.generation());
+  if (const auto cancellation =
+          current == cancellations_.end() ? nullptr : current->second.lock()) {
     // Time spent waiting for a slow peer is not held against this worker afterwards.
-    const Alarm::Waits waits = alarm->waits();
+    const Cancellation::Waits waits = cancellation->waits();
     status.set_waiting_for_peers(waits.waiting);
     progress = std::max(progress, waits.last_end);
   }
-  status.set_stalled(absl::FromChrono(Alarm::Clock::now() - progress) > allowance_);
+  status.set_stalled(absl::FromChrono(Cancellation::Clock::now() - progress) > allowance_);
   options_.add_to_status(status);
   return status;
 }
 
-absl::Status Link::Report() {
+absl::Status CoordinatorClient::Report() {
   v1::ReportWorkerRequest report;
   *report.mutable_key() = options_.key;
   {
@@ -221,13 +224,13 @@ absl::Status Link::Report() {
     *report.mutable_status() = CurrentStatus();
     outbox_.Fill(report);
   }
-  ASSIGN_OR_RETURN(const auto response, options_.line->Report(report));
+  ASSIGN_OR_RETURN(const auto response, options_.stub->Report(report));
   const absl::MutexLock lock(mutex_);
   outbox_.Acknowledge(report, response);
   return absl::OkStatus();
 }
 
-absl::Status Link::SendCommits() {
+absl::Status CoordinatorClient::SendCommits() {
   while (true) {
     std::pair<v1::CommitCheckpointRequest, OnAccepted> commit;
     {
@@ -235,7 +238,7 @@ absl::Status Link::SendCommits() {
       if (commits_.empty() || outbox_.urgent()) return absl::OkStatus();
       commit = commits_.front();
     }
-    const auto response = options_.line->Commit(commit.first);
+    const auto response = options_.stub->Commit(commit.first);
     // A departing worker may not commit. The members that stay will.
     if (!response.ok() && !absl::IsFailedPrecondition(response.status())) return response.status();
     if (response.ok() && commit.second) commit.second(*response);

@@ -1,30 +1,30 @@
-#include "worker/device/alarm.h"
+#include "worker/device/cancellation.h"
 
 namespace ballast {
 
-void Alarm::Raise(const std::string& cause) {
+void Cancellation::Cancel(const std::string& cause) {
   Signal([&] {
     if (!cause_) cause_ = cause;
   });
 }
 
-bool Alarm::raised() const {
+bool Cancellation::cancelled() const {
   const std::scoped_lock lock(mutex_);
   return cause_.has_value();
 }
 
-void Alarm::ThrowIfRaised() const {
+void Cancellation::ThrowIfCancelled() const {
   const std::scoped_lock lock(mutex_);
   if (cause_) throw GroupBroken(*cause_);
 }
 
-void Alarm::Signal(const std::function<void()>& change) {
+void Cancellation::Signal(const std::function<void()>& change) {
   const std::scoped_lock lock(mutex_);
   change();
   changed_.notify_all();
 }
 
-void Alarm::Await(const std::function<bool()>& done, std::optional<Clock::duration> poll) {
+void Cancellation::Await(const std::function<bool()>& done, std::optional<Clock::duration> poll) {
   const Clock::time_point start = Clock::now();
   std::unique_lock lock(mutex_);
   waits_.waiting = true;
@@ -42,13 +42,13 @@ void Alarm::Await(const std::function<bool()>& done, std::optional<Clock::durati
   if (cause_) throw GroupBroken(*cause_);
 }
 
-bool Alarm::Watch(const bool& stop) {
+bool Cancellation::Watch(const bool& stop) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return stop || cause_; });
   return cause_.has_value();
 }
 
-Alarm::Waits Alarm::waits() const {
+Cancellation::Waits Cancellation::waits() const {
   const std::scoped_lock lock(mutex_);
   return waits_;
 }

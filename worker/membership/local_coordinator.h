@@ -5,16 +5,16 @@
 #include <deque>
 #include <string>
 
-#include "worker/membership/line.h"
+#include "worker/membership/coordinator_stub.h"
 
 namespace ballast {
 
 // Plays the coordinator for a worker that has none, so that it runs the same code as in a cluster.
 // It prints the progress to standard error.
-class LoneLine final : public Line {
+class LocalCoordinator final : public CoordinatorStub {
  public:
   // `job` lacks only its training.
-  explicit LoneLine(v1::JoinResponse job) : job_(std::move(job)) {}
+  explicit LocalCoordinator(v1::JoinResponse job) : job_(std::move(job)) {}
 
   absl::StatusOr<v1::JoinResponse> Join(const v1::JoinRequest& request) override;
   absl::StatusOr<v1::ReportWorkerResponse> Report(const v1::ReportWorkerRequest& report) override;

@@ -10,9 +10,9 @@
 namespace ballast {
 
 // The calls of worker_service.proto, one attempt each. Thread-safe.
-class Line {
+class CoordinatorStub {
  public:
-  virtual ~Line() = default;
+  virtual ~CoordinatorStub() = default;
 
   virtual absl::StatusOr<v1::JoinResponse> Join(const v1::JoinRequest& request) = 0;
   virtual absl::StatusOr<v1::ReportWorkerResponse> Report(
@@ -25,6 +25,6 @@ class Line {
       const v1::RendezvousRequest& request) = 0;
 };
 
-std::unique_ptr<Line> DialCoordinator(std::string address, std::string token);
+std::unique_ptr<CoordinatorStub> DialCoordinator(std::string address, std::string token);
 
 }  // namespace ballast

@@ -1,4 +1,4 @@
-#include "worker/membership/line.h"
+#include "worker/membership/coordinator_stub.h"
 
 #include "ballast/v1/worker_service.grpc.pb.h"
 #include "common/rpc.h"
@@ -6,9 +6,9 @@
 namespace ballast {
 namespace {
 
-class GrpcLine final : public Line {
+class GrpcStub final : public CoordinatorStub {
  public:
-  explicit GrpcLine(Connection connection) : connection_(std::move(connection)) {}
+  explicit GrpcStub(Connection connection) : connection_(std::move(connection)) {}
 
   absl::StatusOr<v1::JoinResponse> Join(const v1::JoinRequest& request) override {
     return connection_.Call(*stub_, &Stub::Join, request);
@@ -36,8 +36,8 @@ class GrpcLine final : public Line {
 
 }  // namespace
 
-std::unique_ptr<Line> DialCoordinator(std::string address, std::string token) {
-  return std::make_unique<GrpcLine>(Connection(std::move(address), std::move(token)));
+std::unique_ptr<CoordinatorStub> DialCoordinator(std::string address, std::string token) {
+  return std::make_unique<GrpcStub>(Connection(std::move(address), std::move(token)));
 }
 
 }  // namespace ballast

@@ -16,9 +16,9 @@ class GroupBroken : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Every wait for peers in one generation goes through its alarm, so raising it ends them all. It
-// also knows how long they took. Thread-safe.
-class Alarm {
+// Every wait for peers in one generation goes through its cancellation, so cancelling ends them
+// all. It also knows how long they took. Thread-safe.
+class Cancellation {
  public:
   using Clock = std::chrono::steady_clock;
 
@@ -29,9 +29,9 @@ class Alarm {
   };
 
   // The first cause stays.
-  void Raise(const std::string& cause);
-  bool raised() const;
-  void ThrowIfRaised() const;
+  void Cancel(const std::string& cause);
+  bool cancelled() const;
+  void ThrowIfCancelled() const;
 
   // Runs `change`, which may make a wait's condition true.
   void Signal(const std::function<void()>& change);
@@ -40,7 +40,8 @@ class Alarm {
   // `poll`.
   void Await(const std::function<bool()>& done, std::optional<Clock::duration> poll = std::nullopt);
 
-  // For a watchdog: returns once raised or `stop`, and says whether raised. Not counted as a wait.
+  // For a watchdog: returns once cancelled or `stop`, and says whether cancelled. Not counted as a
+  // wait.
   bool Watch(const bool& stop);
 
   Waits waits() const;

@@ -1,4 +1,4 @@
-#include "worker/membership/lone_line.h"
+#include "worker/membership/local_coordinator.h"
 
 #include <absl/strings/str_format.h>
 
@@ -27,7 +27,7 @@ std::string ProgressText(const v1::Standing& standing) {
 
 }  // namespace
 
-absl::StatusOr<v1::JoinResponse> LoneLine::Join(const v1::JoinRequest& request) {
+absl::StatusOr<v1::JoinResponse> LocalCoordinator::Join(const v1::JoinRequest& request) {
   const v1::Training training = ResolveTraining({}, request.training(), /*default_replicas=*/1);
   RETURN_IF_ERROR(ValidateTraining(training));
   const absl::MutexLock lock(mutex_);
@@ -39,7 +39,8 @@ absl::StatusOr<v1::JoinResponse> LoneLine::Join(const v1::JoinRequest& request) 
   return job_;
 }
 
-absl::StatusOr<v1::ReportWorkerResponse> LoneLine::Report(const v1::ReportWorkerRequest& report) {
+absl::StatusOr<v1::ReportWorkerResponse> LocalCoordinator::Report(
+    const v1::ReportWorkerRequest& report) {
   const absl::MutexLock lock(mutex_);
   for (const v1::Notice& notice : report.notices()) {
     if (notice.number() > notices_shown_) Say(notice.message());
@@ -65,7 +66,7 @@ absl::StatusOr<v1::ReportWorkerResponse> LoneLine::Report(const v1::ReportWorker
   return response;
 }
 
-absl::StatusOr<v1::PollDirectiveResponse> LoneLine::Poll(
+absl::StatusOr<v1::PollDirectiveResponse> LocalCoordinator::Poll(
     const v1::PollDirectiveRequest& /*request*/) {
   const absl::MutexLock lock(mutex_);
   if (mutex_.AwaitWithTimeout(absl::Condition(&over_), kPollPeriod)) {
@@ -74,7 +75,7 @@ absl::StatusOr<v1::PollDirectiveResponse> LoneLine::Poll(
   return directive_;
 }
 
-absl::StatusOr<v1::CommitCheckpointResponse> LoneLine::Commit(
+absl::StatusOr<v1::CommitCheckpointResponse> LocalCoordinator::Commit(
     const v1::CommitCheckpointRequest& request) {
   const absl::MutexLock lock(mutex_);
   Say(absl::StrFormat("saved step %d to %s", request.checkpoint().step(),
@@ -87,12 +88,12 @@ absl::StatusOr<v1::CommitCheckpointResponse> LoneLine::Commit(
   return response;
 }
 
-absl::StatusOr<v1::RendezvousResponse> LoneLine::Rendezvous(
+absl::StatusOr<v1::RendezvousResponse> LocalCoordinator::Rendezvous(
     const v1::RendezvousRequest& /*request*/) {
   return absl::FailedPreconditionError("a lone worker has nobody to meet");
 }
 
-std::string LoneLine::failure() const {
+std::string LocalCoordinator::failure() const {
   const absl::MutexLock lock(mutex_);
   return failure_;
 }
