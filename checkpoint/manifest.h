@@ -21,11 +21,6 @@ inline constexpr int64_t kMaxManifestBytes = 256 << 20;
 // alone.
 inline constexpr int64_t kChunkBytes = 4 << 20;
 
-// Tensor names begin with the part of the state that they belong to.
-inline constexpr std::string_view kModelPrefix = "model/";
-inline constexpr std::string_view kEmaPrefix = "ema/";
-inline constexpr std::string_view kOptimizerPrefix = "optimizer/";
-
 TensorInfo InfoOf(const v1::TensorEntry& tensor);
 
 // Fills in the tensors' checksums and the digest from the chunks' checksums.

@@ -10,18 +10,9 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/tensor_info.h"
+
 namespace ballast {
-
-struct TensorInfo {
-  std::string name;
-  std::string dtype;  // As safetensors spells it.
-  std::vector<int64_t> shape;
-
-  // "F32 [64, 32, 3, 3]".
-  std::string Type() const;
-
-  bool operator==(const TensorInfo&) const = default;
-};
 
 using Metadata = std::map<std::string, std::string>;
 

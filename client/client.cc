@@ -5,6 +5,7 @@
 
 #include "client/local_cluster.h"
 #include "common/address.h"
+#include "common/get_env.h"
 #include "common/text.h"
 #include "common/worker_env.h"
 #include "workdir/archive.h"

@@ -9,8 +9,8 @@
 #include <cmath>
 #include <optional>
 
+#include "common/get_env.h"
 #include "common/status.h"
-#include "common/text.h"
 
 namespace ballast {
 namespace {

@@ -7,15 +7,20 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 add_link_options(LINKER:--as-needed)
+# Before glibc 2.34, threads and dlopen have libraries of their own.
+link_libraries(pthread ${CMAKE_DL_LIBS})
 # A build without the tests is somebody's install, which a new compiler's warning must not stop.
 option(BALLAST_WERROR "Treat warnings as errors" ${BALLAST_TESTS})
 
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH BALLAST_ROOT)
+
+add_custom_target(programs)
 
 # Arguments: SOURCES, DEPS, and HEADERS_OF, a target whose precompiled headers to reuse.
 function(ballast_configure target)

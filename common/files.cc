@@ -8,6 +8,7 @@
 #include <array>
 #include <cerrno>
 
+#include "common/get_env.h"
 #include "common/status.h"
 #include "common/text.h"
 

@@ -7,8 +7,8 @@
 
 #include "common/address.h"
 #include "common/files.h"
+#include "common/get_env.h"
 #include "common/status.h"
-#include "common/text.h"
 #include "common/worker_env.h"
 
 namespace ballast {

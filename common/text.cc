@@ -100,9 +100,4 @@ std::string RandomHex(int digits) {
   return hex.substr(0, digits);
 }
 
-std::string GetEnv(const char* name, std::string_view fallback) {
-  const char* value = std::getenv(name);
-  return std::string(value != nullptr && *value != '\0' ? value : fallback);
-}
-
 }  // namespace ballast

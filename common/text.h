@@ -31,7 +31,4 @@ std::string HumanDuration(absl::Duration duration);
 // Fit for a secret.
 std::string RandomHex(int digits);
 
-// The variable's value, or `fallback` if it is unset or empty.
-std::string GetEnv(const char* name, std::string_view fallback = "");
-
 }  // namespace ballast

@@ -1,5 +1,5 @@
 # Fashion-MNIST in one epoch. Fetch the data with:
-#   ./dev exec python tools/fashion_mnist.py data/fashion-mnist
+#   python -m ballast.fashion_mnist data/fashion-mnist
 name: fashion
 command: [ballast-train, --model=cnn, --data=data/fashion-mnist]
 workers: {min: 1, max: 4}

@@ -22,7 +22,8 @@ add_custom_command(
           --descriptor_set_out=spec.descriptors ballast/v1/spec.proto
   DEPENDS ballast/v1/spec.proto)
 
-# Shared, because a process may register these messages only once, and Python loads two modules.
+# Shared, because a process may register these messages only once, and Python loads the client
+# beside the runtime.
 add_library(ballast_proto SHARED ${generated} spec.descriptors)
 target_include_directories(ballast_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(ballast_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)

@@ -48,7 +48,7 @@ endif()
 ballast_test(worker_test LABEL unit
   SOURCES worker/batch_norm_test.cc worker/data_test.cc worker/membership_test.cc
           worker/parallel_test.cc worker/traffic_test.cc
-  DEPS ballast_models ballast_worker
+  DEPS ballast_models ballast_engine ballast_runtime_objects
   HEADERS_OF ballast_torch_headers)
 set_source_files_properties(worker/traffic_test.cc PROPERTIES
   COMPILE_DEFINITIONS BALLAST_PERFORMANCE_PAGE="${BALLAST_ROOT}/docs/performance.md")
@@ -62,7 +62,7 @@ set_target_properties(fake_nvml PROPERTIES
 
 ballast_library(ballast_sim
   SOURCES support/sim_device.cc support/sim_memory.cc
-  DEPS ballast_device
+  DEPS ballast_engine
   HEADERS_OF ballast_torch_headers)
 add_library(sim_plugin MODULE)
 ballast_configure(sim_plugin SOURCES support/sim_plugin.cc DEPS ballast_sim HEADERS_OF ballast_torch_headers)
@@ -73,7 +73,7 @@ ballast_configure(probe-worker SOURCES support/faulty_machine.cc support/probe_m
   HEADERS_OF ballast_torch_headers)
 
 add_executable(resnet-logits)
-ballast_configure(resnet-logits SOURCES support/resnet_logits.cc DEPS ballast_models ballast_worker
+ballast_configure(resnet-logits SOURCES support/resnet_logits.cc DEPS ballast_models ballast_engine
   HEADERS_OF ballast_torch_headers)
 
 file(GLOB suites CONFIGURE_DEPENDS e2e/test_*.py)

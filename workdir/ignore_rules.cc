@@ -5,8 +5,8 @@
 #include <cstdlib>
 
 #include "common/files.h"
+#include "common/get_env.h"
 #include "common/status.h"
-#include "common/text.h"
 
 namespace ballast {
 namespace {

@@ -1,9 +1,7 @@
+# The part that needs LibTorch. runtime/ is the part that does not.
 find_package(Torch REQUIRED)
+set(BALLAST_TORCH ${Torch_VERSION_MAJOR}_${Torch_VERSION_MINOR} PARENT_SCOPE)
 
-add_subdirectory(device)
-add_subdirectory(parallel)
-add_subdirectory(data)
-add_subdirectory(train)
-add_subdirectory(membership)
-add_subdirectory(run)
+add_subdirectory(engine)
 add_subdirectory(models)
+add_subdirectory(run)

@@ -7,22 +7,16 @@
 #include <map>
 #include <memory>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "worker/interface/errors.h"
 
 namespace torch::nn {
 class Module;
 }  // namespace torch::nn
 
 namespace ballast {
-
-// Fails the job at once. Throw it where a retry would fail in the same way, as for a missing file.
-// Any other exception counts against max_restarts.
-class PermanentError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
 
 struct Sample {
   int64_t index = 0;

@@ -18,13 +18,15 @@
 #include <aws/s3/model/ListObjectsV2Request.h>
 #include <aws/s3/model/PutObjectRequest.h>
 #include <aws/s3/model/UploadPartRequest.h>
+#include <openssl/x509.h>
+#include <unistd.h>
 
 #include <set>
 
 #include "checkpoint/store/store.h"
+#include "common/get_env.h"
 #include "common/parallel.h"
 #include "common/status.h"
-#include "common/text.h"
 #include "common/uri.h"
 
 namespace ballast {
@@ -38,6 +40,17 @@ constexpr int kParallelRequests = 8;
 // Empty for Amazon's own service.
 std::string Endpoint() { return GetEnv("AWS_ENDPOINT_URL_S3", GetEnv("AWS_ENDPOINT_URL")); }
 
+// A wheel's OpenSSL has no certificates of its own, and each kind of system keeps them elsewhere.
+std::string CaFile() {
+  for (const std::string& file :
+       std::vector<std::string>{GetEnv("SSL_CERT_FILE"), X509_get_default_cert_file(),
+                                "/etc/ssl/certs/ca-certificates.crt",
+                                "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}) {
+    if (access(file.c_str(), R_OK) == 0) return file;
+  }
+  return "";
+}
+
 Aws::S3::S3Client* NewClient() {
   // The SDK is never shut down: a process may exit while a request is stuck.
   static const Aws::SDKOptions kOptions;
@@ -50,7 +63,7 @@ Aws::S3::S3Client* NewClient() {
     config.endpointOverride = Endpoint();
     config.useVirtualAddressing = GetEnv("BALLAST_S3_ADDRESSING") == "virtual";
   }
-  config.caFile = GetEnv("AWS_CA_BUNDLE", config.caFile);
+  config.caFile = GetEnv("AWS_CA_BUNDLE", config.caFile.empty() ? CaFile() : config.caFile);
   int seconds = 0;
   if (!absl::SimpleAtoi(GetEnv("BALLAST_S3_TIMEOUT"), &seconds) || seconds < 1) seconds = 30;
   config.connectTimeoutMs = config.requestTimeoutMs = seconds * 1000L;  // Of silence.

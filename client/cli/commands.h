@@ -28,6 +28,7 @@ struct Arguments {
   std::string role = "user";
   std::string shell;
   std::string tensorboard;
+  std::string data;
   std::vector<std::string> states;
   std::optional<int> limit;
   std::optional<int> max_slots;
@@ -82,6 +83,10 @@ absl::Status CreateToken(const Arguments& arguments);
 absl::Status ListTokens(const Arguments& arguments);
 absl::Status RevokeToken(const Arguments& arguments);
 absl::Status Dashboard(const Arguments& arguments);
+
+// python_commands.cc
+absl::Status Demo(const Arguments& arguments);
+absl::Status SelfTest(const Arguments& arguments);
 
 // cluster_commands.cc
 absl::Status Up(const Arguments& arguments);

@@ -8,6 +8,7 @@
 #include "client/client.h"
 #include "common/address.h"
 #include "common/files.h"
+#include "common/get_env.h"
 #include "common/proto.h"
 #include "common/text.h"
 #include "common/uri.h"

@@ -11,6 +11,7 @@
 #include "client/job_file.h"
 #include "client/local_cluster.h"
 #include "client/submission.h"
+#include "common/get_env.h"
 #include "common/proto.h"
 #include "common/text.h"
 #include "common/worker_env.h"

@@ -271,6 +271,14 @@ class Grammar {
     Add(&app_, "doctor", Doctor, "Check the driver, the GPUs, /dev/shm, the store and the server",
         "doctor")
         ->add_option("--store", arguments_.uri, "A folder or s3:// URI (default: the server's)");
+    CLI::App* demo =
+        Add(&app_, "demo", Demo,
+            "Train one job undisturbed, then through a kill and a resize, and compare the bits",
+            "demo");
+    demo->add_option("--data", arguments_.data,
+                     "The folder of Fashion-MNIST, which is fetched if it is not there");
+    Add(&app_, "selftest", SelfTest,
+        "Prove Ballast on this machine's GPUs, or with none on its CPU", "selftest");
     CLI::App* init = Add(&app_, "init", Init, "Write a job file with comments", "init job.yaml");
     init->add_option("FILE", arguments_.file, "Where (default: job.yaml)");
     CLI::App* schema =
@@ -281,7 +289,7 @@ class Grammar {
     completion->add_option("SHELL", arguments_.shell, "Which")
         ->required()
         ->check(CLI::IsMember({"bash", "zsh", "fish"}));
-    for (CLI::App* each : {init, schema, completion})
+    for (CLI::App* each : {demo, init, schema, completion})
       each->remove_option(each->get_option("--json"));
   }
 

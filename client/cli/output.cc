@@ -12,6 +12,7 @@
 #include <iostream>
 
 #include "client/cli/commands.h"
+#include "common/get_env.h"
 #include "common/proto.h"
 #include "common/text.h"
 

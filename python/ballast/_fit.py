@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ballast import _context, _engine, _native, _torch_setup
+from ballast import _context, _engine, _native, _torch_private, _torch_setup
 from ballast._data import Batches, Collate
 from ballast._errors import Error, PermanentError
 from ballast._optimization import Interval, MakeOptimizer, MakeScheduler
@@ -105,6 +105,7 @@ def fit(
     try:
         if alone and "BALLAST_CHECKPOINT_DIR" in os.environ:
             raise PermanentError("ballast.fit needs `launch: engine`, which is the default")
+        _torch_private.check()
         arguments.check()
         spec = _read_training(training)
     except Error as error:

@@ -3,21 +3,25 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "common/text.h"
 #include "python/binding/python_program.h"
-#include "worker/parallel/parking.h"
-#include "worker/run/init_from.h"
-#include "worker/run/worker.h"
-#include "worker/train/pass_scope.h"
+#include "worker/engine/parallel/parking.h"
+#include "worker/engine/session/init_from.h"
+#include "worker/engine/session/worker.h"
+#include "worker/engine/train/pass_scope.h"
+#include "worker/interface/runtime.h"
 
 namespace ballast {
 namespace {
 
 namespace py = pybind11;
 
+// A file's names and a library's messages need not be UTF-8.
+py::object Text(const std::string& bytes) {
+  return py::bytes(bytes).attr("decode")("utf-8", "replace");
+}
+
 [[noreturn]] void Raise(const char* type, const std::exception& error) {
-  py::set_error(py::module_::import("ballast._errors").attr(type),
-                ValidUtf8(MessageOf(error)).c_str());
+  py::set_error(py::module_::import("ballast._errors").attr(type), Text(MessageOf(error)));
   throw py::error_already_set();
 }
 
@@ -36,11 +40,9 @@ auto InEngine(Action action) {
   }
 }
 
-py::tuple Run(const py::function& factory, const std::string& spec_bytes,
+py::tuple Run(const py::function& factory, const std::string& spec,
               const std::optional<std::vector<std::string>>& lone_command, uintptr_t open_device) {
-  v1::JobSpec spec;
-  if (!spec.ParseFromString(spec_bytes)) throw py::value_error("not a JobSpec");
-  WorkerOptions options{.training = spec.training()};
+  EngineOptions options{.spec = spec};
   if (open_device != 0) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): ctypes gives a function's address as a number.
     const auto open = reinterpret_cast<Device* (*)()>(open_device);
@@ -55,23 +57,26 @@ py::tuple Run(const py::function& factory, const std::string& spec_bytes,
   return py::make_tuple(outcome.step, outcome.metrics, outcome.checkpoint);
 }
 
-std::vector<std::string> Load(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
-                              const std::string& path, bool ema, const std::string& key,
-                              const std::vector<std::string>& allow_missing,
-                              const std::vector<std::string>& ignore,
-                              const std::map<std::string, std::string>& rename) {
-  v1::InitFrom from;
-  from.set_path(path);
-  from.set_ema(ema);
-  from.set_key(key);
-  from.mutable_allow_missing()->Assign(allow_missing.begin(), allow_missing.end());
-  from.mutable_ignore()->Assign(ignore.begin(), ignore.end());
-  from.mutable_rename()->insert(rename.begin(), rename.end());
+py::list Load(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
+              const std::string& path, bool ema, const std::string& key,
+              const std::vector<std::string>& allow_missing, const std::vector<std::string>& ignore,
+              const std::map<std::string, std::string>& rename) {
+  const WeightsSource source{.path = path,
+                             .allow_missing = allow_missing,
+                             .ignore = ignore,
+                             .rename = rename,
+                             .ema = ema,
+                             .key = key};
   NamedTensors targets;
   for (const auto& [name, tensor] : tensors) targets.push_back({name, tensor});
-  std::vector<std::string> notes = InEngine([&] { return LoadWeights(from, targets); });
-  for (std::string& note : notes) note = ValidUtf8(note);
-  return notes;
+  const std::vector<std::string> notes = InEngine([&] {
+    const std::unique_ptr<WeightsFile> file = runtime::OpenWeights(source);
+    LoadWeights(*file, targets);
+    return file->notes();
+  });
+  py::list texts;
+  for (const std::string& note : notes) texts.append(Text(note));
+  return texts;
 }
 
 // A saved activation, for saved_tensors_hooks.
@@ -101,6 +106,7 @@ void Define(py::module_& module) {
       .def("take", [](const Parked& parked) { return parked.hooks->call_unpack_hook(); });
   module.def("run", Run);
   module.def("load", Load);
+  module.def("open_gpu", [] { InEngine(OpenGpu); });
   module.def("fail_job", FailJob);
   module.def("warn", WarnInEvents);
   module.def("end_same_bits", EndSameBits);

@@ -4,9 +4,9 @@
 
 #include <memory>
 
-#include "worker/device/device.h"
-#include "worker/program.h"
-#include "worker/train/settings.h"
+#include "worker/engine/device/device.h"
+#include "worker/engine/program.h"
+#include "worker/interface/settings.h"
 
 namespace ballast {
 

@@ -1,7 +1,7 @@
 ballast_library(ballast_agent
   SOURCES agent.cc guarded_process.cc inventory.cc launch.cc log_tail.cc nvml.cc own_address.cc
           roster.cc script_launch.cc
-  DEPS ballast_workdir ${CMAKE_DL_LIBS}
+  DEPS ballast_workdir
   HEADERS_OF ballast_rpc_headers)
 
 ballast_program(ballast-agent SOURCES main.cc DEPS ballast_agent CLI11::CLI11)

@@ -5,6 +5,7 @@
 #include <array>
 #include <random>
 
+#include "common/get_env.h"
 #include "common/parallel.h"
 #include "common/status.h"
 #include "tests/support/helpers.h"

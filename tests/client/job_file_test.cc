@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_replace.h>
 
+#include "common/get_env.h"
 #include "common/proto.h"
 #include "common/status.h"
 #include "tests/support/helpers.h"

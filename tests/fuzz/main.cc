@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <map>
 
-#include "common/text.h"
+#include "common/get_env.h"
 #include "tests/fuzz/targets.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {

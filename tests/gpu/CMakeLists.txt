@@ -1,25 +1,10 @@
-# Part of the project's build, or a project by itself that needs only a pip-installed PyTorch:
-#
-#   cmake -S tests/gpu -B build/gpu && cmake --build build/gpu && ctest --test-dir build/gpu -V
-cmake_minimum_required(VERSION 3.25)
-
-if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
-  project(ballast_gpu_tests LANGUAGES CXX)
-  include(../../cmake/Targets.cmake)
-  include(PipTorch.cmake)
-  enable_testing()
-  foreach(folder device data parallel train)
-    add_subdirectory(${BALLAST_ROOT}/worker/${folder} ${folder})
-  endforeach()
-endif()
-
 ballast_library(ballast_probe
   SOURCES ../support/probe_task.cc
-  DEPS ballast_train
+  DEPS ballast_engine
   HEADERS_OF ballast_torch_headers)
 
 add_executable(gpu-check)
-ballast_configure(gpu-check SOURCES gpu_check.cc rank.cc DEPS ballast_probe ballast_gpu
+ballast_configure(gpu-check SOURCES gpu_check.cc rank.cc DEPS ballast_probe
   HEADERS_OF ballast_torch_headers)
 
 foreach(scenario same_bits same_bits_bfloat16 memory regroup)

@@ -13,7 +13,7 @@
 #include <sstream>
 
 #include "tests/gpu/rank.h"
-#include "worker/device/group.h"
+#include "worker/engine/device/group.h"
 
 namespace ballast {
 namespace {

@@ -10,10 +10,10 @@
 
 #include "common/worker_env.h"
 #include "tests/support/probe_task.h"
-#include "worker/train/pass_scope.h"
-#include "worker/train/state_copy.h"
-#include "worker/train/task_program.h"
-#include "worker/train/trainer.h"
+#include "worker/engine/train/pass_scope.h"
+#include "worker/engine/train/state_copy.h"
+#include "worker/engine/train/task_program.h"
+#include "worker/engine/train/trainer.h"
 
 namespace ballast {
 namespace {

@@ -1,8 +1,8 @@
 #include <absl/strings/str_cat.h>
 #include <gtest/gtest.h>
 
+#include "common/get_env.h"
 #include "common/proto.h"
-#include "common/text.h"
 #include "tests/sim/world.h"
 
 namespace ballast::sim {

@@ -4,7 +4,7 @@
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
 
-#include "worker/device/gloo.h"
+#include "worker/engine/device/gloo.h"
 
 namespace ballast {
 namespace {

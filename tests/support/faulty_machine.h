@@ -11,7 +11,7 @@
 #include <memory>
 
 #include "tests/support/faults.h"
-#include "worker/device/device.h"
+#include "worker/engine/device/device.h"
 
 namespace ballast {
 

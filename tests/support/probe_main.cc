@@ -13,7 +13,7 @@
 
 #include <fstream>
 
-#include "common/text.h"
+#include "common/get_env.h"
 #include "common/worker_env.h"
 #include "tests/support/faulty_machine.h"
 #include "tests/support/probe_task.h"

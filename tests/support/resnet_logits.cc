@@ -5,8 +5,9 @@
 
 #include <iostream>
 
+#include "worker/engine/session/init_from.h"
+#include "worker/interface/runtime.h"
 #include "worker/models/networks.h"
-#include "worker/run/init_from.h"
 
 int main(int argc, char** argv) {
   if (argc != 2) return 2;
@@ -15,9 +16,7 @@ int main(int argc, char** argv) {
   for (const auto& all : {model->named_parameters(), model->named_buffers()}) {
     for (const auto& each : all) tensors.push_back({each.key(), each.value()});
   }
-  ballast::v1::InitFrom from;
-  from.set_path(argv[1]);
-  ballast::LoadWeights(from, tensors);
+  ballast::LoadWeights(*ballast::runtime::OpenWeights({.path = argv[1]}), tensors);
   model->eval();
 
   const at::Tensor images = at::empty({2, 3, 224, 224});

@@ -8,7 +8,7 @@
 
 #include "common/worker_env.h"
 #include "tests/support/sim_memory.h"
-#include "worker/device/gloo.h"
+#include "worker/engine/device/gloo.h"
 
 namespace ballast {
 namespace {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "worker/device/device.h"
+#include "worker/engine/device/device.h"
 
 namespace ballast {
 

@@ -1,11 +1,11 @@
-#include "worker/parallel/batch_norm.h"
+#include "worker/engine/parallel/batch_norm.h"
 
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <gmock/gmock.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include "worker/parallel/batch_norm_passes.h"
+#include "worker/engine/parallel/batch_norm_passes.h"
 
 namespace ballast {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <set>
 
-#include "worker/data/sample_stream.h"
-#include "worker/device/staging.h"
+#include "worker/engine/data/sample_stream.h"
+#include "worker/engine/device/staging.h"
 
 namespace ballast {
 namespace {

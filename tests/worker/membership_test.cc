@@ -1,8 +1,8 @@
 #include <gmock/gmock.h>
 
-#include "worker/membership/outbox.h"
-#include "worker/run/pace.h"
-#include "worker/run/save_timer.h"
+#include "worker/engine/session/pace.h"
+#include "worker/runtime/outbox.h"
+#include "worker/runtime/save_timer.h"
 
 namespace ballast {
 namespace {
@@ -65,7 +65,7 @@ TEST(Pace, ReportsASteadyStragglerOnceAndAPassingOneNever) {
   for (int step = 0; step < 200; ++step) {
     const bool steady = step >= 100;
     const double slow = steady || step % 10 != 0 ? 3 : 1;
-    if (const auto straggler = pace.AddStep(absl::Seconds(1), {1, 1, slow})) {
+    if (const auto straggler = pace.AddStep(1, {1, 1, slow})) {
       reported.push_back(straggler->rank);
       EXPECT_TRUE(steady);
     }

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <random>
 
-#include "worker/parallel/layout.h"
-#include "worker/parallel/tree_sum.h"
-#include "worker/parallel/turns.h"
+#include "worker/engine/parallel/layout.h"
+#include "worker/engine/parallel/tree_sum.h"
+#include "worker/engine/parallel/turns.h"
 
 namespace ballast {
 namespace {

@@ -6,9 +6,9 @@
 #include <format>
 #include <fstream>
 
+#include "worker/engine/train/task_program.h"
+#include "worker/engine/train/trainer.h"
 #include "worker/models/networks.h"
-#include "worker/train/task_program.h"
-#include "worker/train/trainer.h"
 
 namespace ballast {
 namespace {

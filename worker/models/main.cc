@@ -1,12 +1,11 @@
 // ballast-train: the stock worker.
 
-#include "worker/run/main.h"
-
 #include <CLI/CLI.hpp>
 
-#include "common/text.h"
-#include "common/version.h"
+#include "common/get_env.h"
 #include "common/worker_env.h"
+#include "worker/engine/session/worker.h"
+#include "worker/interface/runtime.h"
 #include "worker/models/classifier.h"
 
 int main(int argc, char** argv) {
@@ -14,7 +13,7 @@ int main(int argc, char** argv) {
   CLI::App app("Trains a stock image classifier, as the command of a Ballast job.",
                "ballast-train");
   app.option_defaults()->always_capture_default();
-  app.set_version_flag("--version", ballast::kVersion);
+  app.set_version_flag("--version", ballast::runtime::Version());
   app.add_option("--model", options.model)
       ->required()
       ->check(CLI::IsMember({"mlp", "cnn", "resnet18"}));
@@ -30,9 +29,9 @@ int main(int argc, char** argv) {
       return app.exit(error) == 0 ? 0 : 2;
     }
     // In a job, this is the job's cause of failure, and no retry will mend it.
-    ballast::RunWorker([&]() -> std::unique_ptr<ballast::Task> {
+    ballast::RunTask([&]() -> std::unique_ptr<ballast::Task> {
       throw ballast::PermanentError(std::string("ballast-train: ") + error.what());
     });
   }
-  ballast::RunWorker([&] { return ballast::MakeClassifier(options); });
+  ballast::RunTask([&] { return ballast::MakeClassifier(options); });
 }

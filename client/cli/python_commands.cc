@@ -1,0 +1,41 @@
+// The commands that the Python package carries out.
+
+#include <unistd.h>
+
+#include "client/cli/commands.h"
+#include "common/files.h"
+#include "common/get_env.h"
+
+namespace ballast::cli {
+namespace {
+
+// A wheel's launcher names its Python. In a conda environment, it is beside this program.
+std::string Python() {
+  const std::string beside = ProgramFolder() / "python3";
+  return GetEnv("BALLAST_PYTHON", access(beside.c_str(), X_OK) == 0 ? beside : "python3");
+}
+
+// Returns only if it cannot.
+absl::Status BecomePython(std::vector<std::string> words) {
+  // It must drive this installation's programs, whichever others are on PATH.
+  setenv("PATH", (ProgramFolder().string() + ":" + GetEnv("PATH")).c_str(), /*overwrite=*/1);
+  words.insert(words.begin(), {Python(), "-P", "-m"});
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  execvp(pointers[0], pointers.data());
+  return FileError("start", words[0]);
+}
+
+}  // namespace
+
+absl::Status Demo(const Arguments& arguments) {
+  if (arguments.data.empty()) return BecomePython({"ballast._demo"});
+  return BecomePython({"ballast._demo", "--data=" + arguments.data});
+}
+
+absl::Status SelfTest(const Arguments& arguments) {
+  if (arguments.json) return BecomePython({"ballast._selftest", "--json"});
+  return BecomePython({"ballast._selftest"});
+}
+
+}  // namespace ballast::cli

@@ -1,0 +1,158 @@
+"""Builds the wheel: the programs and the runtime once, and an engine for each PyTorch."""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import downloads
+import metadata
+from bundle import Bundle, BundleError
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+PREFIX = Path(sys.prefix)
+PYTHONS = ["3.11", "3.12", "3.13"]
+TORCHES = (HERE / "torch-versions.txt").read_text().split()
+# Compiled in, where the rest are libraries.
+HEADER_PACKAGES = {"cli11", "cpp-httplib", "nlohmann_json", "plotly", "pybind11", "xxhash"}
+MOST_BYTES = 50 << 20
+CORES = os.process_cpu_count() or 1
+
+
+def build(
+    source: Path, folder: Path, pythons: list[Path], install: Path, jobs: int, **settings: object
+) -> None:
+    """Builds and installs once for each Python. Only the Python modules are made again."""
+    settings |= {
+        "CMAKE_PREFIX_PATH": PREFIX,
+        "OPENSSL_ROOT_DIR": PREFIX,
+        "CMAKE_CXX_COMPILER": PREFIX / "bin/g++",
+        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+        "CMAKE_LINKER_TYPE": "MOLD",
+        "CMAKE_INSTALL_MESSAGE": "NEVER",
+    }
+    for python in pythons:
+        configure = ["cmake", "-S", source, "-B", folder, "-GNinja", "--log-level=WARNING"]
+        configure += ["--no-warn-unused-cli", "-U*Python*", f"-DPython_EXECUTABLE={python}"]
+        for command in (
+            configure + [f"-D{name}={value}" for name, value in settings.items()],
+            ["cmake", "--build", folder, "--parallel", jobs],
+            ["cmake", "--install", folder, "--prefix", install],
+        ):
+            subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+
+
+def engine_name(torch: Path) -> str:
+    (version,) = re.findall(r"__version__ = .(\d+)\.(\d+)", (torch / "version.py").read_text())
+    return "torch_{}_{}".format(*version)
+
+
+def build_engines(
+    torches: list[Path], pythons: list[Path], work: Path, package: Path, cache: Path
+) -> None:
+    settings = {
+        "RUNTIME_LIBRARY": work / "lib/libballast_runtime.so",
+        "OLDEST_LIBSTDCXX": downloads.oldest_libstdcxx(cache),
+        "CUDA_HEADERS": downloads.cuda_headers(cache),
+    }
+    at_once = min(len(torches), CORES)
+
+    def build_one(torch: Path) -> None:
+        name = engine_name(torch)
+        # From nothing, because the last build may have been for another PyTorch of this version.
+        shutil.rmtree(work / name, ignore_errors=True)
+        install = package / "_engines" / name
+        build(HERE, work / name, pythons, install, CORES // at_once, TORCH_ROOT=torch, **settings)
+        shutil.rmtree(work / name)
+
+    with ThreadPoolExecutor(at_once) as pool:
+        list(pool.map(build_one, torches))
+
+
+def pack(contents: Path, info: Path, pythons: list[str], out: Path) -> Path:
+    names = ["cp" + version.replace(".", "") for version in pythons]
+    tags = "".join(f"Tag: {a}-{b}-manylinux_2_28_x86_64\n" for a in names for b in names)
+    header = "Wheel-Version: 1.0\nGenerator: ballast\nRoot-Is-Purelib: false\n"
+    (info / "WHEEL").write_text(header + tags)
+    subprocess.run(
+        ["wheel", "pack", "-d", contents.parent, contents], check=True, stdout=subprocess.DEVNULL
+    )
+    (wheel,) = contents.parent.glob("*.whl")
+    if wheel.stat().st_size > MOST_BYTES:
+        raise BundleError(f"{wheel} is over {MOST_BYTES >> 20} MiB")
+    out.mkdir(parents=True, exist_ok=True)
+    for earlier in out.glob("ballast-*.whl"):
+        earlier.unlink()
+    return Path(shutil.move(wheel, out))
+
+
+def build_wheel(options: argparse.Namespace) -> Path:
+    work, cache = options.build, options.cache / "wheel"
+    versions = sorted(set(options.python or PYTHONS))
+    pythons = [downloads.python(cache, version) for version in versions]
+    wanted = options.torch or ([] if options.torch_folder or options.no_torch else TORCHES)
+    torches = [downloads.torch(cache, version) for version in sorted(set(wanted))]
+    torches += [options.torch_folder.resolve()] if options.torch_folder else []
+
+    shutil.rmtree(work / "staging", ignore_errors=True)
+    installed, contents = work / "staging/installed", work / "staging/contents"
+    package = contents / "ballast"
+    # With a checkout's own flags, the compiler cache has all of this already.
+    strict = PREFIX.name == "env-cpu"
+    build(
+        ROOT,
+        work,
+        pythons,
+        installed,
+        CORES,
+        BALLAST_WORKER="OFF",
+        BALLAST_PYTHON="ON",
+        BALLAST_TESTS="OFF",
+        BALLAST_WERROR=strict,
+    )
+    for each in installed.glob("lib/python*/site-packages/ballast"):
+        shutil.copytree(each, package, dirs_exist_ok=True)
+    shutil.copytree(installed / "bin", package / "bin")
+    if torches:
+        build_engines(torches, pythons, work, package, cache)
+
+    bundle = Bundle(contents / "ballast.libs", installed / "lib", PREFIX)
+    bundle.link(
+        runtime_side=[*package.glob("bin/*"), *package.glob("*.so")],
+        engine_side=list(package.glob("_engines/torch_*/*")),
+    )
+    info = metadata.write_dist_info(contents)
+    bundle.copy_licenses(info / "licenses", HEADER_PACKAGES)
+    return pack(contents, info, versions, options.out)
+
+
+def minor_version(text: str) -> str:
+    if not re.fullmatch(r"\d+\.\d+", text):
+        raise argparse.ArgumentTypeError(f"give a minor version, X.Y, and not {text!r}")
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev wheel", description=__doc__)
+    repeated = {"action": "append", "type": minor_version, "metavar": "X.Y"}
+    parser.add_argument("--python", help=f"default: {', '.join(PYTHONS)}", **repeated)  # type: ignore[arg-type]
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--torch", help=f"from PyPI; default: {', '.join(TORCHES)}", **repeated)  # type: ignore[arg-type]
+    which.add_argument("--torch-folder", type=Path, help="the `torch` package of an installed one")
+    which.add_argument("--no-torch", action="store_true", help="only the client and the daemons")
+    parser.add_argument("--out", type=Path, default=ROOT / "dist", help="default: dist")
+    parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--cache", type=Path, required=True, help=argparse.SUPPRESS)
+    try:
+        print(build_wheel(parser.parse_args()))
+    except (BundleError, OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"wheel: {error}")
+
+
+if __name__ == "__main__":
+    main()

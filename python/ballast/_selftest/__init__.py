@@ -1,0 +1,1 @@
+"""`ballast selftest`: proves the product on the devices of this machine."""

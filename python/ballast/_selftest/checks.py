@@ -1,0 +1,212 @@
+"""Each check returns what it saw. It raises Error if that is wrong, or NotTried."""
+
+import dataclasses
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from ballast._errors import Error
+from ballast._scratch_cluster import Json, ScratchCluster, digest, members
+from ballast._selftest.machine import Machine, in_child
+
+MIB = 1 << 20
+PROGRAM = [sys.executable, "-P", "-m", "ballast._selftest.program"]
+# A job that is disturbed has no end, so that nothing races with it, and rests, so that it is short.
+ENDLESS, RESTING = 10**9, "--rest=0.05"
+# Its activations are 3 GiB, and all else is under 1 GiB.
+DEEP_MODEL, DEEP_BATCH, DEEP_LIMIT = ["--width=512", "--depth=48"], 16384, 1536 * MIB
+
+
+class NotTried(Exception):
+    pass
+
+
+@dataclasses.dataclass
+class Check:
+    name: str
+    run: Callable[[Machine], str]
+    # It measures or fills the GPU's memory, so no other may run beside it.
+    alone: bool = False
+
+
+def _expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Error(otherwise)
+
+
+def _spec(machine: Machine, words: list[str], workers: int, **training: object) -> Json:
+    return {
+        "command": [*PROGRAM, *words],
+        "workers": workers,
+        "device": "gpu" if machine.gpus else "cpu",
+        "max_restarts": 1,
+        "training": {"global_batch": 10, "replicas": 4, "loader_workers": 1} | training,
+    }
+
+
+def _await_steps(
+    cluster: ScratchCluster,
+    job: str,
+    workers: int | None = None,
+    watch: Callable[[], None] = lambda: None,
+) -> Json:
+    """Returns the job once it has taken some more steps, on this many workers."""
+
+    def past(step: int) -> Json:
+        def there(status: Json) -> bool:
+            watch()
+            settled = status["stepping"] and workers in (None, len(members(status)))
+            return bool(settled and status["step"] > step)
+
+        return cluster.wait_until(job, there, f"a step on {workers or 'the remaining'} workers")
+
+    return past(past(0)["step"] + 3)
+
+
+def _expect_same_bits(cluster: ScratchCluster, job: str, reference: str) -> str:
+    statuses = [cluster.json("wait", each) for each in (job, reference)]
+    ours, theirs = (cluster.json("metrics", each)["points"] for each in (job, reference))
+    _expect(len(ours) == len(theirs), f"it has metrics of {len(ours)} steps, not {len(theirs)}")
+    for point, expected in zip(ours, theirs, strict=True):
+        _expect(
+            point["values"] == expected["values"],
+            f"step {point['step']} gave {point['values']} on {point['workers']} workers, and "
+            f"{expected['values']} undisturbed",
+        )
+    _expect(digest(statuses[0]) == digest(statuses[1]), "the final digests differ")
+    for status in statuses:
+        ended = cluster.events(status["id"], "SAME_BITS_ENDED")
+        _expect(status["same_bits"], "the promise ended: " + "; ".join(ended))
+    # A step that is skipped has no norm. Two runs that skipped them all would prove nothing.
+    _expect(any("grad_norm" in point["values"] for point in ours), "no step was finite")
+    return digest(statuses[0])
+
+
+def engine(machine: Machine) -> str:
+    return f"{in_child('engine')} loads, and PyTorch's private names are in place"
+
+
+def cuda_library(machine: Machine) -> str:
+    if "CUDA" not in machine.versions:
+        raise NotTried("this PyTorch has no CUDA")
+    in_child("cuda")
+    return "it loads, and agrees with PyTorch on NCCL"
+
+
+def discovery(machine: Machine) -> str:
+    with ScratchCluster() as cluster:
+        cluster.run("up", "--cpu-slots", 0)
+        slots = cluster.json("nodes")["nodes"][0]["slots"]
+    if not slots and not machine.gpus:
+        raise NotTried("there is no GPU")
+    by_agent, by_cuda = sorted(slot["id"] for slot in slots), sorted(g.uuid for g in machine.gpus)
+    _expect(
+        by_agent == by_cuda,
+        f"the agent finds {by_agent or 'no GPU'}, and PyTorch {by_cuda or 'none'}. Check that "
+        "PyTorch has CUDA and that the driver is new enough for it",
+    )
+    _expect(not any(slot["fault"] for slot in slots), f"a GPU has a fault: {slots}")
+    return "the agent finds, through NVML, the GPUs that CUDA does"
+
+
+def same_bits(model: str, precision: str, machine: Machine) -> str:
+    if precision == "bfloat16" and not all(gpu.has_bfloat16 for gpu in machine.gpus):
+        raise NotTried("this GPU has no bfloat16")
+    with machine.cluster() as cluster:
+        job = cluster.submit(
+            _spec(machine, [model, RESTING], 2, precision=precision, steps=ENDLESS)
+        )
+        _await_steps(cluster, job, 2)
+        cluster.run("resize", job, "2:3")
+        os.kill(members(_await_steps(cluster, job, 3))[0]["pid"], signal.SIGKILL)
+        cluster.wait_until(job, lambda _: cluster.events(job, "FAILURE"), "the kill was noticed")
+        _await_steps(cluster, job)
+        steps = cluster.json("pause", job)["step"] + 10
+        cluster.run("resume", job, "--workers", 2, "--set", f"training.steps={steps}")
+        reference = cluster.submit(_spec(machine, [model], 1, precision=precision, steps=steps))
+        final = _expect_same_bits(cluster, job, reference)
+        failures, restores = cluster.events(job, "FAILURE"), cluster.events(job, "RESTORE")
+        _expect(len(failures) == 1, f"more than the kill went wrong: {failures}")
+        _expect(len(restores) == 1, f"only the resume should have read a checkpoint: {restores}")
+    return f"{final[:12]} on 1, 2 and 3 workers, through a resize, a kill and a resume"
+
+
+def all_gpus(machine: Machine) -> str:
+    count = len(machine.gpus)
+    if count < 2:
+        raise NotTried("NVLink and peer access need 2 GPUs")
+    if len({gpu.name for gpu in machine.gpus}) > 1:
+        raise NotTried("the GPUs are of several models")
+    training = {"replicas": count, "global_batch": 4 * count, "steps": 20}
+    with machine.cluster(count) as cluster:
+        jobs = [cluster.submit(_spec(machine, ["cnn"], n, **training)) for n in (count, 1)]
+        return f"{_expect_same_bits(cluster, *jobs)[:12]} on {count} GPUs and on one"
+
+
+def _peaks(cluster: ScratchCluster, job: str) -> tuple[int, int]:
+    """The highest of any worker by its own count, and of any GPU by NVML, up to some steps."""
+    by_nvml = [0]
+
+    def watch() -> None:
+        for node in cluster.json("nodes")["nodes"]:
+            by_nvml.extend(int(slot["memory_used_bytes"]) for slot in node["slots"])
+
+    _await_steps(cluster, job, 2, watch)
+    # Workers and agents report at intervals.
+    status = _await_steps(cluster, job, 2, watch)
+    return max(int(worker["peak_memory_bytes"]) for worker in members(status)), max(by_nvml)
+
+
+def memory(machine: Machine) -> str:
+    # A second copy of its state would be 192 MiB.
+    words = ["mlp", "--width=2048", "--depth=4", "--rest=0.25"]
+    with machine.cluster(2) as cluster:
+        job = cluster.submit(_spec(machine, words, 2, steps=ENDLESS, replicas=2))
+        fresh = _peaks(cluster, job)
+        cluster.run("pause", job)
+        cluster.run("resume", job)
+        resumed = _peaks(cluster, job)
+        cluster.run("cancel", job)
+    # PyTorch counts a GPU's tensors exactly. The other two counts have an allocator's slack.
+    sources = (
+        [("tensors", 4 * MIB), ("by NVML", 48 * MIB)] if machine.gpus else [("resident", 48 * MIB)]
+    )
+    said = []
+    for (source, slack), before, after in zip(sources, fresh, resumed, strict=False):
+        said.append(f"{source}: {after // MIB} MiB resumed, {before // MIB} MiB fresh")
+        _expect(0 < after <= before + slack, said[-1])
+    return "; ".join(said) + ("" if machine.gpus else " (NVML not tried: there is no GPU)")
+
+
+def out_of_memory(machine: Machine) -> str:
+    if not machine.gpus:
+        raise NotTried("there is no GPU, and activations are parked in the CPU's memory")
+    if min(gpu.memory_bytes for gpu in machine.gpus) < 4 * DEEP_LIMIT:
+        raise NotTried(f"it needs a GPU of {4 * DEEP_LIMIT // MIB} MiB")
+    training = {"global_batch": DEEP_BATCH, "steps": 2}
+    with machine.cluster(2) as cluster:
+        job, reference = (
+            cluster.submit(_spec(machine, ["mlp", *DEEP_MODEL, *limit], 1, **training))
+            for limit in ([f"--memory-limit={DEEP_LIMIT}"], [])
+        )
+        final = _expect_same_bits(cluster, job, reference)
+        parked = any("now parks" in each for each in cluster.events(job, "WARNING"))
+        _expect(parked, "the step did not run out of memory")
+    return f"{final[:12]} with activations parked, and with room for them"
+
+
+CHECKS = [
+    Check("engine", engine),
+    Check("CUDA library", cuda_library),
+    Check("GPU discovery", discovery),
+    *(
+        Check(f"{model}, {precision}", functools.partial(same_bits, model, precision))
+        for model in ("cnn", "transformer")
+        for precision in ("float32", "bfloat16", "float16")
+    ),
+    Check("all GPUs", all_gpus),
+    Check("memory on resume", memory, alone=True),
+    Check("out of memory", out_of_memory, alone=True),
+]

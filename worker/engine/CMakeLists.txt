@@ -1,0 +1,40 @@
+ballast_headers(ballast_torch_headers DEPS torch HEADERS
+  <condition_variable> <deque> <filesystem> <format> <future> <map> <set> <span> <thread>
+  <ATen/ATen.h> <torch/csrc/autograd/custom_function.h> <torch/csrc/distributed/c10d/Backend.hpp>
+  <torch/csrc/distributed/c10d/Store.hpp> <torch/library.h> <torch/nn/module.h>)
+
+add_library(ballast_engine SHARED)
+ballast_configure(ballast_engine
+  SOURCES ../interface/cancellation.cc
+          data/loader.cc data/sample_stream.cc
+          device/cpu.cc device/generators.cc device/gloo.cc device/gpu.cc device/group.cc
+          device/staging.cc
+          parallel/batch_norm.cc parallel/batch_norm_passes.cc parallel/channel_rows.cc
+          parallel/layout.cc parallel/parking.cc parallel/reducer.cc parallel/replicas.cc
+          parallel/rounds.cc parallel/single_rows.cc parallel/statistics.cc parallel/turns.cc
+          session/init_from.cc session/pace.cc session/rendezvous_store.cc session/session.cc
+          session/state_adapter.cc session/tensor_infos.cc session/worker.cc
+          train/buffer_broadcast.cc train/evaluator.cc train/model_checks.cc train/model_state.cc
+          train/optimizer.cc train/pass_scope.cc train/progress.cc train/state_copy.cc
+          train/stray_layers.cc train/tally.cc train/task_program.cc train/trainer.cc
+  DEPS torch ballast_runtime
+  HEADERS_OF ballast_torch_headers)
+# So that a name that has gone from LibTorch fails the build, and not the import.
+target_link_options(ballast_engine PRIVATE LINKER:--no-undefined)
+# It loads ballast_cuda from its own folder.
+set_target_properties(ballast_engine PROPERTIES BUILD_RPATH $ORIGIN)
+set_source_files_properties(parallel/channel_rows.cc PROPERTIES
+  SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O3;-ffp-contract=off")
+
+# See gloo.cc.
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT include/gloo/${header}.h CONTENT "")
+endforeach()
+target_include_directories(ballast_engine SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
+
+# The only sources that need CUDA's headers.
+if(TARGET torch_cuda)
+  add_library(ballast_cuda MODULE)
+  ballast_configure(ballast_cuda SOURCES cuda/cuda.cc cuda/nccl.cc DEPS ballast_engine torch_cuda)
+  add_dependencies(programs ballast_cuda)
+endif()

@@ -1,0 +1,81 @@
+#include "worker/engine/data/loader.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+
+namespace ballast {
+
+Loader::Loader(const Source& source, SampleStream stream, int threads, const Device& device,
+               at::ScalarType dtype)
+    : source_(source), stream_(stream), device_(device), dtype_(dtype) {
+  for (int i = 0; i < threads; ++i) {
+    threads_.emplace_back([this](const std::stop_token& stop) { Work(stop); });
+  }
+}
+
+Inputs Loader::Load(const MicroBatch& batch) const {
+  Inputs inputs = source_.Load(batch, stream_.Range(batch.positions));
+  for (at::Tensor& tensor : inputs.tensors) {
+    if (dtype_ == at::kDouble && tensor.is_floating_point()) tensor = tensor.to(at::kDouble);
+    // An expanded tensor cannot be pinned. Every device gets the same layout.
+    if (!tensor.is_non_overlapping_and_dense()) tensor = tensor.contiguous();
+    if (device_.id().is_cuda()) tensor = tensor.pin_memory();
+  }
+  return inputs;
+}
+
+// A draw from the global generator on a loader's thread would race with the replicas' own.
+Inputs Loader::LoadChecked(const MicroBatch& batch) const {
+  const at::Generator& generator = at::detail::getDefaultCPUGenerator();
+  const at::Tensor before = generator.get_state();
+  Inputs inputs = Load(batch);
+  if (!before.equal(generator.get_state())) {
+    throw PermanentError(
+        "Dataset::Load draws from Torch's global generator, so its batches would depend on timing. "
+        "Make a generator from each Sample's seed");
+  }
+  return inputs;
+}
+
+void Loader::Expect(const std::vector<MicroBatch>& batches) {
+  if (threads_.empty() || !checked_) return;
+  std::map<Key, std::future<Inputs>> earlier = std::exchange(expected_, {});
+  const std::scoped_lock lock(mutex_);
+  for (const MicroBatch& batch : batches) {
+    const Key key(batch.positions.begin, batch.positions.end);
+    if (expected_.insert(earlier.extract(key)).inserted) continue;
+    queue_.emplace_back(key, [this, batch] { return Load(batch); });
+    expected_[key] = queue_.back().second.get_future();
+  }
+  std::erase_if(queue_, [&](const auto& work) { return earlier.contains(work.first); });
+  has_work_.notify_all();
+}
+
+Inputs Loader::Take(const MicroBatch& batch) {
+  auto started = expected_.extract({batch.positions.begin, batch.positions.end});
+  Inputs inputs;
+  if (!started.empty()) {
+    inputs = started.mapped().get();
+  } else {
+    inputs = std::exchange(checked_, true) ? Load(batch) : LoadChecked(batch);
+  }
+  for (at::Tensor& tensor : inputs.tensors) {
+    tensor = tensor.to(device_.id(), tensor.scalar_type(), /*non_blocking=*/true);
+  }
+  return inputs;
+}
+
+void Loader::Work(const std::stop_token& stop) {
+  at::init_num_threads();
+  std::unique_lock lock(mutex_);
+  while (has_work_.wait(lock, stop, [this] { return !queue_.empty(); }) && !stop.stop_requested()) {
+    std::packaged_task<Inputs()> work = std::move(queue_.front().second);
+    queue_.pop_front();
+    lock.unlock();
+    work();
+    lock.lock();
+  }
+}
+
+}  // namespace ballast

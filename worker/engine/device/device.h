@@ -1,0 +1,58 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "worker/engine/device/group.h"
+
+namespace ballast {
+
+struct MemoryUse {
+  int64_t current = 0;
+  int64_t peak = 0;
+};
+
+// The one device of a worker. Everything that differs between a CPU and a GPU is behind this.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual at::Device id() const = 0;
+
+  // The kind of processor, in as much detail as affects the bits.
+  virtual std::string Kind() const = 0;
+
+  // Thread-safe.
+  virtual MemoryUse Memory() const = 0;
+
+  // Hands back to the system what earlier work has freed.
+  virtual void Trim() const {}
+
+  // Bytes of host memory that copy to and from the device at full speed.
+  virtual at::Tensor HostBuffer(int64_t bytes) const;
+
+  // The generator that the device's own kernels draw from, if it is not the CPU's.
+  virtual std::optional<at::Generator> Generator() const { return std::nullopt; }
+
+  // Returns a way for another thread to run copies beside this one's later work, and after what it
+  // has queued so far.
+  using Aside = std::function<void(const std::function<void()>& copies)>;
+  virtual Aside StepAside() const {
+    return [](const std::function<void()>& copies) { copies(); };
+  }
+
+  // Blocks until all the workers have connected, or throws GroupBroken.
+  virtual std::unique_ptr<Group> Connect(const GroupOptions& options) const = 0;
+};
+
+std::unique_ptr<Device> OpenCpu();
+
+// The first GPU in CUDA_VISIBLE_DEVICES. Throws PermanentError if there is none, or if PyTorch
+// has no CUDA.
+std::unique_ptr<Device> OpenGpu();
+
+}  // namespace ballast

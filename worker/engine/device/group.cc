@@ -1,0 +1,105 @@
+#include "worker/engine/device/group.h"
+
+#include <ATen/ATen.h>
+
+#include <cstring>
+#include <thread>
+
+namespace ballast {
+
+Group::Group(GroupOptions options, at::Device device, c10::intrusive_ptr<c10d::Backend> backend)
+    : options_(std::move(options)), device_(device), backend_(std::move(backend)) {}
+
+void Group::Guard(const std::function<void()>& action) const {
+  cancellation().ThrowIfCancelled();
+  try {
+    action();
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const std::exception& error) {
+    cancellation().Cancel("a collective failed: " + MessageOf(error));
+    cancellation().ThrowIfCancelled();
+  }
+}
+
+Group::Pending Group::Issue(std::vector<at::Tensor> tensors,
+                            const std::function<Work()>& collective) {
+  Work work;
+  Guard([&] { work = Launch(collective); });
+  // The tensors are in use until the collective has been awaited.
+  return [this, work, tensors = std::move(tensors)] { Guard([&] { Await(work); }); };
+}
+
+Group::Pending Group::AllGather(const at::Tensor& out, const at::Tensor& in) {
+  at::Tensor wire_out = Wire(out);
+  at::Tensor wire_in = Wire(in);
+  return Issue({out, in}, [&] { return StartAllGather(wire_out, wire_in); });
+}
+
+Group::Pending Group::AllToAll(const at::Tensor& out, const at::Tensor& in,
+                               std::vector<int64_t> out_splits, std::vector<int64_t> in_splits) {
+  at::Tensor wire_out = Wire(out);
+  at::Tensor wire_in = Wire(in);
+  return Issue({out, in},
+               [&] { return backend_->alltoall_base(wire_out, wire_in, out_splits, in_splits); });
+}
+
+Group::Pending Group::AllReduce(const at::Tensor& tensor) {
+  std::vector<at::Tensor> tensors = {Wire(tensor)};
+  return Issue({tensor}, [&] { return backend_->allreduce(tensors); });
+}
+
+Group::Pending Group::Broadcast(const at::Tensor& tensor, int root) {
+  std::vector<at::Tensor> tensors = {Wire(tensor)};
+  return Issue({tensor}, [&] { return backend_->broadcast(tensors, {.rootRank = root}); });
+}
+
+at::Tensor Group::ToHost(const at::Tensor& tensor) {
+  Guard([this] { Drain(); });
+  at::Tensor copy = tensor.cpu();
+  cancellation().ThrowIfCancelled();
+  return copy;
+}
+
+std::vector<std::string> Group::GatherBytes(const std::string& bytes) {
+  if (size() == 1) return {bytes};
+  const auto gather = [this](const at::Tensor& mine) {
+    const at::Tensor all = at::empty({size() * mine.numel()}, mine.options().device(device_));
+    AllGather(all, mine.to(device_))();
+    return ToHost(all);
+  };
+  const at::Tensor lengths = gather(at::full({1}, std::ssize(bytes), at::kLong));
+  const int64_t width = std::max<int64_t>(1, lengths.max().item<int64_t>());
+  const at::Tensor padded = at::zeros({width}, at::kByte);
+  std::memcpy(padded.data_ptr(), bytes.data(), bytes.size());
+  const at::Tensor all = gather(padded);
+  std::vector<std::string> texts(size());
+  for (int rank = 0; rank < size(); ++rank) {
+    texts[rank].assign(static_cast<const char*>(all.data_ptr()) + (rank * width),
+                       lengths.const_data_ptr<int64_t>()[rank]);
+  }
+  return texts;
+}
+
+c10::intrusive_ptr<c10d::Backend> ConnectUnlessCancelled(
+    const std::shared_ptr<Cancellation>& cancellation,
+    std::function<c10::intrusive_ptr<c10d::Backend>()> connect) {
+  const auto result = std::make_shared<c10::intrusive_ptr<c10d::Backend>>();
+  std::thread([cancellation, result, connect = std::move(connect)] {
+    try {
+      c10::intrusive_ptr<c10d::Backend> backend = connect();
+      cancellation->Signal([&] { *result = std::move(backend); });
+    } catch (const std::exception& error) {
+      cancellation->Cancel("cannot connect to the other workers: " + MessageOf(error));
+    }
+  }).detach();
+  cancellation->Await([&] { return *result != nullptr; });
+  return std::move(*result);
+}
+
+std::string MessageOf(const std::exception& error) {
+  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+}
+
+}  // namespace ballast

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "worker/interface/cancellation.h"
+
+namespace ballast {
+
+struct GroupOptions {
+  int rank = 0;
+  int size = 1;
+  c10::intrusive_ptr<c10d::Store> store;
+  // Where peers reach this worker.
+  std::string address = "127.0.0.1";
+  // A last resort. The cancellation is what ends a wait in time.
+  std::chrono::milliseconds timeout = std::chrono::hours(1);
+  std::shared_ptr<Cancellation> cancellation = std::make_shared<Cancellation>();
+};
+
+// The workers of one generation, and the collectives among them. All must issue the same ones in
+// the same order, one thread at a time. Any failure cancels the generation and throws GroupBroken.
+//
+// A collective that is given up on may still write to its tensors, so give each fresh ones.
+//
+// This class is the whole of a group of one, which needs no back end and issues no collective.
+class Group {
+ public:
+  // Call it before using the result. On a GPU it orders the stream and does not block the host.
+  using Pending = std::function<void()>;
+
+  Group(GroupOptions options, at::Device device, c10::intrusive_ptr<c10d::Backend> backend = {});
+  virtual ~Group() = default;
+
+  int rank() const { return options_.rank; }
+  int size() const { return options_.size; }
+  at::Device device() const { return device_; }
+  Cancellation& cancellation() const { return *options_.cancellation; }
+
+  Pending AllGather(const at::Tensor& out, const at::Tensor& in);
+  // The splits count rows.
+  Pending AllToAll(const at::Tensor& out, const at::Tensor& in, std::vector<int64_t> out_splits,
+                   std::vector<int64_t> in_splits);
+  Pending AllReduce(const at::Tensor& tensor);
+  Pending Broadcast(const at::Tensor& tensor, int root);
+
+  // Waits for the device and copies to the host. What it returns is not from an aborted collective.
+  at::Tensor ToHost(const at::Tensor& tensor);
+
+  // Every worker's text, in rank order.
+  std::vector<std::string> GatherBytes(const std::string& bytes);
+
+ protected:
+  using Work = c10::intrusive_ptr<c10d::Work>;
+
+  virtual Work Launch(const std::function<Work()>& collective) { return collective(); }
+  virtual Work StartAllGather(at::Tensor& out, at::Tensor& in) {
+    return backend_->_allgather_base(out, in);
+  }
+  virtual void Await(const Work& /*work*/) {}
+  // Blocks until the device has done all that it was given.
+  virtual void Drain() {}
+  // The tensor as the back end must be given it.
+  virtual at::Tensor Wire(const at::Tensor& tensor) const { return tensor; }
+
+  const GroupOptions& options() const { return options_; }
+  c10::intrusive_ptr<c10d::Backend>& backend() { return backend_; }
+
+ private:
+  Pending Issue(std::vector<at::Tensor> tensors, const std::function<Work()>& collective);
+  void Guard(const std::function<void()>& action) const;
+
+  GroupOptions options_;
+  at::Device device_;
+  c10::intrusive_ptr<c10d::Backend> backend_;
+};
+
+// Runs `connect` on a thread of its own, which is abandoned if it is cancelled first: a back
+// end cannot be interrupted while it connects.
+c10::intrusive_ptr<c10d::Backend> ConnectUnlessCancelled(
+    const std::shared_ptr<Cancellation>& cancellation,
+    std::function<c10::intrusive_ptr<c10d::Backend>()> connect);
+
+// What an exception says, without the C++ stack that Torch appends.
+std::string MessageOf(const std::exception& error);
+
+}  // namespace ballast

@@ -1,0 +1,284 @@
+#include "worker/engine/parallel/reducer.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/variable.h>
+
+namespace ballast {
+namespace {
+
+// The first bucket is small, so that sending starts early.
+constexpr int64_t kFirstBucketBytes = 1 << 20;
+constexpr int64_t kBucketBytes = 16 << 20;
+constexpr int kDelivered = -1;
+
+}  // namespace
+
+class Reducer::Hook final : public torch::autograd::PostAccumulateGradHook {
+ public:
+  Hook(Reducer& reducer, int slot, int parameter)
+      : reducer_(reducer), slot_(slot), parameter_(parameter) {}
+
+  void operator()(const at::Tensor& /*tensor*/) override { reducer_.OnGradient(slot_, parameter_); }
+
+ private:
+  Reducer& reducer_;
+  int slot_;
+  int parameter_;
+};
+
+Reducer::Reducer(Replicas& replicas, const Layout& layout, Group& group, bool fast)
+    : replicas_(replicas), layout_(layout), group_(group), fast_(fast) {
+  CutIntoBuckets();
+  for (int worker = 0; worker < layout.workers; ++worker) {
+    covers_.push_back(Cover(layout.HostedBy(worker), layout.replicas));
+  }
+  swapping_ = layout.workers == 2 && covers_[0].size() == 1 && covers_[1].size() == 1;
+  for (int slot = 0; slot < std::ssize(replicas.hosted()); ++slot) {
+    for (const Bucket& bucket : buckets_) {
+      for (const int parameter : bucket.parameters) {
+        torch::autograd::impl::set_post_acc_grad_hooks(
+            replicas.hosted()[slot].parameters[parameter],
+            std::make_unique<Hook>(*this, slot, parameter));
+      }
+    }
+  }
+}
+
+Reducer::~Reducer() {
+  for (const Replica& replica : replicas_.hosted()) {
+    for (const at::Tensor& parameter : replica.parameters) {
+      torch::autograd::impl::set_post_acc_grad_hooks(parameter, nullptr);
+      parameter.mutable_grad().reset();
+    }
+  }
+}
+
+// Backward reaches the last parameters first. The cut does not depend on the workers.
+void Reducer::CutIntoBuckets() {
+  const NamedTensors& parameters = replicas_.parameters();
+  bucket_of_.assign(parameters.size(), -1);
+  offset_of_.assign(parameters.size(), 0);
+  for (int index = static_cast<int>(parameters.size()) - 1; index >= 0; --index) {
+    const at::Tensor& tensor = parameters[index].tensor;
+    if (!tensor.requires_grad() || tensor.numel() == 0) continue;
+    const int64_t limit = buckets_.size() == 1 ? kFirstBucketBytes : kBucketBytes;
+    if (buckets_.empty() || buckets_.back().size * tensor.element_size() >= limit ||
+        parameters[buckets_.back().parameters[0]].tensor.dtype() != tensor.dtype()) {
+      buckets_.emplace_back();
+    }
+    bucket_of_[index] = static_cast<int>(buckets_.size()) - 1;
+    offset_of_[index] = buckets_.back().size;
+    buckets_.back().parameters.push_back(index);
+    buckets_.back().size += tensor.numel();
+  }
+  if (buckets_.empty()) throw PermanentError("the model has no parameter that requires a gradient");
+}
+
+// Padded to equal slices for the workers.
+at::Tensor Reducer::NewBuffer(int bucket) const {
+  const int64_t size = buckets_[bucket].size;
+  const int64_t slice = (size + layout_.workers - 1) / layout_.workers;
+  const at::Tensor& like = replicas_.parameters()[buckets_[bucket].parameters[0]].tensor;
+  at::Tensor buffer = at::empty({slice * layout_.workers}, like.options());
+  if (buffer.numel() > size) buffer.slice(0, size).zero_();
+  return buffer;
+}
+
+// Fused optimizers walk a parameter and its gradient in memory order, so the strides must agree.
+at::Tensor Reducer::ViewOf(const at::Tensor& buffer, int parameter) const {
+  const at::Tensor& like = replicas_.parameters()[parameter].tensor;
+  return buffer.as_strided(like.sizes(), like.strides(), offset_of_[parameter]);
+}
+
+void Reducer::Reset() {
+  const size_t hosted = replicas_.hosted().size();
+  flights_.clear();
+  for (const Bucket& bucket : buckets_) {
+    flights_.push_back({TreeSum<at::Tensor>(layout_.replicas),
+                        std::vector<int>(hosted, static_cast<int>(bucket.parameters.size()))});
+  }
+  for (const Replica& replica : replicas_.hosted()) {
+    for (const at::Tensor& parameter : replica.parameters) parameter.mutable_grad().reset();
+  }
+  in_last_pass_.assign(hosted, false);
+  late_ = false;
+  used_.assign(bucket_of_.size(), false);
+  rounds_ = 0;
+  sent_ = 0;
+}
+
+void Reducer::BeginLastPass(int replica) { in_last_pass_[replica - layout_.hosted().begin] = true; }
+
+void Reducer::EndLastPass(int replica) {
+  const auto slot = static_cast<int>(replica - layout_.hosted().begin);
+  for (int bucket = 0; bucket < std::ssize(buckets_); ++bucket) {
+    if (flights_[bucket].awaited[slot] != kDelivered) Deliver(slot, bucket);
+  }
+}
+
+void Reducer::OnGradient(int slot, int parameter) {
+  if (!in_last_pass_[slot] || !trust_hooks_) return;
+  const int bucket = bucket_of_[parameter];
+  int& awaited = flights_[bucket].awaited[slot];
+  if (awaited == kDelivered) {
+    trust_hooks_ = false;
+    late_ = true;
+  } else if (--awaited == 0) {
+    Deliver(slot, bucket);
+  }
+}
+
+void Reducer::Deliver(int slot, int bucket) {
+  const at::NoGradGuard no_grad;
+  at::Tensor buffer = NewBuffer(bucket);
+  std::vector<at::Tensor> views;
+  std::vector<at::Tensor> gradients;
+  for (const int parameter : buckets_[bucket].parameters) {
+    at::Tensor& gradient = replicas_.hosted()[slot].parameters[parameter].mutable_grad();
+    if (!gradient.defined()) {
+      ViewOf(buffer, parameter).zero_();
+      continue;
+    }
+    if (gradient.is_sparse()) {
+      throw PermanentError(replicas_.parameters()[parameter].name +
+                           " has a sparse gradient. Make its layer with `sparse` false");
+    }
+    used_[parameter] = true;
+    views.push_back(ViewOf(buffer, parameter));
+    gradients.push_back(std::move(gradient));
+  }
+  if (!views.empty()) at::_foreach_copy_(views, gradients);
+  views.clear();
+  gradients.clear();
+
+  Flight& flight = flights_[bucket];
+  flight.tree.Add({layout_.hosted().begin + slot, 1}, std::move(buffer));
+  flight.awaited[slot] = kDelivered;
+  ++flight.replicas_in;
+  flight.complete_at = rounds_;
+  while (IsDue(sent_) && flights_[sent_].replicas_in == layout_.hosted().size()) SendNext();
+}
+
+bool Reducer::IsDue(int bucket) const {
+  return bucket < std::ssize(buckets_) && buckets_[bucket].due >= 0 &&
+         buckets_[bucket].due <= rounds_;
+}
+
+void Reducer::BeforeRound() {
+  while (IsDue(sent_)) SendNext();
+  ++rounds_;
+}
+
+void Reducer::SendNext() {
+  const int bucket = sent_++;
+  Flight& flight = flights_[bucket];
+  std::vector<at::Tensor> partials;
+  if (flight.replicas_in == layout_.hosted().size()) {
+    for (auto& partial : flight.tree.Take()) partials.push_back(std::move(partial.sum));
+  } else {
+    late_ = true;
+    partials.assign(covers_[layout_.rank].size(), NewBuffer(bucket).zero_());
+  }
+
+  if (layout_.workers == 1 || fast_) {
+    flight.buffer = partials[0];
+    for (size_t i = 1; i < partials.size(); ++i) flight.buffer += partials[i];
+    if (layout_.workers > 1) flight.pending = group_.AllReduce(flight.buffer);
+    return;
+  }
+  // The second half of a bucket follows the first half of the next, which gives it time to arrive.
+  // That too is one order for all workers.
+  if (swapping_) {
+    Swap(flight, partials[0]);
+    if (bucket > 0) std::exchange(flights_[bucket - 1].pending, nullptr)();
+    return;
+  }
+  Scatter(flight, std::move(partials));
+  if (bucket > 0) SumAndGather(flights_[bucket - 1]);
+  if (sent_ == std::ssize(buckets_)) SumAndGather(flight);
+}
+
+void Reducer::Swap(Flight& flight, const at::Tensor& mine) {
+  const at::Tensor theirs = at::empty_like(mine);
+  std::vector<int64_t> splits(2, mine.numel());
+  splits[layout_.rank] = 0;
+  flight.buffer = mine;
+  flight.pending = [arrival = group_.AllToAll(theirs, mine, splits, splits), mine, theirs] {
+    arrival();
+    mine.add_(theirs);
+  };
+}
+
+void Reducer::Scatter(Flight& flight, std::vector<at::Tensor> partials) {
+  const int64_t mine = std::ssize(partials);
+  for (at::Tensor& partial : partials) partial = partial.view({layout_.workers, -1});
+  const at::Tensor outgoing =
+      mine == 1 ? partials[0] : at::stack(partials, 1).view({layout_.workers * mine, -1});
+  partials.clear();
+  std::vector<int64_t> incoming_rows;
+  int64_t rows = 0;
+  for (const auto& cover : covers_) rows += incoming_rows.emplace_back(std::ssize(cover));
+  flight.buffer = at::empty({rows, outgoing.size(1)}, outgoing.options());
+  flight.pending = group_.AllToAll(flight.buffer, outgoing, std::move(incoming_rows),
+                                   std::vector<int64_t>(layout_.workers, mine));
+}
+
+void Reducer::SumAndGather(Flight& flight) {
+  std::exchange(flight.pending, nullptr)();
+  TreeSum<at::Tensor> tree(layout_.replicas);
+  int64_t row = 0;
+  for (const auto& cover : covers_) {
+    for (const Subtree subtree : cover) tree.Add(subtree, flight.buffer[row++]);
+  }
+  // A copy, so that the other rows are freed before the result is allocated.
+  const at::Tensor slice = tree.Take()[0].sum.clone();
+  flight.buffer.reset();
+  flight.buffer = at::empty({slice.numel() * layout_.workers}, slice.options());
+  flight.pending = group_.AllGather(flight.buffer, slice);
+}
+
+Reducer::Report Reducer::report() const {
+  Report report{.late = late_};
+  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+    report.complete_at.push_back(flights_[bucket].complete_at);
+    for (const int parameter : buckets_[bucket].parameters) {
+      if (!used_[parameter]) report.unused.push_back(parameter);
+    }
+  }
+  return report;
+}
+
+bool Reducer::Agree(const std::vector<Report>& reports) {
+  int due = 0;
+  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+    // It only grows, so that a model whose path varies soon stops being late.
+    due = std::max(due, buckets_[bucket].due);
+    for (const Report& report : reports) due = std::max(due, report.complete_at[bucket]);
+    buckets_[bucket].due = due;
+  }
+  std::vector<size_t> unused_by(used_.size());
+  for (const Report& report : reports) {
+    late_ |= report.late;
+    for (const int parameter : report.unused) ++unused_by[parameter];
+  }
+  for (size_t i = 0; i < used_.size(); ++i) used_[i] = unused_by[i] < reports.size();
+  // Even a step that is redone leaves no collective half issued.
+  while (sent_ < std::ssize(buckets_)) SendNext();
+  return !late_;
+}
+
+Reducer::Sum Reducer::Finish() {
+  Sum sum{.gradients = std::vector<at::Tensor>(bucket_of_.size())};
+  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+    const Flight& flight = flights_[bucket];
+    if (flight.pending) flight.pending();
+    sum.buckets.push_back(flight.buffer.narrow(0, 0, buckets_[bucket].size));
+    for (const int parameter : buckets_[bucket].parameters) {
+      if (used_[parameter]) sum.gradients[parameter] = ViewOf(flight.buffer, parameter);
+    }
+  }
+  flights_.clear();
+  return sum;
+}
+
+}  // namespace ballast

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "worker/engine/device/group.h"
+#include "worker/engine/parallel/layout.h"
+#include "worker/engine/parallel/replicas.h"
+#include "worker/engine/parallel/tree_sum.h"
+
+namespace ballast {
+
+// Sums the replicas' gradients in a fixed tree, a bucket at a time, while backward runs.
+//
+// A worker sums the subtrees that it holds. An all-to-all hands each worker one slice of everyone's
+// partial sums, it finishes the tree for that slice, and an all-gather returns the whole. Two
+// workers with one sum each just swap them, which is as many bytes in one exchange.
+//
+// Buckets share a communicator with the step's rounds, so all workers must put each bucket between
+// the same two rounds. They learn where from earlier steps: after the latest round at which any
+// worker completed it. A bucket that is not complete by then is sent anyway, and the step is
+// redone.
+class Reducer {
+ public:
+  // What the workers tell each other about a step.
+  struct Report {
+    bool late = false;
+    // By bucket, how many rounds had passed when it was complete.
+    std::vector<int> complete_at;
+    // The parameters to which none of its replicas gave a gradient.
+    std::vector<int> unused;
+  };
+
+  struct Sum {
+    // By parameter, with the parameter's strides. Undefined if no replica used it.
+    std::vector<at::Tensor> gradients;
+    // The storage behind them.
+    std::vector<at::Tensor> buckets;
+  };
+
+  // With `fast`, the workers' sums are added by the back end's all-reduce, in an order of its own.
+  Reducer(Replicas& replicas, const Layout& layout, Group& group, bool fast);
+  Reducer(const Reducer&) = delete;
+  Reducer& operator=(const Reducer&) = delete;
+  ~Reducer();
+
+  // Frees everything of the last step, finished or not.
+  void Reset();
+
+  // Before and after the backward pass that completes a replica's gradients.
+  void BeginLastPass(int replica);
+  void EndLastPass(int replica);
+
+  void BeforeRound();
+
+  Report report() const;
+
+  // Takes every worker's report. False if the step must be redone.
+  bool Agree(const std::vector<Report>& reports);
+
+  Sum Finish();
+
+ private:
+  class Hook;
+
+  struct Bucket {
+    std::vector<int> parameters;
+    int64_t size = 0;
+    // The number of rounds after which it is sent.
+    int due = -1;
+  };
+
+  // A bucket's way through one step.
+  struct Flight {
+    TreeSum<at::Tensor> tree;
+    // By hosted replica, how many gradients are still to come; -1 once they are in the tree.
+    std::vector<int> awaited;
+    int replicas_in = 0;
+    int complete_at = 0;
+    at::Tensor buffer;
+    Group::Pending pending;
+  };
+
+  void CutIntoBuckets();
+  at::Tensor NewBuffer(int bucket) const;
+  at::Tensor ViewOf(const at::Tensor& buffer, int parameter) const;
+  void OnGradient(int slot, int parameter);
+  void Deliver(int slot, int bucket);
+  bool IsDue(int bucket) const;
+  void SendNext();
+  void Swap(Flight& flight, const at::Tensor& mine);
+  void Scatter(Flight& flight, std::vector<at::Tensor> partials);
+  void SumAndGather(Flight& flight);
+
+  Replicas& replicas_;
+  const Layout layout_;
+  Group& group_;
+  const bool fast_;
+  std::vector<Bucket> buckets_;
+  // By parameter. A frozen one is in bucket -1.
+  std::vector<int> bucket_of_;
+  std::vector<int64_t> offset_of_;
+  // By worker, the subtrees that it holds.
+  std::vector<std::vector<Subtree>> covers_;
+  bool swapping_ = false;
+  // False once a parameter has got two gradients in one pass, as under reentrant checkpointing.
+  bool trust_hooks_ = true;
+
+  std::vector<Flight> flights_;
+  std::vector<bool> in_last_pass_;
+  bool late_ = false;
+  std::vector<bool> used_;
+  int rounds_ = 0;
+  int sent_ = 0;
+};
+
+}  // namespace ballast

@@ -1,0 +1,21 @@
+// Weights from other tools' files, streamed into tensors that are already where they belong.
+#pragma once
+
+#include <functional>
+
+#include "worker/engine/train/model_state.h"
+#include "worker/interface/weights_file.h"
+
+namespace ballast {
+
+// Both add to the file's notes. What does not fit throws PermanentError, before anything is
+// written.
+
+// `targets` are a model's, with a shared tensor under each of its names.
+void LoadWeights(WeightsFile& file, const NamedTensors& targets);
+
+// Fills the state of a job that has no checkpoint yet. `on_progress` is called for each tensor.
+void InitFrom(WeightsFile& file, const Settings& settings, ModelState& state,
+              const std::function<void()>& on_progress);
+
+}  // namespace ballast

@@ -1,0 +1,292 @@
+#include "worker/engine/session/session.h"
+
+#include <algorithm>
+#include <format>
+
+#include "worker/engine/session/init_from.h"
+#include "worker/engine/session/rendezvous_store.h"
+#include "worker/engine/train/bytes.h"
+#include "worker/engine/train/evaluator.h"
+#include "worker/engine/train/state_copy.h"
+
+namespace ballast {
+namespace {
+
+// In float16 each skip halves the loss scale, so this is far more than finding a good one takes.
+constexpr int64_t kMostSkipsInARow = 25;
+constexpr double kDestroyGroupSeconds = 30;
+constexpr double kLongestCollectiveSeconds = 240 * 3600;
+
+using Seconds = std::chrono::duration<double>;
+
+// What cuBLAS and the driver allocate for themselves fails with no type of its own.
+bool IsOutOfMemory(const c10::Error& error) {
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         error.msg().find("_STATUS_ALLOC_FAILED") != std::string::npos ||
+         error.msg().find("CUDA error: out of memory") != std::string::npos;
+}
+
+StepTime TimeOf(const StepResult& result, double whole, double saving) {
+  return {.data = result.data_seconds,
+          .compute = std::max(0.0, whole - saving - result.data_seconds - result.waiting_seconds),
+          .waiting = result.waiting_seconds,
+          .saving = saving};
+}
+
+}  // namespace
+
+Session::Session(Program& program, const Device& device, Runtime& runtime, JobInfo job)
+    : device_(device),
+      runtime_(runtime),
+      job_(std::move(job)),
+      dataset_size_(program.training_data().size()),
+      settings_(job_.settings),
+      staging_(device),
+      state_(program, settings_, device),
+      adapter_(state_, device, staging_),
+      checkpoints_(runtime.Start(adapter_)) {}
+
+void Session::Run() {
+  try {
+    while (true) ServeGeneration();
+  } catch (const Dismissed&) {
+    checkpoints_->FinishWriting();
+    if (outcome_) DestroyGroup();
+    throw;
+  } catch (const Orphaned&) {
+    if (holding_ == Holding::kJobState) checkpoints_->SaveAlone();
+    throw;
+  } catch (const PermanentError&) {
+    runtime_.Close();  // The metrics up to the failure are worth having.
+    throw;
+  }
+}
+
+void Session::ServeGeneration() {
+  runtime_.SetActivity("waiting for a generation", kForever);
+  generation_ = runtime_.EnterNextGeneration();
+  settings_ = generation_.settings;
+  if (generation_.size() > parking_since_size_) workarounds_.parking = false;
+  try {
+    Connect();
+    AgreeOnState();
+    Train();
+  } catch (const GroupBroken& error) {
+    runtime_.ReportBroken(BreakKind::kCollective, error.what());
+  } catch (const ProgramError& error) {
+    if (!generation_.cancellation->cancelled()) throw;
+    // If it was more than the echo of a broken group, it will come again.
+    runtime_.ReportBroken(BreakKind::kCollective, error.what());
+  } catch (const c10::Error& error) {
+    if (IsOutOfMemory(error)) {
+      HandleOutOfMemory(MessageOf(error));
+    } else if (SingleRows::IsRefusal(error) && !std::exchange(workarounds_.single_rows, true)) {
+      runtime_.ReportBroken(BreakKind::kRetry, MessageOf(error));
+    } else {
+      throw;
+    }
+  }
+  DestroyGroup();
+}
+
+void Session::Train() {
+  const bool stopped_before = state_.progress.stopped;
+  // Its peers may not have been asked to stop. They learn of it as they would of a step they
+  // missed.
+  const auto spread_stop = [&] {
+    if (state_.progress.stopped == stopped_before) return false;
+    runtime_.ReportBroken(BreakKind::kRetry, "the program asked to stop");
+    return true;
+  };
+  EvaluateIfDue();
+  if (spread_stop()) return;
+  while (!Finished() && !generation_.suspended) {
+    const Votes votes = TakeStep();
+    if (spread_stop()) return;
+    EvaluateIfDue();
+    if (spread_stop()) return;
+    if (!Finished()) checkpoints_->ActOn(votes);
+    if (votes.regroup) return;
+  }
+  if (Finished()) {
+    trainer_.reset();  // Its loaders must be done before the program goes on.
+    outcome_ = {state_.progress.step, state_.progress.metrics, checkpoints_->UriNow()};
+    state_.replicas().evaluator().LoadBuffers(state_.weights().buffers);
+  }
+  checkpoints_->SaveAndWait(Finished());
+}
+
+void Session::Connect() {
+  // Its peers may be in the middle of a step or an evaluation, so this can take as long as those.
+  runtime_.SetActivity("connecting to its peers", job_.startup_seconds);
+  const Seconds last_resort(
+      std::min(2 * (job_.startup_seconds + job_.step_seconds), kLongestCollectiveSeconds));
+  group_ = device_.Connect({.rank = generation_.rank,
+                            .size = generation_.size(),
+                            .store = NewRendezvousStore(runtime_.OpenRendezvous()),
+                            .address = job_.address,
+                            .timeout = std::chrono::ceil<std::chrono::milliseconds>(last_resort),
+                            .cancellation = generation_.cancellation});
+}
+
+void Session::AgreeOnState() {
+  struct Claim {
+    // Orders what the workers hold. Survivors of a loss may be a step or an evaluation apart.
+    int64_t version;
+    int64_t dataset_size;
+    uint64_t shape;
+  };
+  constexpr int64_t kJobStateVersion = 2;
+  const Progress& progress = state_.progress;
+  Claim mine{static_cast<int64_t>(holding_), dataset_size_, ShapeOf(state_)};
+  if (holding_ == Holding::kJobState) {
+    mine.version += (3 * progress.step) + (progress.evaluated ? 1 : 0) + (progress.stopped ? 1 : 0);
+  }
+  const auto claims = DecodeEach<Claim>(group_->GatherBytes(Encode(mine)));
+  const auto best = std::ranges::max_element(claims, {}, &Claim::version);
+  if (best->dataset_size != mine.dataset_size || best->shape != mine.shape) {
+    throw std::runtime_error(std::format(
+        "its model or its data ({} samples) differs from its peers' ({} samples). Every node needs "
+        "the same program and data",
+        mine.dataset_size, best->dataset_size));
+  }
+
+  const bool cold = best->version < kJobStateVersion;
+  const auto source = static_cast<int>(best - claims.begin());
+  // At a fresh start all take one worker's state, in case the task's model is not fully seeded.
+  const bool behind = cold ? group_->rank() != source : mine.version < best->version;
+  if (cold || behind) holding_ = Holding::kNothing;
+  const auto gather = [this](const std::string& bytes) { return group_->GatherBytes(bytes); };
+  if (!cold || !checkpoints_->RestoreNewest(gather)) {
+    if (best->version == 0) throw Orphaned("no worker has a whole state, so all must start afresh");
+    if (cold && !behind) TakeFirstWeights();
+    if (!behind) holding_ = Holding::kJobState;
+    if (group_->size() > 1 &&
+        (cold || std::ranges::min(claims, {}, &Claim::version).version < best->version)) {
+      CopyState(*group_, source, behind, state_, staging_,
+                [this] { runtime_.SetActivity("copying the state", job_.startup_seconds); });
+    }
+  }
+  holding_ = Holding::kJobState;
+  state_.changing = false;
+  state_.Announce(settings_, generation_.rank == 0);
+  if (cold) {
+    runtime_.SetActivity("reporting its start", kForever);
+    runtime_.Rewind(CurrentProgress());
+  }
+  checkpoints_->Entered();
+  runtime_.ReportSettled();
+}
+
+void Session::TakeFirstWeights() {
+  const std::unique_ptr<WeightsFile> file = runtime_.OpenInitFrom();
+  if (file == nullptr) return;
+  InitFrom(*file, settings_, state_,
+           [this] { runtime_.SetActivity("reading init_from", job_.startup_seconds); });
+  runtime_.Notify(EventKind::kRestore,
+                  "init_from " + file->source().path + ": " + c10::Join("; ", file->notes()));
+}
+
+Votes Session::TakeStep() {
+  const double stall_before = checkpoints_->TakeStall();
+  const auto start = std::chrono::steady_clock::now();
+  // A first step compiles, tunes and fills caches.
+  runtime_.SetActivity(
+      std::format("taking step {}", state_.progress.step + 1),
+      trainer_ ? job_.step_seconds : std::max(job_.step_seconds, job_.startup_seconds));
+  const bool is_first = !trainer_;
+  if (is_first)
+    trainer_ =
+        std::make_unique<Trainer>(settings_, device_, *group_, state_, staging_, workarounds_);
+  const Progress next{.step = state_.progress.step + 1,
+                      .position = state_.progress.position + settings_.global_batch};
+  Votes votes = checkpoints_->Vote(IsEvaluationScheduled(settings_, next, dataset_size_));
+  votes.regroup = runtime_.Superseded();
+  const StepResult result = trainer_->Step(votes, [this] { checkpoints_->AwaitCopy(); });
+
+  const double took = Seconds(std::chrono::steady_clock::now() - start).count();
+  const auto straggler = pace_.AddStep(took, result.pace);
+  runtime_.Record(CurrentProgress(), result.metrics,
+                  TimeOf(result, stall_before + took, stall_before + checkpoints_->TakeStall()));
+  // The last generation may have hosted more replicas. Doing this sooner would slow a recovery.
+  if (is_first) device_.Trim();
+  for (const std::string& name : result.nondeterministic) {
+    runtime_.Notify(EventKind::kSameBitsEnded,
+                    "the operator " + name + " has no deterministic kernel");
+  }
+  if (straggler && generation_.rank == 0) {
+    runtime_.Notify(
+        EventKind::kWarning,
+        std::format("worker {} is a straggler: it takes {:.1f} times as long as its peers",
+                    generation_.members[straggler->rank], straggler->factor));
+  }
+  // In float16 a skip now and then is how the loss scale is found.
+  const int64_t skips = state_.progress.skipped_in_a_row;
+  if (skips == 1 && generation_.rank == 0 && settings_.precision != Precision::kFloat16) {
+    runtime_.Notify(
+        EventKind::kWarning,
+        std::format("skipped step {}: the loss or a gradient is not finite", state_.progress.step));
+  }
+  if (skips >= kMostSkipsInARow || (Finished() && skips == state_.progress.step && skips > 0)) {
+    throw PermanentError(std::format(
+        "the loss or a gradient was not finite in {} steps in a row, up to step {}. Try a lower "
+        "learning rate, a warm-up or training.clip_grad_norm",
+        skips, state_.progress.step));
+  }
+  return result.votes;
+}
+
+void Session::EvaluateIfDue() {
+  if (!IsEvaluationDue(settings_, state_.progress, dataset_size_)) return;
+  const auto set_activity = [this] { runtime_.SetActivity("evaluating", job_.step_seconds); };
+  set_activity();
+  const Metrics metrics = Evaluate(settings_, device_, *group_, state_, set_activity);
+  set_activity();
+  state_.changing = true;
+  for (const auto& [name, value] : metrics) state_.progress.metrics[name] = value;
+  state_.progress.evaluated = true;
+  const bool on_schedule = IsEvaluationScheduled(settings_, state_.progress, dataset_size_);
+  state_.CallBack([&] { return state_.program().AfterEvaluation(metrics, on_schedule); });
+  state_.changing = false;
+  runtime_.Record(CurrentProgress(), metrics, std::nullopt);
+}
+
+bool Session::Finished() const {
+  return state_.progress.step >= TotalSteps(settings_, state_.progress, dataset_size_);
+}
+
+JobProgress Session::CurrentProgress() const {
+  return {.step = state_.progress.step,
+          .total_steps = TotalSteps(settings_, state_.progress, dataset_size_),
+          .samples_per_second = pace_.steps_per_second() * settings_.global_batch,
+          .metrics = state_.progress.metrics};
+}
+
+void Session::HandleOutOfMemory(const std::string& cause) {
+  const int64_t step = state_.progress.step + 1;
+  if (!trainer_ || state_.changing || !trainer_->has_waiting_replicas() ||
+      std::exchange(workarounds_.parking, true)) {
+    runtime_.ReportBroken(
+        BreakKind::kOutOfMemory,
+        std::format("step {} does not fit in memory ({})", step, cause.substr(0, 200)));
+    return;
+  }
+  parking_since_size_ = generation_.size();
+  runtime_.Notify(EventKind::kWarning,
+                  std::format("worker {} ran out of memory in step {}, and now parks its replicas' "
+                              "activations in host memory. That is slower, and gives the same bits",
+                              runtime_.worker(), step));
+  runtime_.ReportBroken(BreakKind::kRetry, cause);
+}
+
+void Session::DestroyGroup() {
+  checkpoints_->AwaitCopy();
+  // A worker that cannot get out of its group is killed.
+  runtime_.SetActivity("leaving its group", std::min(kDestroyGroupSeconds, job_.step_seconds));
+  if (state_.changing) holding_ = Holding::kNothing;
+  trainer_.reset();
+  group_.reset();
+  pace_ = {};
+}
+
+}  // namespace ballast

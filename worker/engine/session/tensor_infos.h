@@ -1,0 +1,14 @@
+#pragma once
+
+#include <vector>
+
+#include "checkpoint/tensor_info.h"
+#include "worker/engine/program.h"
+
+namespace ballast {
+
+// Throws PermanentError for a dtype that safetensors lacks.
+std::vector<TensorInfo> InfosOf(const NamedTensors& tensors);
+at::ScalarType ScalarTypeOf(const TensorInfo& info);
+
+}  // namespace ballast

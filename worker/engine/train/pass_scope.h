@@ -1,0 +1,45 @@
+// Torch's settings for a job's forward and backward passes. Most are per thread.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/Exception.h>
+
+#include <functional>
+#include <string>
+
+#include "worker/interface/settings.h"
+
+namespace ballast {
+
+// The settings that are the whole process's. Call it before any tensor is made.
+void ConfigureTorch(const Settings& settings);
+
+// Mixed precision on this thread, for a forward pass.
+class AutocastScope {
+ public:
+  AutocastScope(at::Device device, Precision precision);
+  AutocastScope(const AutocastScope&) = delete;
+  AutocastScope& operator=(const AutocastScope&) = delete;
+  ~AutocastScope();
+
+ private:
+  at::DeviceType device_;
+};
+
+// Passes on the name of each operator on this thread that has no deterministic kernel.
+class NondeterminismWatch final : public c10::WarningHandler {
+ public:
+  explicit NondeterminismWatch(std::function<void(const std::string&)> on_operator)
+      : on_operator_(std::move(on_operator)) {}
+
+  void process(const c10::Warning& warning) override;
+
+  // Takes a warning that went another way. False unless it is one of those, on a watched thread.
+  static bool Report(const std::string& warning);
+
+ private:
+  std::function<void(const std::string&)> on_operator_;
+  c10::WarningUtils::WarningHandlerGuard guard_{this};
+};
+
+}  // namespace ballast

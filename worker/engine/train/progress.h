@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include "worker/engine/program.h"
+#include "worker/interface/progress.h"
+#include "worker/interface/settings.h"
+
+namespace ballast {
+
+// A run in epochs ends with the step that takes its last sample.
+int64_t TotalSteps(const Settings& settings, const Progress& progress, int64_t dataset_size);
+
+Moment MomentOf(const Settings& settings, const Progress& progress, int64_t dataset_size);
+
+// Whether `eval_every_steps` or `eval_every_epochs` falls on the step just taken.
+bool IsEvaluationScheduled(const Settings& settings, const Progress& progress,
+                           int64_t dataset_size);
+
+bool IsEvaluationDue(const Settings& settings, const Progress& progress, int64_t dataset_size);
+
+// The factor on the learning rate for the step that follows `steps_done`.
+double ScheduleFactor(const ScheduleSettings& schedule, int64_t steps_done, int64_t total_steps);
+
+// What the loss is multiplied by before backward: 1, except in float16.
+double LossScale(const Settings& settings, const Progress& progress);
+
+// Counts one step, taken or skipped, and adjusts the loss scale.
+void Advance(const Settings& settings, bool finite, Progress& progress);
+
+}  // namespace ballast

@@ -1,0 +1,107 @@
+#include "worker/engine/train/state_copy.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/hash.h>
+
+#include "worker/engine/train/bytes.h"
+
+namespace ballast {
+namespace {
+
+constexpr int64_t kAlignment = 16;
+constexpr int64_t kLargestParcel = 16 << 20;
+
+int64_t Aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+
+// Ranges of tensors that travel in one broadcast.
+struct Parcel {
+  struct Item {
+    at::Tensor tensor;
+    int64_t start;
+    int64_t size;
+    int64_t offset;
+  };
+
+  std::vector<Item> items;
+  int64_t size = 0;
+};
+
+std::vector<Parcel> Pack(const NamedTensors& tensors, int64_t limit) {
+  std::vector<Parcel> parcels;
+  for (const auto& [name, tensor] : tensors) {
+    const int64_t total = tensor.numel() * tensor.element_size();
+    for (int64_t start = 0; start < total;) {
+      if (parcels.empty() || parcels.back().size == limit) parcels.emplace_back();
+      Parcel& parcel = parcels.back();
+      const int64_t size = std::min(total - start, limit - parcel.size);
+      parcel.items.push_back({tensor, start, size, parcel.size});
+      parcel.size += Aligned(size);
+      start += size;
+    }
+  }
+  return parcels;
+}
+
+struct Receipt {
+  Progress progress;
+  uint64_t hash = 0;
+
+  template <typename Io>
+  void Fields(Io& io) {
+    io(progress, hash);
+  }
+};
+
+}  // namespace
+
+void CopyState(Group& group, int source, bool receive, ModelState& state, Staging& staging,
+               const std::function<void()>& on_progress) {
+  const bool send = group.rank() == source;
+  // A worker that only looks on holds the same state as the source, so it cuts the same parcels.
+  Snapshot own = receive ? Snapshot() : state.Save();
+  const std::string description = group.GatherBytes(send ? own.description : "")[source];
+  NamedTensors tensors = receive ? state.BeginLoad(description) : std::move(own.tensors);
+  std::ranges::sort(tensors, {}, &NamedTensor::name);
+  // No larger than the gradients that are not there now, so that a copy sets no new peak of memory.
+  int64_t limit = kAlignment;
+  for (const at::Tensor& each : state.weights().parameters)
+    limit += each.numel() * each.element_size();
+  for (const Parcel& parcel : Pack(tensors, std::min(Aligned(limit), kLargestParcel))) {
+    const at::Tensor bytes =
+        at::zeros({parcel.size}, at::TensorOptions(group.device()).dtype(at::kByte));
+    const auto for_each_item = [&](auto copy) {
+      for (const Parcel::Item& item : parcel.items) {
+        copy(item.tensor, item.start, bytes.narrow(0, item.offset, item.size));
+      }
+    };
+    if (send) for_each_item(CopyOut);
+    group.Broadcast(bytes, source)();
+    group.ToHost(bytes.narrow(0, 0, 1));  // Or a GPU's host would queue up every parcel's memory.
+    if (receive) for_each_item(CopyIn);
+    on_progress();
+  }
+
+  Receipt mine{.progress = state.progress};
+  for (const auto& [name, tensor] : tensors) {
+    if (send || receive) mine.hash = c10::hash_combine(mine.hash, staging.Hash(tensor));
+    on_progress();
+  }
+  const Receipt original = DecodeEach<Receipt>(group.GatherBytes(Encode(mine)))[source];
+  if (!receive) return;
+  if (original.hash != mine.hash) {
+    group.cancellation().Cancel("the state that it was sent arrived damaged");
+    group.cancellation().ThrowIfCancelled();
+  }
+  state.program().EndLoad(/*from_checkpoint=*/false);
+  state.progress = original.progress;
+}
+
+uint64_t ShapeOf(const ModelState& state) {
+  std::string text;
+  for (const auto& [name, tensor] : state.Tensors()) {
+    text += c10::str(name, tensor.scalar_type(), tensor.sizes());
+  }
+  return std::hash<std::string>()(text);
+}
+
+}  // namespace ballast

@@ -1,0 +1,55 @@
+#include "worker/engine/train/tally.h"
+
+#include <ATen/ATen.h>
+
+namespace ballast {
+
+Tally& Tally::operator+=(const Tally& other) {
+  weight += other.weight;
+  for (const auto& [name, sum] : other.sums) sums[name] += sum;
+  return *this;
+}
+
+Metrics Tally::Means(const std::string& prefix) const {
+  Metrics means;
+  if (weight == 0) return means;
+  for (const auto& [name, sum] : sums) means[prefix + name] = sum / weight;
+  return means;
+}
+
+void Tallies::Add(int64_t index, const Loss& loss, int64_t samples) {
+  const auto add = [&](const std::string& name, const at::Tensor& value) {
+    if (!value.defined() || value.numel() != 1) {
+      throw PermanentError("the loss must give one number for " +
+                           (name.empty() ? "the weight" : name) + ": its sum over the micro-batch");
+    }
+    entries_.push_back(
+        {index, name, value.detach().to(at::kDouble, false, /*copy=*/true).reshape({})});
+  };
+  add("loss", loss.total);
+  add("", loss.weight.defined() ? loss.weight : at::scalar_tensor(samples, at::kDouble));
+  for (const auto& [name, value] : loss.metrics) {
+    if (name.empty() || name == "loss")
+      throw PermanentError("a metric cannot be named \"" + name + "\"");
+    add(name, value);
+  }
+}
+
+std::vector<Tally> Tallies::Read(Group& group) const {
+  std::vector<at::Tensor> on_device;
+  for (const Entry& entry : entries_) {
+    if (!entry.value.is_cpu()) on_device.push_back(entry.value);
+  }
+  const at::Tensor copied = on_device.empty() ? at::Tensor() : group.ToHost(at::stack(on_device));
+  std::vector<Tally> tallies(count_);
+  int64_t next = 0;
+  for (const Entry& entry : entries_) {
+    const double value = entry.value.is_cpu() ? *entry.value.const_data_ptr<double>()
+                                              : copied.const_data_ptr<double>()[next++];
+    Tally& tally = tallies[entry.index];
+    (entry.name.empty() ? tally.weight : tally.sums[entry.name]) += value;
+  }
+  return tallies;
+}
+
+}  // namespace ballast

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace ballast {
+
+// Wishes that ride in a step's own exchange, so that all workers act on them at the same step.
+struct Votes {
+  bool regroup = false;
+  bool save = false;
+  // Its share of the last save is still being written, or could not be.
+  bool saving = false;
+  bool save_failed = false;
+};
+
+// Saves and restores one TrainingState, with the workers of the current generation. A slow or
+// failing store never stops training: it costs saves, and says so.
+class Checkpoints {
+ public:
+  // A collective: every worker's bytes, in rank order.
+  using Gather = std::function<std::vector<std::string>(const std::string& mine)>;
+
+  virtual ~Checkpoints() = default;
+
+  // All workers end on the same checkpoint: the newest that verifies for all. False if the job has
+  // none. Throws PermanentError if none verifies, or if the tensors are not exactly the state's.
+  virtual bool RestoreNewest(const Gather& gather) = 0;
+
+  // Once the worker holds the state of a new generation.
+  virtual void Entered() = 0;
+
+  // Before a step, this worker's wishes about saving. After it, acts on everyone's.
+  virtual Votes Vote(bool evaluation_follows) = 0;
+  virtual void ActOn(const Votes& votes) = 0;
+
+  // Before the state changes: a save may still be copying it.
+  virtual void AwaitCopy() = 0;
+
+  // For how many seconds saves have held up training since the last call.
+  virtual double TakeStall() = 0;
+
+  // Where a save that begins now goes.
+  virtual std::string UriNow() const = 0;
+
+  // Saves the state for good, and returns when the generation is over.
+  virtual void SaveAndWait(bool finished) = 0;
+
+  // With no peers and no coordinator, writes a whole checkpoint for the job's next start to find.
+  virtual void SaveAlone() = 0;
+
+  // Before the worker exits: its peers may be waiting for its share.
+  virtual void FinishWriting() = 0;
+};
+
+}  // namespace ballast

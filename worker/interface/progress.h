@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace ballast {
+
+using Metrics = std::map<std::string, double>;
+
+// The training state that is not a tensor. See Progress in checkpoint.proto.
+struct Progress {
+  int64_t step = 0;
+  int64_t position = 0;
+  bool evaluated = false;
+  // 0 until float16 training sets it.
+  double loss_scale = 0;
+  int64_t steps_at_scale = 0;
+  int64_t skipped_in_a_row = 0;
+  Metrics metrics;
+  bool stopped = false;
+
+  template <typename Io>
+  void Fields(Io& io) {
+    io(step, position, evaluated, loss_scale, steps_at_scale, skipped_in_a_row, metrics, stopped);
+  }
+};
+
+}  // namespace ballast

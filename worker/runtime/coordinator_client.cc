@@ -1,0 +1,250 @@
+#include "worker/runtime/coordinator_client.h"
+
+#include "common/proto.h"
+#include "common/rpc.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace ballast {
+namespace {
+
+constexpr absl::Duration kHeartbeatPeriod = absl::Milliseconds(250);
+constexpr absl::Duration kRetryPeriod = absl::Milliseconds(100);
+// For a worker that has been asked to leave, which will be killed if it takes long.
+constexpr absl::Duration kLeaversPatience = absl::Seconds(3);
+constexpr size_t kMostCommitsKept = 16;
+
+}  // namespace
+
+CoordinatorClient::CoordinatorClient(Options options)
+    : options_(std::move(options)),
+      poller_(&CoordinatorClient::PollUntilClosed, this),
+      reporter_(&CoordinatorClient::ReportUntilClosed, this) {}
+
+CoordinatorClient::~CoordinatorClient() { Close(); }
+
+void CoordinatorClient::Close() {
+  {
+    const absl::MutexLock lock(mutex_);
+    outbox_.Flush();
+    closed_ = has_news_ = true;
+  }
+  if (reporter_.joinable()) reporter_.join();
+}
+
+void CoordinatorClient::NoteOutcome(const absl::Status& status) {
+  if (status.ok()) last_contact_ = absl::Now();
+  dismissed_ = dismissed_ || absl::IsAborted(status);
+  std::erase_if(cancellations_, [this](const auto& entry) {
+    const std::shared_ptr<Cancellation> cancellation = entry.second.lock();
+    if (cancellation != nullptr && (dismissed_ || entry.first <= directive_.broken_through())) {
+      cancellation->Cancel("the coordinator has ended the generation");
+    }
+    return cancellation == nullptr;
+  });
+}
+
+void CoordinatorClient::ThrowIfAlone(bool stuck) const {
+  if (dismissed_) throw Dismissed();
+  const absl::Duration silence = absl::Now() - last_contact_;
+  if ((stuck && silence > patience_) ||
+      (silence > kLeaversPatience && CurrentStatus().wants_to_leave())) {
+    throw Orphaned("it could not reach the coordinator for " + HumanDuration(silence));
+  }
+}
+
+template <typename Predicate>
+bool CoordinatorClient::Await(Predicate done, absl::Duration timeout) {
+  const absl::Time deadline = absl::Now() + timeout;
+  const auto over = [&] { return dismissed_ || done(); };
+  do {
+    mutex_.AwaitWithDeadline(absl::Condition(&over),
+                             std::min(deadline, absl::Now() + kRetryPeriod));
+    ThrowIfAlone(/*stuck=*/true);
+  } while (!done() && absl::Now() < deadline);
+  return done();
+}
+
+absl::StatusOr<v1::JoinResponse> CoordinatorClient::Join(v1::JoinRequest request) {
+  *request.mutable_key() = options_.key;
+  while (true) {
+    absl::StatusOr<v1::JoinResponse> response = options_.stub->Join(request);
+    const absl::MutexLock lock(mutex_);
+    NoteOutcome(response.status());
+    if (response.ok()) patience_ = absl::Seconds(response->coordinator_patience_seconds());
+    if (!dismissed_ && !IsTransient(response.status())) return response;
+    Await([] { return false; }, kRetryPeriod);
+  }
+}
+
+Membership CoordinatorClient::EnterNextGeneration() {
+  const absl::MutexLock lock(mutex_);
+  const auto is_next = [&] {
+    const v1::Generation& offered = directive_.generation();
+    if (offered.number() <= status_.generation()) return false;
+    // One that has been a member is never left out and then taken back.
+    if (!Contains(offered.members(), worker())) return status_.generation() > 0;
+    return offered.number() > directive_.broken_through();
+  };
+  Await(is_next, absl::InfiniteDuration());
+  const auto& members = directive_.generation().members();
+  if (!Contains(members, worker())) throw Dismissed();
+  Membership membership{directive_.generation(),
+                        static_cast<int>(std::ranges::find(members, worker()) - members.begin()),
+                        std::make_shared<Cancellation>()};
+  cancellations_[membership.generation.number()] = membership.cancellation;
+  status_.set_generation(membership.generation.number());
+  outbox_.set_leader(membership.rank == 0);
+  outbox_.Flush();
+  return membership;
+}
+
+bool CoordinatorClient::AwaitNews(absl::Duration timeout) {
+  const absl::MutexLock lock(mutex_);
+  return Await(
+      [this] {
+        return directive_.generation().number() > status_.generation() ||
+               directive_.broken_through() >= status_.generation();
+      },
+      timeout);
+}
+
+bool CoordinatorClient::Superseded() {
+  const absl::MutexLock lock(mutex_);
+  ThrowIfAlone(/*stuck=*/false);
+  return directive_.generation().number() > status_.generation();
+}
+
+void CoordinatorClient::SetActivity(std::string activity, absl::Duration allowance) {
+  const absl::MutexLock lock(mutex_);
+  status_.set_activity(std::move(activity));
+  activity_start_ = Cancellation::Clock::now();
+  allowance_ = allowance;
+}
+
+void CoordinatorClient::UpdateStatus(const std::function<void(v1::WorkerStatus&)>& update) {
+  const absl::MutexLock lock(mutex_);
+  update(status_);
+  has_news_ = true;
+}
+
+void CoordinatorClient::Notify(v1::EventKind kind, const std::string& message,
+                               const std::string& damaged_uri) {
+  v1::Notice notice;
+  notice.set_kind(kind);
+  notice.set_message(ValidUtf8(message));
+  notice.set_damaged_checkpoint(damaged_uri);
+  const absl::MutexLock lock(mutex_);
+  outbox_.Add(std::move(notice));
+  has_news_ = true;
+}
+
+void CoordinatorClient::Record(v1::Point point, v1::Standing standing) {
+  const absl::MutexLock lock(mutex_);
+  status_.set_step(standing.step());
+  outbox_.Add(std::move(point), std::move(standing));
+}
+
+void CoordinatorClient::Rewind(v1::Standing standing) {
+  const absl::MutexLock lock(mutex_);
+  outbox_.Rewind(std::move(standing));
+  has_news_ = true;
+  Await([this] { return !outbox_.urgent(); }, absl::InfiniteDuration());
+}
+
+void CoordinatorClient::Commit(v1::CommitCheckpointRequest request, OnAccepted on_accepted) {
+  *request.mutable_key() = options_.key;
+  const absl::MutexLock lock(mutex_);
+  // The first may be on its way, so it stays.
+  if (commits_.size() == kMostCommitsKept) commits_.erase(commits_.begin() + 1);
+  commits_.emplace_back(std::move(request), std::move(on_accepted));
+  outbox_.Flush();
+  has_news_ = true;
+}
+
+absl::StatusOr<v1::RendezvousResponse> CoordinatorClient::Rendezvous(
+    v1::RendezvousRequest request) const {
+  *request.mutable_key() = options_.key;
+  return options_.stub->Rendezvous(request);
+}
+
+void CoordinatorClient::PollUntilClosed() {
+  v1::PollDirectiveRequest request;
+  *request.mutable_key() = options_.key;
+  while (true) {
+    const auto response = options_.stub->Poll(request);
+    const absl::MutexLock lock(mutex_);
+    if (response.ok()) directive_ = *response;
+    NoteOutcome(response.status());
+    if (!response.ok()) mutex_.AwaitWithTimeout(absl::Condition(&closed_), kRetryPeriod);
+    if (closed_ || dismissed_) return;
+    request.set_known_generation(directive_.generation().number());
+    request.set_known_broken_through(directive_.broken_through());
+  }
+}
+
+void CoordinatorClient::ReportUntilClosed() {
+  for (bool last = false; !last;) {
+    {
+      const absl::MutexLock lock(mutex_);
+      mutex_.AwaitWithTimeout(absl::Condition(&has_news_), kHeartbeatPeriod);
+      has_news_ = false;
+      if (dismissed_) return;
+      last = closed_;
+    }
+    absl::Status status = Report();
+    if (status.ok()) status = SendCommits();
+    const absl::MutexLock lock(mutex_);
+    NoteOutcome(status);
+    if (status.ok() && outbox_.urgent()) has_news_ = true;
+  }
+}
+
+v1::WorkerStatus CoordinatorClient::CurrentStatus() const {
+  v1::WorkerStatus status = status_;
+  Cancellation::Clock::time_point progress = activity_start_;
+  const auto current = cancellations_.find(status_.generation());
+  if (const auto cancellation =
+          current == cancellations_.end() ? nullptr : current->second.lock()) {
+    // Time spent waiting for a slow peer is not held against this worker afterwards.
+    const Cancellation::Waits waits = cancellation->waits();
+    status.set_waiting_for_peers(waits.waiting);
+    progress = std::max(progress, waits.last_end);
+  }
+  status.set_stalled(absl::FromChrono(Cancellation::Clock::now() - progress) > allowance_);
+  options_.add_to_status(status);
+  return status;
+}
+
+absl::Status CoordinatorClient::Report() {
+  v1::ReportWorkerRequest report;
+  *report.mutable_key() = options_.key;
+  {
+    const absl::MutexLock lock(mutex_);
+    *report.mutable_status() = CurrentStatus();
+    outbox_.Fill(report);
+  }
+  ASSIGN_OR_RETURN(const auto response, options_.stub->Report(report));
+  const absl::MutexLock lock(mutex_);
+  outbox_.Acknowledge(report, response);
+  return absl::OkStatus();
+}
+
+absl::Status CoordinatorClient::SendCommits() {
+  while (true) {
+    std::pair<v1::CommitCheckpointRequest, OnAccepted> commit;
+    {
+      const absl::MutexLock lock(mutex_);
+      if (commits_.empty() || outbox_.urgent()) return absl::OkStatus();
+      commit = commits_.front();
+    }
+    const auto response = options_.stub->Commit(commit.first);
+    // A departing worker may not commit. The members that stay will.
+    if (!response.ok() && !absl::IsFailedPrecondition(response.status())) return response.status();
+    if (response.ok() && commit.second) commit.second(*response);
+    const absl::MutexLock lock(mutex_);
+    commits_.pop_front();
+  }
+}
+
+}  // namespace ballast

@@ -1,0 +1,53 @@
+#include <absl/log/globals.h>
+
+#include <fstream>
+
+#include "common/files.h"
+#include "common/get_env.h"
+#include "common/text.h"
+#include "common/version.h"
+#include "common/worker_env.h"
+#include "worker/interface/runtime.h"
+#include "worker/runtime/convert.h"
+#include "worker/runtime/local_coordinator.h"
+#include "worker/runtime/weights_file.h"
+#include "worker/runtime/worker_runtime.h"
+
+namespace ballast::runtime {
+
+const char* Version() { return kVersion; }
+
+std::unique_ptr<Runtime> ConnectToCluster(std::function<Vitals()> vitals) {
+  // gRPC would log every failed attempt to reconnect into the job's output.
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kError);
+  v1::WorkerKey key;
+  key.set_job_id(GetEnv(kJobVariable));
+  key.set_worker(std::stoi(GetEnv(kWorkerVariable)));
+  return NewWorkerRuntime(DialCoordinator(GetEnv(kServerVariable), GetEnv(kTokenVariable)), key,
+                          std::move(vitals));
+}
+
+std::unique_ptr<Runtime> StartLocalJob(std::function<Vitals()> vitals,
+                                       const std::vector<std::string>& command) {
+  v1::JoinResponse job;
+  job.mutable_spec()->set_name("alone-" + RandomHex(8));
+  for (const std::string& word : command) job.mutable_spec()->add_command(ValidUtf8(word));
+  job.set_directory(ValidUtf8(std::filesystem::current_path().string()));
+  job.set_checkpoint_folder(BallastHome() / "checkpoints" / job.spec().name());
+  job.set_coordinator_patience_seconds(kForever);
+  return NewWorkerRuntime(std::make_shared<LocalCoordinator>(std::move(job)), {},
+                          std::move(vitals));
+}
+
+std::unique_ptr<WeightsFile> OpenWeights(const WeightsSource& source) {
+  return OpenWeightsFile(source);
+}
+
+void LeaveExitNote(ExitKind kind, const std::string& cause) {
+  v1::ExitNote note;
+  note.set_kind(ToProto(kind));
+  note.set_cause(ValidUtf8(cause.substr(0, 4000)));
+  std::ofstream(GetEnv(kExitNoteVariable)) << note.SerializeAsString();
+}
+
+}  // namespace ballast::runtime

@@ -1,0 +1,131 @@
+#include "worker/runtime/restore.h"
+
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+#include <format>
+
+#include "checkpoint/catalog.h"
+#include "checkpoint/compare.h"
+#include "checkpoint/reader.h"
+#include "common/status.h"
+#include "worker/runtime/convert.h"
+
+namespace ballast {
+namespace {
+
+bool IsDamage(const absl::Status& status) {
+  return absl::IsDataLoss(status) || absl::IsNotFound(status);
+}
+
+// What the job saved while the coordinator was away, if it is further on than what that knows.
+std::vector<std::string> FindUnrecorded(const v1::Generation& generation,
+                                        const std::string& folder) {
+  // A store that cannot be read must not look like one with nothing in it.
+  absl::StatusOr<std::vector<SaveId>> saves = ListSaves(folder);
+  if (!saves.ok()) throw std::runtime_error(std::string(saves.status().message()));
+  std::ranges::stable_sort(*saves, {}, &SaveId::step);
+  const auto& known = generation.checkpoints();
+  std::vector<std::string> uris;
+  for (const SaveId& id : *saves) {
+    if (id.generation >= generation.adopt_from() &&
+        (known.empty() || id.step > known.rbegin()->step()) &&
+        !absl::IsNotFound(CheckpointReader::Open(id.Uri(folder)).status())) {
+      uris.push_back(id.Uri(folder));
+    }
+  }
+  return uris;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Manifest> Restorer::Read(const std::string& uri) {
+  ASSIGN_OR_RETURN(const CheckpointReader reader, CheckpointReader::Open(uri));
+  const std::vector<TensorInfo> tensors = state_.BeginLoad(reader.manifest().program_state());
+  RETURN_IF_ERROR(Annotate(CheckSameTensors(reader.manifest(), tensors),
+                           "checkpoint " + uri + " does not fit the program's model"));
+  RETURN_IF_ERROR(reader.ReadAll(
+      [&](int index, const v1::Chunk& chunk) {
+        membership_.cancellation->ThrowIfCancelled();
+        coordinator_.SetActivity("restoring a checkpoint", allowance_);
+        return state_.Place({index, chunk.start(), chunk.size()});
+      },
+      [&](int index, const v1::Chunk& chunk, std::span<const char> bytes) {
+        state_.Write({index, chunk.start(), chunk.size()}, bytes);
+      }));
+  return reader.manifest();
+}
+
+void Restorer::Adopt(const v1::Manifest& manifest) {
+  Progress progress = FromProto(manifest.progress());
+  // A run that stopped itself goes on if it is given a new length.
+  const v1::Training& then = manifest.spec().training();
+  const v1::Training& now = membership_.generation.training();
+  if (then.steps() != now.steps() || then.epochs() != now.epochs()) progress.stopped = false;
+  std::vector<std::string> changes = state_.EndLoad(std::move(progress));
+  if (manifest.progress().dataset_size() != state_.dataset_size()) {
+    changes.push_back(std::format("the training data changed from {} to {} samples",
+                                  manifest.progress().dataset_size(), state_.dataset_size()));
+  }
+  if (membership_.rank != 0) return;
+  for (const std::string& change : changes)
+    coordinator_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED, change);
+}
+
+absl::Status Restorer::WorstOfAll(const absl::Status& mine) {
+  const std::string encoded = static_cast<char>(mine.code()) + std::string(mine.message());
+  absl::Status worst;
+  for (const std::string& each : gather_(encoded)) {
+    const absl::Status status(static_cast<absl::StatusCode>(each[0]), each.substr(1));
+    if (worst.ok() || (IsDamage(worst) && !status.ok() && !IsDamage(status))) worst = status;
+  }
+  return worst;
+}
+
+// One worker looks, so that all try the same ones even if the folder changes meanwhile.
+std::vector<std::string> Restorer::AgreeOnCandidates(const std::string& folder) {
+  const v1::Generation& generation = membership_.generation;
+  std::vector<std::string> uris;
+  if (membership_.rank == 0) {
+    for (const v1::Checkpoint& known : generation.checkpoints()) uris.push_back(known.uri());
+    for (std::string& uri : FindUnrecorded(generation, folder)) uris.push_back(std::move(uri));
+  }
+  const std::string agreed = gather_(absl::StrJoin(uris, std::string(1, '\0')))[0];
+  return absl::StrSplit(agreed, '\0', absl::SkipEmpty());
+}
+
+bool Restorer::RestoreNewest(const std::string& folder) {
+  std::vector<std::string> uris = AgreeOnCandidates(folder);
+  if (uris.empty()) return false;
+
+  std::vector<std::pair<std::string, std::string>> damaged;
+  for (; !uris.empty(); uris.pop_back()) {
+    const absl::StatusOr<v1::Manifest> manifest = Read(uris.back());
+    const absl::Status status = WorstOfAll(manifest.status());
+    const std::string cause(status.message());
+    if (IsDamage(status)) {
+      damaged.emplace_back(uris.back(), cause);
+      continue;
+    }
+    if (absl::IsFailedPrecondition(status) || absl::IsUnimplemented(status))
+      throw PermanentError(cause);
+    if (!status.ok()) throw std::runtime_error(cause);
+
+    Adopt(*manifest);
+    if (membership_.rank != 0) return true;
+    // Only now may the job forget them: with none left it would start over.
+    for (const auto& [uri, why] : damaged) {
+      coordinator_.Notify(v1::EVENT_KIND_WARNING, why + "; falling back to an older one", uri);
+    }
+    coordinator_.Notify(v1::EVENT_KIND_RESTORE, std::format("restored step {} from {}",
+                                                            state_.progress().step, uris.back()));
+    return true;
+  }
+  throw PermanentError(
+      damaged.front().second +
+      ". The job has no other checkpoint that verifies, and will not start over by "
+      "itself: put the files back and resume it, or submit it again");
+}
+
+}  // namespace ballast

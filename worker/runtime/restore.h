@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+
+#include "ballast/v1/checkpoint.pb.h"
+#include "worker/interface/checkpoints.h"
+#include "worker/interface/training_state.h"
+#include "worker/runtime/coordinator_client.h"
+
+namespace ballast {
+
+// The one way in which saved state gets into a worker. Every worker of the group runs it, and
+// streams each verified chunk into the tensor that is already on its own device.
+class Restorer {
+ public:
+  Restorer(CoordinatorClient& coordinator, const Membership& membership, TrainingState& state,
+           const Checkpoints::Gather& gather, absl::Duration allowance)
+      : coordinator_(coordinator),
+        membership_(membership),
+        state_(state),
+        gather_(gather),
+        allowance_(allowance) {}
+
+  // See Checkpoints.
+  bool RestoreNewest(const std::string& folder);
+
+ private:
+  std::vector<std::string> AgreeOnCandidates(const std::string& folder);
+  absl::StatusOr<v1::Manifest> Read(const std::string& uri);
+  void Adopt(const v1::Manifest& manifest);
+  absl::Status WorstOfAll(const absl::Status& mine);
+
+  CoordinatorClient& coordinator_;
+  const Membership& membership_;
+  TrainingState& state_;
+  const Checkpoints::Gather& gather_;
+  absl::Duration allowance_;
+};
+
+}  // namespace ballast

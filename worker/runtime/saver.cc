@@ -1,0 +1,185 @@
+#include "worker/runtime/saver.h"
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/writer.h"
+#include "common/files.h"
+#include "common/get_env.h"
+#include "common/parallel.h"
+#include "common/status.h"
+#include "common/worker_env.h"
+#include "workdir/archive.h"
+
+namespace ballast {
+namespace {
+
+// So that the store is busy with one while another is hashed or synced.
+constexpr int kFilesAtOnce = 3;
+constexpr int kWritten = -1;
+constexpr int kErrorsBeforeTrouble = 4;
+constexpr absl::Duration kFirstRetry = absl::Milliseconds(200);
+constexpr absl::Duration kLongestRetry = absl::Seconds(10);
+constexpr absl::Duration kSweepPatience = absl::Seconds(20);
+
+}  // namespace
+
+Saver::Saver(CoordinatorClient& coordinator, const TrainingState& state, std::string folder,
+             absl::Duration timeout)
+    : coordinator_(coordinator), state_(state), folder_(std::move(folder)), deadline_(timeout) {}
+
+Saver::~Saver() { Abandon(); }
+
+void Saver::Start(Save save, StateSnapshot snapshot) {
+  {
+    const absl::MutexLock lock(mutex_);
+    copied_ = idle_ = abandoned_ = false;
+    deadline_.Extend();
+    error_.reset();
+  }
+  writer_ = std::jthread([this, save = std::move(save), snapshot = std::move(snapshot)]() mutable {
+    std::exception_ptr error;
+    try {
+      Write(save, Copy(save, std::move(snapshot)));
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+    const absl::MutexLock lock(mutex_);
+    if (error) bad_state_ = error;
+    copied_ = idle_ = true;
+  });
+}
+
+std::vector<ShareCopy::Part> Saver::Copy(const Save& save, StateSnapshot snapshot) {
+  std::vector<ShareCopy::Part> parts = copy_.Take(std::move(snapshot), save.rank, save.workers);
+  {
+    const absl::MutexLock lock(mutex_);
+    copied_ = true;
+  }
+  deadline_.Extend();
+  if (const std::optional<std::string> name = copy_.FindDiverged(state_)) {
+    throw PermanentError(absl::StrCat(name->substr(kModelPrefix.size()),
+                                      " is not finite after step ", save.id.step,
+                                      ", so the state was not saved. Try a lower learning rate"));
+  }
+  return parts;
+}
+
+void Saver::AwaitCopy() const {
+  const absl::MutexLock lock(mutex_);
+  mutex_.Await(absl::Condition(&copied_));
+}
+
+// Beside the checkpoints, so that they can be resumed without the coordinator's copy.
+absl::Status Saver::KeepWorkdir(const v1::JobSpec& spec) {
+  if (workdir_kept_ || spec.workdir_digest().empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string name, WorkdirFileName(spec.workdir_digest()));
+  ASSIGN_OR_RETURN(const std::string archive,
+                   ReadFile(GetEnv(kWorkdirArchiveVariable), kMaxWorkdirBytes));
+  RETURN_IF_ERROR(
+      OpenStore(folder_)->Put(name, std::array<std::string_view, 1>{archive}, on_progress_));
+  workdir_kept_ = true;
+  return absl::OkStatus();
+}
+
+bool Saver::Wanted(const Save& save) const {
+  const absl::MutexLock lock(mutex_);
+  return !abandoned_ && !save.cancellation->cancelled();
+}
+
+// Leaves in `parts` what is still to be written.
+absl::Status Saver::WriteShare(const Save& save, Store& store,
+                               std::vector<ShareCopy::Part>& parts) {
+  if (save.rank == 0) RETURN_IF_ERROR(KeepWorkdir(save.details.spec()));
+  absl::Status written = ParallelFor(std::ssize(parts), kFilesAtOnce, [&](int, int64_t index) {
+    auto& [file, data] = parts[index];
+    if (!Wanted(save)) return absl::OkStatus();
+    RETURN_IF_ERROR(WriteFile(store, copy_.plan(), file, {data.data(), data.size()}, on_progress_));
+    file = kWritten;
+    return absl::OkStatus();
+  });
+  std::erase_if(parts, [](const ShareCopy::Part& part) { return part.file == kWritten; });
+  return written;
+}
+
+// Returns whether the checkpoint is whole, which it is not while a peer is still writing.
+absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<ShareCopy::Part>& parts) {
+  const std::string uri = save.id.Uri(folder_);
+  const std::unique_ptr<Store> store = OpenStore(uri);
+  RETURN_IF_ERROR(
+      deadline_.ShowWhile(*store, save.rank, [&] { return WriteShare(save, *store, parts); }));
+  if (!parts.empty()) return false;
+  ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
+                   TryToComplete(*store, copy_.plan(), save.details, on_progress_));
+  if (!manifest) {
+    deadline_.WatchPeers(*store);
+    return false;
+  }
+  v1::CommitCheckpointRequest commit = save.commit;
+  *commit.mutable_checkpoint() = Summarize(uri, *manifest);
+  if (save.score) commit.mutable_checkpoint()->set_score(*save.score);
+  coordinator_.Commit(
+      std::move(commit),
+      [this, id = save.id](const v1::CommitCheckpointResponse& kept) { SweepLater(id, kept); });
+  return true;
+}
+
+void Saver::Write(const Save& save, std::vector<ShareCopy::Part> parts) {
+  absl::Duration peer_wait = absl::Milliseconds(1);
+  for (int errors = 0; Wanted(save);) {
+    const absl::StatusOr<bool> whole = Attempt(save, parts);
+    if (whole.value_or(false)) break;
+    const absl::MutexLock lock(mutex_);
+    absl::Duration pause = peer_wait = std::min(peer_wait * 1.5, absl::Milliseconds(500));
+    if (!whole.ok()) {
+      pause = std::min(kFirstRetry * (1 << std::min(errors, 10)), kLongestRetry);
+      if (++errors >= kErrorsBeforeTrouble && !abandoned_) error_ = whole.status().message();
+    }
+    mutex_.AwaitWithTimeout(absl::Condition(&abandoned_), pause);
+  }
+}
+
+bool Saver::AwaitIdle(absl::Duration timeout) const {
+  const absl::MutexLock lock(mutex_);
+  return mutex_.AwaitWithTimeout(absl::Condition(&idle_), timeout);
+}
+
+std::optional<std::string> Saver::trouble() const {
+  const absl::MutexLock lock(mutex_);
+  if (bad_state_) std::rethrow_exception(bad_state_);
+  if (idle_) return std::nullopt;
+  if (error_ || !deadline_.passed()) return error_;
+  return absl::StrCat("the checkpoint in ", folder_, " made no progress for ",
+                      absl::FormatDuration(deadline_.timeout()),
+                      ". Check that the store answers and that every node sees the same folder");
+}
+
+void Saver::Abandon() {
+  const absl::MutexLock lock(mutex_);
+  abandoned_ = true;
+  error_.reset();  // It must not be taken for the next save's.
+}
+
+void Saver::SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept) {
+  const absl::MutexLock lock(mutex_);
+  sweep_ = {newest, {kept.keep().begin(), kept.keep().end()}};
+  if (!std::exchange(swept_, false)) return;
+  sweeper_ = std::jthread([this] {
+    const absl::MutexLock sweeping(mutex_);
+    while (const auto next = std::exchange(sweep_, std::nullopt)) {
+      mutex_.unlock();
+      const absl::Status status = Sweep(folder_, next->first, next->second);
+      if (!status.ok()) {
+        coordinator_.Notify(v1::EVENT_KIND_WARNING,
+                            absl::StrCat("old checkpoints stay: ", status.message()));
+      }
+      mutex_.lock();
+    }
+    swept_ = true;
+  });
+}
+
+void Saver::AwaitSweep() const {
+  const absl::MutexLock lock(mutex_);
+  mutex_.AwaitWithTimeout(absl::Condition(&swept_), kSweepPatience);
+}
+
+}  // namespace ballast

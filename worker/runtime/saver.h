@@ -1,0 +1,87 @@
+#pragma once
+
+#include <absl/synchronization/mutex.h>
+
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "checkpoint/catalog.h"
+#include "worker/runtime/coordinator_client.h"
+#include "worker/runtime/save_deadline.h"
+#include "worker/runtime/share_copy.h"
+
+namespace ballast {
+
+// Saves this worker's share of one checkpoint at a time. A thread copies the share into a buffer
+// that is reused, and then writes it. No collective is involved; see checkpoint/writer.h.
+class Saver {
+ public:
+  struct Save {
+    SaveId id;
+    int rank = 0;
+    int workers = 1;
+    // The manifest's fields that are not about tensors.
+    v1::Manifest details;
+    // Sent, with the checkpoint filled in, once that is whole.
+    v1::CommitCheckpointRequest commit;
+    std::optional<double> score;
+    // Once cancelled, a share may never come.
+    std::shared_ptr<Cancellation> cancellation;
+  };
+
+  // A checkpoint is never completed if `state` says that a tensor of it has diverged.
+  Saver(CoordinatorClient& coordinator, const TrainingState& state, std::string folder,
+        absl::Duration timeout);
+  ~Saver();
+
+  // The saver must be idle. The tensors must not change until AwaitCopy has returned.
+  void Start(Save save, StateSnapshot snapshot);
+  void AwaitCopy() const;
+
+  bool AwaitIdle(absl::Duration timeout) const;
+
+  // Why the save has failed or is overdue. It is tried again and again until abandoned. Throws what
+  // went wrong with the state itself, which no retry would mend.
+  std::optional<std::string> trouble() const;
+
+  // Returns at once. The saver is idle when the write in progress, if any, has returned.
+  void Abandon();
+
+  // Waits a while for the deletion of old checkpoints to finish.
+  void AwaitSweep() const;
+
+ private:
+  std::vector<ShareCopy::Part> Copy(const Save& save, StateSnapshot snapshot);
+  void Write(const Save& save, std::vector<ShareCopy::Part> parts);
+  absl::StatusOr<bool> Attempt(const Save& save, std::vector<ShareCopy::Part>& parts);
+  absl::Status WriteShare(const Save& save, Store& store, std::vector<ShareCopy::Part>& parts);
+  absl::Status KeepWorkdir(const v1::JobSpec& spec);
+  void SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept);
+  bool Wanted(const Save& save) const;
+
+  CoordinatorClient& coordinator_;
+  const TrainingState& state_;
+  const std::string folder_;
+  SaveDeadline deadline_;
+  const Store::OnProgress on_progress_ = [this] { deadline_.Extend(); };
+  // The writing thread's.
+  ShareCopy copy_;
+  bool workdir_kept_ = false;
+
+  mutable absl::Mutex mutex_;
+  bool copied_ ABSL_GUARDED_BY(mutex_) = true;
+  bool idle_ ABSL_GUARDED_BY(mutex_) = true;
+  bool abandoned_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<std::string> error_ ABSL_GUARDED_BY(mutex_);
+  std::exception_ptr bad_state_ ABSL_GUARDED_BY(mutex_);
+  // The sweep that is to run next, and whether one is running.
+  std::optional<std::pair<SaveId, std::vector<std::string>>> sweep_ ABSL_GUARDED_BY(mutex_);
+  bool swept_ ABSL_GUARDED_BY(mutex_) = true;
+
+  std::jthread writer_;
+  std::jthread sweeper_;
+};
+
+}  // namespace ballast
