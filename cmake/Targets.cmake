@@ -14,6 +14,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 add_link_options(LINKER:--as-needed)
 # Before glibc 2.34, threads and dlopen have libraries of their own.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
 link_libraries(pthread ${CMAKE_DL_LIBS})
 # A build without the tests is somebody's install, which a new compiler's warning must not stop.
 option(BALLAST_WERROR "Treat warnings as errors" ${BALLAST_TESTS})

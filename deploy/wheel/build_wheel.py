@@ -35,10 +35,12 @@ def build(
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CMAKE_LINKER_TYPE": "MOLD",
         "CMAKE_INSTALL_MESSAGE": "NEVER",
+        # The bundle sets the run paths.
+        "CMAKE_SKIP_INSTALL_RPATH": "ON",
     }
     for python in pythons:
         configure = ["cmake", "-S", source, "-B", folder, "-GNinja", "--log-level=WARNING"]
-        configure += ["--no-warn-unused-cli", "-U*Python*", f"-DPython_EXECUTABLE={python}"]
+        configure += ["-Wno-unused-cli", "-U*Python*", f"-DPython_EXECUTABLE={python}"]
         for command in (
             configure + [f"-D{name}={value}" for name, value in settings.items()],
             ["cmake", "--build", folder, "--parallel", jobs],

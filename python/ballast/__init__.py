@@ -40,5 +40,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'ballast' has no attribute {name!r}")
+        if name != "Client":
+            # Before anything imports torch, so that one that is missing or not served is named.
+            importlib.import_module("ballast._engine")
         globals()[name] = getattr(importlib.import_module(f"ballast.{_HOMES[name]}"), name)
         return globals()[name]

@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 # A safeguard. The jobs' own deadlines say more, and come sooner.
 _PATIENCE_SECONDS = 1200
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25
 
 # Ends the waits of threads that Ctrl-C does not reach.
 interrupted = threading.Event()

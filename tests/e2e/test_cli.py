@@ -36,7 +36,7 @@ def test_run_starts_a_cluster_for_the_duration(new_cluster):
 @pytest.mark.parametrize("terminal", [False, True])
 def test_ctrl_c_pauses_and_prints_the_command_that_resumes(new_cluster, faults, terminal):
     cluster = new_cluster(TERM="xterm")
-    spec = probe(faults.option, workers=2, steps=800)
+    spec = probe(faults.option, workers=2, steps=10**6)
     reader, writer = pty.openpty() if terminal else os.pipe()
     run = cluster.popen("run", cluster.write(spec), stderr=writer)
     os.close(writer)
@@ -55,8 +55,17 @@ def test_ctrl_c_pauses_and_prints_the_command_that_resumes(new_cluster, faults, 
 
     faults.clear()
     command = shown.decode().rpartition("To go on: ballast ")[2].split()
-    resumed = cluster.json(*command)
+    (saved,) = (cluster.home / "checkpoints").glob("*/step-*")
+    spec["training"]["steps"] = steps = cluster.json("checkpoint", "verify", saved)["step"] + 5
+    resumed = cluster.json(*command, "--set", f"training.steps={steps}")
     assert digest(resumed) == digest(cluster.json("run", cluster.write(spec)))
+
+
+def test_what_the_tests_poll_is_what_the_cli_prints(cluster):
+    job = cluster.train(probe(steps=2))["id"]
+    assert cluster.status(job) == cluster.json("status", job)
+    assert cluster.poll([], "ListEvents", job=job) == cluster.json("events", job)
+    assert cluster.nodes().keys() == {node["name"] for node in cluster.json("nodes")["nodes"]}
 
 
 def test_up_is_private_and_repeatable_and_down_loses_nothing(new_cluster, faults):

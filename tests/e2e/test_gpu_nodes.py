@@ -78,8 +78,8 @@ def test_a_lost_gpu_or_a_fatal_xid_withdraws_the_slot_and_costs_no_restart(empty
     machine = Machine(tmp_path / "m", ["Model A"] * 4)
     empty.add_node("a", **machine.env)
 
-    def spec(*options):
-        fields = {"workers": {"min": 1, "max": 4}, "steps": 900, "spec": {"max_restarts": 0}}
+    def spec(*options, steps=10**9):
+        fields = {"workers": {"min": 1, "max": 4}, "steps": steps, "spec": {"max_restarts": 0}}
         return on_gpus(tmp_path / f"l{len(options)}", *options, **fields)
 
     job = empty.submit(spec(faults.option))
@@ -93,8 +93,8 @@ def test_a_lost_gpu_or_a_fatal_xid_withdraws_the_slot_and_costs_no_restart(empty
     assert [worker["slot"] for worker in left] == ["GPU-fake-1", "GPU-fake-3"]
     faults_shown = [slot["fault"] for slot in empty.nodes()["a"]["slots"]]
     assert faults_shown == ["the GPU is lost", "", "Xid 79", ""]
-    faults.clear()
-    assert digest(empty.wait(job)) == digest(empty.train(spec()))
+    paused = empty.json("pause", job)
+    assert digest(paused) == digest(empty.train(spec(steps=paused["step"])))
 
 
 def test_selectors_and_gpu_models(empty, tmp_path, faults):

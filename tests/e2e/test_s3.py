@@ -79,8 +79,8 @@ def test_a_store_that_cannot_be_read_never_looks_empty(cluster):
 def test_a_part_that_fails_or_is_never_answered_does_not_stop_training(cluster, s3, fault):
     s3.parts = fault
     aborted = s3.ended["DELETE"]
-    # Only the fault can end this save. How long a sound one takes here is the machine's business.
-    spec = {"env": {"BALLAST_S3_TIMEOUT": "2"}}
+    # These bound a silence. A sound save may take any time.
+    spec = {"env": {"BALLAST_S3_TIMEOUT": "3"}, "timeouts": {"save_seconds": 3}}
     job = cluster.submit(
         probe(*LARGE, steps=10**6, replicas=1, checkpoint={"every_steps": 2}, spec=spec)
     )

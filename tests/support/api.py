@@ -5,7 +5,7 @@ from pathlib import Path
 
 import grpc
 from google.protobuf import message_factory
-from google.protobuf.json_format import ParseDict
+from google.protobuf.json_format import MessageToDict, ParseDict
 
 PROTO = Path(__file__).parents[2] / "proto"
 
@@ -19,9 +19,33 @@ METHODS = {
 }
 
 
+def as_json(message):
+    """What the CLI prints for it, which has 64-bit integers as numbers."""
+
+    def unquoted(value, field):
+        if isinstance(value, list):
+            return [unquoted(each, field) for each in value]
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            inner = field.message_type.fields_by_name["value"]
+            return {key: unquoted(each, inner) for key, each in value.items()}
+        if isinstance(value, dict):
+            return fields_of(value, field.message_type)
+        return (
+            int(value) if field.cpp_type in (field.CPPTYPE_INT64, field.CPPTYPE_UINT64) else value
+        )
+
+    def fields_of(values, descriptor):
+        return {k: unquoted(v, descriptor.fields_by_name[k]) for k, v in values.items()}
+
+    options = {"preserving_proto_field_name": True, "always_print_fields_with_no_presence": True}
+    return fields_of(MessageToDict(message, **options), message.DESCRIPTOR)
+
+
 class Api:
     def __init__(self, cluster):
-        self.channel = grpc.insecure_channel(cluster.info["address"])
+        # With a pool of its own, a new channel has no back-off from another's failures.
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        self.channel = grpc.insecure_channel(cluster.info["address"], options)
         self.token = Path(cluster.info["token_file"]).read_text()
 
     def open(self, method_name, /, secret=None, **fields):

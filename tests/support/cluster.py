@@ -1,4 +1,4 @@
-"""Drives a real local cluster through the CLI, as a user would."""
+"""Drives a real local cluster through the CLI, as a user would, and polls it over gRPC."""
 
 import contextlib
 import copy
@@ -10,7 +10,10 @@ import subprocess
 import time
 from pathlib import Path
 
+import grpc
+
 import ballast
+from support.api import Api, as_json
 
 ACTIVE = ("JOB_STATE_QUEUED", "JOB_STATE_RUNNING")
 
@@ -68,7 +71,7 @@ class Cluster:
         self.home = self.folder / "home"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("BALLAST_")}
         self.env |= {"BALLAST_HOME": str(self.home), "CUDA_VISIBLE_DEVICES": ""} | environment
-        self.agents = []
+        self.agents, self.info = [], None
         # Words that go before each command, such as those that enter a namespace.
         self.wrapper = []
         self.names = (f"job{i}" for i in itertools.count())
@@ -89,6 +92,16 @@ class Cluster:
 
     def json(self, *words, status=0):
         return json.loads(self.cli(*words, "--json", status=status).stdout)
+
+    def poll(self, words, method, **request):
+        """What `json(*words)` gives. Starting the CLI for each poll would take most of a core."""
+        if self.info and not self.wrapper and "BALLAST_TOKEN" not in self.env:
+            api = Api(self)
+            with api.channel, contextlib.suppress(grpc.RpcError):
+                answer = as_json(api(method, **request))
+                if not answer.get("next_page_token"):
+                    return answer.get("job", answer)
+        return self.json(*words)
 
     def up(self, cpu_slots):
         self.info = self.json("up", "--cpu-slots", cpu_slots)
@@ -121,7 +134,7 @@ class Cluster:
         return agent
 
     def nodes(self):
-        return {node["name"]: node for node in self.json("nodes")["nodes"]}
+        return {node["name"]: node for node in self.poll(["nodes"], "ListNodes")["nodes"]}
 
     def rows(self, query):
         with contextlib.closing(sqlite3.connect(self.home / "ballast.db")) as database:
@@ -136,7 +149,7 @@ class Cluster:
         return self.cli("submit", self.write(spec)).stdout.strip()
 
     def status(self, job):
-        return self.json("status", job)
+        return self.poll(["status", job], "GetJob", job=job)
 
     def wait(self, job):
         return self.json("wait", job)
@@ -156,7 +169,7 @@ class Cluster:
         return self.wait(job["id"])
 
     def events(self, job, kind=None):
-        events = self.json("events", job)["events"]
+        events = self.poll(["events", job], "ListEvents", job=job)["events"]
         return [e["message"] for e in events if kind is None or e["kind"] == f"EVENT_KIND_{kind}"]
 
     def points(self, job):
@@ -191,7 +204,7 @@ class Cluster:
         )[0]
 
     def cancel_all(self):
-        for job in self.json("list")["jobs"]:
+        for job in self.poll(["list"], "ListJobs")["jobs"]:
             if job["state"] in ACTIVE:
                 self.cli("cancel", job["id"])
 

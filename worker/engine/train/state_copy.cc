@@ -8,10 +8,12 @@
 namespace ballast {
 namespace {
 
-constexpr int64_t kAlignment = 16;
+constexpr int64_t kPieceAlignment = 16;
 constexpr int64_t kLargestParcel = 16 << 20;
 
-int64_t Aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+int64_t Aligned(int64_t bytes) {
+  return (bytes + kPieceAlignment - 1) / kPieceAlignment * kPieceAlignment;
+}
 
 // Ranges of tensors that travel in one broadcast.
 struct Parcel {
@@ -63,7 +65,7 @@ void CopyState(Group& group, int source, bool receive, ModelState& state, Stagin
   NamedTensors tensors = receive ? state.BeginLoad(description) : std::move(own.tensors);
   std::ranges::sort(tensors, {}, &NamedTensor::name);
   // No larger than the gradients that are not there now, so that a copy sets no new peak of memory.
-  int64_t limit = kAlignment;
+  int64_t limit = kPieceAlignment;
   for (const at::Tensor& each : state.weights().parameters)
     limit += each.numel() * each.element_size();
   for (const Parcel& parcel : Pack(tensors, std::min(Aligned(limit), kLargestParcel))) {
