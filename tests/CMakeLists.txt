@@ -76,16 +76,32 @@ add_executable(resnet-logits)
 ballast_configure(resnet-logits SOURCES support/resnet_logits.cc DEPS ballast_models ballast_engine
   HEADERS_OF ballast_torch_headers)
 
+function(ballast_pytest name label timeout)
+  add_test(NAME ${name} COMMAND python -m pytest -q ${ARGN} WORKING_DIRECTORY ${BALLAST_ROOT})
+  set_tests_properties(${name} PROPERTIES LABELS ${label} TIMEOUT ${timeout})
+endfunction()
+
 file(GLOB suites CONFIGURE_DEPENDS e2e/test_*.py)
 foreach(suite IN LISTS suites)
   cmake_path(GET suite STEM name)
   string(REPLACE test_ e2e_ name ${name})
-  add_test(NAME ${name} COMMAND python -m pytest -q ${suite} WORKING_DIRECTORY ${BALLAST_ROOT})
-  set_tests_properties(${name} PROPERTIES LABELS e2e TIMEOUT 1200)
+  ballast_pytest(${name} e2e 1200 -m "not long" ${suite})
 endforeach()
 
-add_test(NAME gpu_fit COMMAND python -m pytest -q tests/gpu/test_fit.py WORKING_DIRECTORY ${BALLAST_ROOT})
-set_tests_properties(gpu_fit PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "there is no GPU" RESOURCE_LOCK gpus TIMEOUT 600)
+# It is the longest, so it starts first.
+ballast_pytest(wheel e2e 3600 -m "not long" tests/wheel)
+set_tests_properties(wheel PROPERTIES COST 1000)
+
+ballast_pytest(gpu_fit gpu 600 tests/gpu/test_fit.py)
+set_tests_properties(gpu_fit PROPERTIES SKIP_REGULAR_EXPRESSION "there is no GPU" RESOURCE_LOCK gpus)
+
+# What is slow and seldom broken, for `./dev test --long`.
+ballast_pytest(long_e2e long 3600 -m long tests/e2e)
+ballast_pytest(long_benchmarks long 3600 tests/bench/test_benchmarks.py)
+ballast_pytest(long_wheel long 14400 -m long tests/wheel)
+set_tests_properties(wheel long_wheel PROPERTIES RESOURCE_LOCK wheel_build)
+add_test(NAME long_sanitize COMMAND ${BALLAST_ROOT}/dev sanitize)
+set_tests_properties(long_sanitize PROPERTIES LABELS long TIMEOUT 3600 RUN_SERIAL ON)
 
 # These are built elsewhere. Here the linters get their flags.
 add_library(only_linted OBJECT EXCLUDE_FROM_ALL)

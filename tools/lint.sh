@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# lint.sh BUILD_FOLDER TIDY_CACHE runs every linter. lint.sh --fix reformats. Called by ./dev.
+# lint.sh BUILD_FOLDER CUDA_BUILD_FOLDER TIDY_CACHE runs every linter. lint.sh --fix reformats. Called
+# by ./dev.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -32,10 +33,11 @@ check "buf format" buf format --diff --exit-code proto
 check shellcheck check_shell
 check "ruff check" ruff check --quiet .
 check "ruff format" ruff format --quiet --check .
-check mypy mypy --no-error-summary tools examples
+check mypy mypy --no-error-summary tools examples deploy/wheel
 # The package as it is built, with its gRPC stubs.
 check "mypy of the package" env MYPYPATH="$1/python" mypy --no-error-summary -p ballast
-check clang-tidy python tools/tidy.py "$1" "$2"
+check clang-tidy python tools/tidy.py "$1" "$3"
+check "clang-tidy of the CUDA part" python tools/tidy.py "$2" "$3" worker/engine/cuda/*.cc
 
 ((${#failed[@]} == 0)) || {
   echo "lint: failed: ${failed[*]}" >&2

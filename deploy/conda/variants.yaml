@@ -3,5 +3,4 @@ cxx_compiler: [gxx]
 # CUDA 12.9 takes no GCC after 14.
 cxx_compiler_version: ["14"]
 c_stdlib: [sysroot]
-# cpp-httplib does not link against an older glibc.
-c_stdlib_version: ["2.34"]
+c_stdlib_version: ["2.28"]

@@ -1,4 +1,4 @@
-"""The build backend of `pip install git+URL`. It runs `./dev wheel` for the PyTorch that is there."""
+"""The backend of `pip install git+URL`. It runs `./dev wheel` for the PyTorch that is there."""
 
 import os
 import subprocess

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import downloads
 import metadata
@@ -23,12 +24,15 @@ HEADER_PACKAGES = {"cli11", "cpp-httplib", "nlohmann_json", "plotly", "pybind11"
 MOST_BYTES = 50 << 20
 CORES = os.process_cpu_count() or 1
 
+Settings = dict[str, object]
 
-def build(
-    source: Path, folder: Path, pythons: list[Path], install: Path, jobs: int, **settings: object
-) -> None:
-    """Builds and installs once for each Python. Only the Python modules are made again."""
-    settings |= {
+
+def run(*command: object) -> None:
+    subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+
+
+def configure(source: Path, folder: Path, python: Path, settings: Settings) -> None:
+    settings = settings | {
         "CMAKE_PREFIX_PATH": PREFIX,
         "OPENSSL_ROOT_DIR": PREFIX,
         "CMAKE_CXX_COMPILER": PREFIX / "bin/g++",
@@ -37,16 +41,20 @@ def build(
         "CMAKE_INSTALL_MESSAGE": "NEVER",
         # The bundle sets the run paths.
         "CMAKE_SKIP_INSTALL_RPATH": "ON",
+        "Python_EXECUTABLE": python,
     }
+    flags = ["-GNinja", "--log-level=WARNING", "-Wno-unused-cli", "-U*Python*"]
+    run("cmake", "-S", source, "-B", folder, *flags, *(f"-D{k}={v}" for k, v in settings.items()))
+
+
+def build(
+    source: Path, folder: Path, pythons: list[Path], settings: Settings, install: Path, jobs: int
+) -> None:
+    """Builds and installs once for each Python. Only the Python modules are made again."""
     for python in pythons:
-        configure = ["cmake", "-S", source, "-B", folder, "-GNinja", "--log-level=WARNING"]
-        configure += ["-Wno-unused-cli", "-U*Python*", f"-DPython_EXECUTABLE={python}"]
-        for command in (
-            configure + [f"-D{name}={value}" for name, value in settings.items()],
-            ["cmake", "--build", folder, "--parallel", jobs],
-            ["cmake", "--install", folder, "--prefix", install],
-        ):
-            subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+        configure(source, folder, python, settings)
+        run("cmake", "--build", folder, "--parallel", jobs)
+        run("cmake", "--install", folder, "--prefix", install)
 
 
 def engine_name(torch: Path) -> str:
@@ -54,26 +62,37 @@ def engine_name(torch: Path) -> str:
     return "torch_{}_{}".format(*version)
 
 
-def build_engines(
-    torches: list[Path], pythons: list[Path], work: Path, package: Path, cache: Path
-) -> None:
-    settings = {
+def engine_settings(work: Path, cache: Path) -> Settings:
+    return {
         "RUNTIME_LIBRARY": work / "lib/libballast_runtime.so",
         "OLDEST_LIBSTDCXX": downloads.oldest_libstdcxx(cache),
         "CUDA_HEADERS": downloads.cuda_headers(cache),
     }
+
+
+def build_engines(
+    torches: list[Path], pythons: list[Path], work: Path, package: Path, cache: Path
+) -> None:
+    shared = engine_settings(work, cache)
     at_once = min(len(torches), CORES)
 
     def build_one(torch: Path) -> None:
         name = engine_name(torch)
         # From nothing, because the last build may have been for another PyTorch of this version.
         shutil.rmtree(work / name, ignore_errors=True)
-        install = package / "_engines" / name
-        build(HERE, work / name, pythons, install, CORES // at_once, TORCH_ROOT=torch, **settings)
+        settings = shared | {"TORCH_ROOT": torch}
+        build(HERE, work / name, pythons, settings, package / "_engines" / name, CORES // at_once)
         shutil.rmtree(work / name)
 
     with ThreadPoolExecutor(at_once) as pool:
         list(pool.map(build_one, torches))
+
+
+def configure_for_linters(work: Path, cache: Path) -> Path:
+    """Returns a folder with the compile commands of the newest engine, whose PyTorch has CUDA."""
+    settings = engine_settings(work, cache) | {"TORCH_ROOT": downloads.torch(cache, TORCHES[-1])}
+    configure(HERE, work / "lint", Path(sys.executable), settings | {"CMAKE_UNITY_BUILD": "OFF"})
+    return work / "lint"
 
 
 def pack(contents: Path, info: Path, pythons: list[str], out: Path) -> Path:
@@ -94,7 +113,7 @@ def pack(contents: Path, info: Path, pythons: list[str], out: Path) -> Path:
 
 
 def build_wheel(options: argparse.Namespace) -> Path:
-    work, cache = options.build, options.cache / "wheel"
+    work, cache = options.build, options.cache
     versions = sorted(set(options.python or PYTHONS))
     pythons = [downloads.python(cache, version) for version in versions]
     wanted = options.torch or ([] if options.torch_folder or options.no_torch else TORCHES)
@@ -104,19 +123,10 @@ def build_wheel(options: argparse.Namespace) -> Path:
     shutil.rmtree(work / "staging", ignore_errors=True)
     installed, contents = work / "staging/installed", work / "staging/contents"
     package = contents / "ballast"
+    settings: Settings = {"BALLAST_WORKER": "OFF", "BALLAST_PYTHON": "ON", "BALLAST_TESTS": "OFF"}
     # With a checkout's own flags, the compiler cache has all of this already.
-    strict = PREFIX.name == "env-cpu"
-    build(
-        ROOT,
-        work,
-        pythons,
-        installed,
-        CORES,
-        BALLAST_WORKER="OFF",
-        BALLAST_PYTHON="ON",
-        BALLAST_TESTS="OFF",
-        BALLAST_WERROR=strict,
-    )
+    settings["BALLAST_WERROR"] = PREFIX.name == "env-cpu"
+    build(ROOT, work, pythons, settings, installed, CORES)
     for each in installed.glob("lib/python*/site-packages/ballast"):
         shutil.copytree(each, package, dirs_exist_ok=True)
     shutil.copytree(installed / "bin", package / "bin")
@@ -141,17 +151,23 @@ def minor_version(text: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev wheel", description=__doc__)
-    repeated = {"action": "append", "type": minor_version, "metavar": "X.Y"}
-    parser.add_argument("--python", help=f"default: {', '.join(PYTHONS)}", **repeated)  # type: ignore[arg-type]
+    repeated: dict[str, Any] = {"action": "append", "type": minor_version, "metavar": "X.Y"}
+    parser.add_argument("--python", help=f"default: {', '.join(PYTHONS)}", **repeated)
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--torch", help=f"from PyPI; default: {', '.join(TORCHES)}", **repeated)  # type: ignore[arg-type]
+    which.add_argument("--torch", help=f"from PyPI; default: {', '.join(TORCHES)}", **repeated)
     which.add_argument("--torch-folder", type=Path, help="the `torch` package of an installed one")
     which.add_argument("--no-torch", action="store_true", help="only the client and the daemons")
     parser.add_argument("--out", type=Path, default=ROOT / "dist", help="default: dist")
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--cache", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--configure-only", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    options.cache /= "wheel"
     try:
-        print(build_wheel(parser.parse_args()))
+        if options.configure_only:
+            print(configure_for_linters(options.build, options.cache))
+        else:
+            print(build_wheel(options))
     except (BundleError, OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"wheel: {error}")
 

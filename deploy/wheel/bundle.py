@@ -77,9 +77,10 @@ def _remove_prefix(path: Path, prefix: Path) -> None:
 def _check_versions(binary: Binary) -> None:
     for symbol in binary.symbols("--dynamic", "--undefined-only"):
         found = re.fullmatch(r"(.*)@([A-Z]+)_([\d.]+)", symbol)
-        if found and found[2] in NEWEST_VERSIONS and not found[1].endswith(SUFFIX):
-            if tuple(map(int, found[3].split("."))) > NEWEST_VERSIONS[found[2]]:
-                raise BundleError(f"{binary.path.name} needs {symbol}, which is too new")
+        if not found or found[2] not in NEWEST_VERSIONS or found[1].endswith(SUFFIX):
+            continue
+        if tuple(map(int, found[3].split("."))) > NEWEST_VERSIONS[found[2]]:
+            raise BundleError(f"{binary.path.name} needs {symbol}, which is too new")
 
 
 def _check_engine(binary: Binary) -> None:

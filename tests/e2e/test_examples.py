@@ -18,6 +18,7 @@ def test_a_python_example_ends_on_one_digest_however_it_is_disturbed(cluster, tm
     examples.check(cluster, name, tmp_path)
 
 
+@pytest.mark.long
 def test_the_cpp_example_builds_against_the_installed_package(cluster, tmp_path):
     def run(*words, **options):
         return subprocess.run(
@@ -51,6 +52,7 @@ def test_the_cpp_example_builds_against_the_installed_package(cluster, tmp_path)
     )
 
 
+@pytest.mark.long
 def test_the_plain_script_gives_what_it_gives_under_torchrun(cluster, tmp_path):
     script = [EXAMPLES / "ddp.py", "--epochs=2"]
     torchrun = [

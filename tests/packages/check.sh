@@ -1,13 +1,12 @@
 #!/usr/bin/env bash
-# check.sh INSTALLER CACHE [image|conda|pip]... installs the last commit in each of those ways, and
+# check.sh CACHE [image|conda]... installs the last commit in each of those ways, and
 # runs jobs.sh with the result once the sources and the build folder are gone. Called by ./dev.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd -P)
-installer=$1
-cache=$2/packages
-data=$2/fashion-mnist
-shift 2
-(($#)) || set -- image conda pip
+cache=$1/packages
+data=$1/fashion-mnist
+shift
+(($#)) || set -- image conda
 
 # The path is the same each time, which ccache needs.
 scratch=$cache/scratch
@@ -15,42 +14,28 @@ mkdir -p "$cache"
 exec 9>"$cache/lock"
 flock 9
 
-create() { "$installer" create --yes --quiet --override-channels --channel conda-forge --prefix "$@"; }
-
 # Buildah keeps the Dockerfile's cache mounts under TMPDIR.
 buildah() {
   TMPDIR=$cache BUILDAH_ISOLATION=chroot command buildah --root "$cache/images" --runroot "$cache/run" "$@"
 }
 
-# Debian, micromamba and this machine's certificates, so that no image is pulled.
+# Debian and this machine's certificates, so that no image is pulled.
 import_base() {
   buildah inspect --type image base &>/dev/null && return
   local container folder
   container=$(buildah from scratch)
   folder=$(buildah mount "$container")
   debootstrap --variant=minbase bookworm "$folder"
-  create "$scratch/micromamba" micromamba
-  install "$scratch/micromamba/bin/micromamba" "$folder/usr/bin"
   install -D -m 644 "${SSL_CERT_FILE:-/etc/ssl/certs/ca-certificates.crt}" \
     "$folder/usr/local/share/ca-certificates/host.crt"
   buildah config --env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$container"
   buildah commit --rm "$container" base
 }
 
-# build_image TAG [FLAG...]
-build_image() {
-  import_base
-  buildah build --layers --pull-never --build-arg BASE=base --build-arg MICROMAMBA=base \
-    --file "$scratch/source/deploy/Dockerfile" --tag "$@" "$scratch/source"
-}
-
-run_jobs_in() {
-  rm -rf "$scratch/source" "$scratch/tmp"
-  env -i HOME="$scratch/home" PATH="$1/bin:/usr/bin:/bin" "$scratch/jobs/jobs.sh"
-}
-
 check_image() {
-  build_image ballast
+  import_base
+  buildah build --layers --pull-never --build-arg BASE=base --tag ballast \
+    --file "$scratch/source/deploy/Dockerfile" "$scratch/source"
   rm -rf "$scratch/source"
   local container
   container=$(buildah from --pull-never ballast)
@@ -64,29 +49,18 @@ check_image() {
 }
 
 check_conda() {
-  build_image ballast-build --target build
-  local container
-  container=$(buildah from --pull-never ballast-build)
-  cp -r "$(buildah mount "$container")/channel" "$scratch"
-  create "$scratch/env" --channel "$scratch/channel" ballast
-  run_jobs_in "$scratch/env"
+  "$root/tools/conda_install.sh" "$cache/tools" micromamba rattler-build=0.63 ccache=4
+  # With no build id the paths are the same each time, which ccache needs.
+  env -u CCACHE_BASEDIR -u PYTHONPATH PATH="$cache/tools/bin:/usr/bin:/bin" \
+    CMAKE_CXX_COMPILER_LAUNCHER=ccache RATTLER_CACHE_DIR="$cache/rattler" \
+    rattler-build build --recipe "$scratch/source/deploy/conda" --variant flavor=cpu \
+    --output-dir "$scratch/channel" --no-build-id --env-isolation none
+  "$cache/tools/bin/micromamba" create --yes --quiet --prefix "$scratch/env" --override-channels \
+    --channel "$scratch/channel" --channel conda-forge ballast
+  rm -rf "$scratch/source"
+  env -i HOME="$scratch/home" PATH="$scratch/env/bin:/usr/bin:/bin" "$scratch/jobs/jobs.sh"
 }
 
-check_pip() {
-  local packages
-  mapfile -t packages < <(sed -n 's/^  - //p' "$scratch/source/env/packaging.yml")
-  create "$scratch/env" "${packages[@]/#pytorch=*/pytorch=${PYTORCH_VERSION:-2.10}=cpu*}" ccache
-  mkdir "$scratch/tmp"
-  # Pip clones under TMPDIR. With the build folder in that clone, ccache sees only relative paths.
-  TMPDIR=$scratch/tmp SKBUILD_BUILD_DIR=build CCACHE_BASEDIR=$scratch/tmp CCACHE_DIR=$cache/ccache \
-    CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime \
-    CCACHE_COMPILERCHECK=content \
-    CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_BUILD_PARALLEL_LEVEL=$(nproc) \
-    "$installer" run --prefix "$scratch/env" pip install --verbose "git+file://$scratch/source"
-  run_jobs_in "$scratch/env"
-}
-
-python3 "$root/tools/fashion_mnist.py" "$data"
 for way; do
   rm -rf "$scratch"
   mkdir -p "$scratch/home" "$scratch/jobs/data"

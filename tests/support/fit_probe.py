@@ -5,29 +5,22 @@ generator in every place, and has every kind of state.
 """
 
 import collections
-import ctypes
 import os
 import random
-import shutil
 import sys
-import types
-from pathlib import Path
 
 import numpy as np
+import simulated
 import torch
 import zoo
 from torch import nn
 
 import ballast
-from ballast import _fit
 
 options = dict([*word.split("=", 1), ""][:2] for word in sys.argv[1:])
 
 if "SIM_LEDGER" in os.environ:
-    plugin = ctypes.CDLL(str(Path(shutil.which("probe-worker")).with_name("libsim_plugin.so")))
-    _fit.open_device = ctypes.cast(plugin.OpenSimulatedDevice, ctypes.c_void_p).value
-    torch.utils.rename_privateuse1_backend("sim")
-    torch._register_device_module("sim", types.SimpleNamespace(is_available=lambda: False))
+    simulated.use_simulated_device()
 
 
 class Noisy(list):

@@ -20,18 +20,19 @@ def build_wheel(out, *flags):
 class Venv:
     """Nothing of the checkout or of its conda environment is on its paths."""
 
-    def __init__(self, folder, python, *requirements):
-        self.folder = folder
+    def __init__(self, folder, python, *requirements, downloads=CACHE / "uv"):
+        self.folder, self.downloads = folder, downloads
         prefix = CACHE / f"wheel/python-{python}"
         subprocess.run([ROOT / "tools/conda_install.sh", prefix, f"python={python}"], check=True)
         subprocess.run([prefix / "bin/python", "-m", "venv", "--without-pip", folder], check=True)
         self.paths = {"PATH": f"{folder}/bin:/usr/bin:/bin", "PYTHONPATH": ""}
+        # With no bytecode, importing PyTorch takes four times as long.
+        self.paths["PYTHONDONTWRITEBYTECODE"] = ""
         self.install(*requirements)
 
     def install(self, *requirements):
-        # PyTorch is 5 GB, which uv links from its cache in a second.
-        env = {"UV_CACHE_DIR": str(CACHE / "uv")} | os.environ
-        command = ["uv", "pip", "install", "--quiet", "--compile-bytecode", "--python"]
+        env = os.environ | {"UV_CACHE_DIR": str(self.downloads)}
+        command = ["uv", "pip", "install", "--quiet", "--python"]
         subprocess.run([*command, self.folder / "bin/python", *requirements], env=env, check=True)
 
     def run(self, *words, status=0, **environment):

@@ -33,17 +33,18 @@ def wheel(request, scratch):
 
 
 @pytest.fixture(scope="session")
-def installed(wheel, scratch):
-    """Gives the environment with a version of PyTorch. The versions take turns with the Pythons."""
-    made = {}
+def newest(wheel, scratch):
+    return Venv(scratch / "newest", "3.11", wheel, f"torch=={TORCHES[-1]}.*", *NEIGHBOURS)
 
-    def get(torch=TORCHES[-1]):
-        if torch not in made:
-            python = ["3.11", "3.12", "3.13"][TORCHES[::-1].index(torch) % 3]
-            made[torch] = Venv(scratch / torch, python, wheel, f"torch=={torch}.*", *NEIGHBOURS)
-        return made[torch]
 
-    return get
+@pytest.fixture
+def new_venv(scratch):
+    """Each PyTorch is 5 GB, so nothing of these is kept."""
+    folder = scratch / "other"
+    yield lambda python, torch, *more: Venv(
+        folder / "venv", python, f"torch=={torch}.*", *NEIGHBOURS, *more, downloads=folder / "uv"
+    )
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -16,14 +18,7 @@ from support.scripts import fit_probe, python_job
 from support.web import fetch
 
 NEIGHBOURS = Path(__file__).with_name("neighbours.py")
-MAIN_TORCHES = [*TORCHES[:2], TORCHES[-1]]
 long = pytest.mark.long
-
-
-def each_of(versions):
-    """CI has the newest."""
-    marked = [pytest.param(v, marks=[] if v == TORCHES[-1] else [long]) for v in versions]
-    return pytest.mark.parametrize("torch", marked)
 
 
 @pytest.fixture(scope="module")
@@ -96,9 +91,8 @@ def test_an_unserved_pytorch_is_told_what_is_served_and_how_to_build(without_tor
         assert "./dev wheel --torch 2.99" in said
 
 
-@each_of(TORCHES)
-def test_the_selftest_passes(installed, torch):
-    assert_selftest_passes(installed(torch), torch)
+def test_the_selftest_passes(newest):
+    assert_selftest_passes(newest, TORCHES[-1])
 
 
 def check_neighbours(venv, cluster_in, folder):
@@ -116,9 +110,8 @@ def check_neighbours(venv, cluster_in, folder):
         s3.close()
 
 
-@each_of(MAIN_TORCHES)
-def test_it_trains_and_saves_to_s3_beside_other_libraries(installed, cluster_in, tmp_path, torch):
-    check_neighbours(installed(torch), cluster_in, tmp_path)
+def test_it_trains_and_saves_to_s3_beside_other_libraries(newest, cluster_in, tmp_path):
+    check_neighbours(newest, cluster_in, tmp_path)
 
 
 def stock_job(images, **fields):
@@ -127,11 +120,10 @@ def stock_job(images, **fields):
     )
 
 
-def test_the_stock_worker_runs_although_the_environment_is_not_active(installed, images, tmp_path):
-    venv = installed()
+def test_the_stock_worker_runs_although_the_environment_is_not_active(newest, images, tmp_path):
     (tmp_path / "job.json").write_text(json.dumps(stock_job(images, steps=3)))
-    command = [venv.folder / "bin/ballast", "run", tmp_path / "job.json", "--json", "--workers"]
-    jobs = [json.loads(venv.run(*command, n, PATH="/usr/bin:/bin").stdout) for n in "12"]
+    command = [newest.folder / "bin/ballast", "run", tmp_path / "job.json", "--json", "--workers"]
+    jobs = [json.loads(newest.run(*command, n, PATH="/usr/bin:/bin").stdout) for n in "12"]
     assert digest(jobs[0]) == digest(jobs[1])
 
 
@@ -152,25 +144,41 @@ def check_examples(venv, torch, cluster_in, folder):
     )
 
 
-@long
-@pytest.mark.parametrize("torch", MAIN_TORCHES)
-def test_the_examples(installed, cluster_in, tmp_path, torch):
-    check_examples(installed(torch), torch, cluster_in, tmp_path)
+def check_everything(venv, torch, cluster_in, folder):
+    assert_selftest_passes(venv, torch)
+    assert_demo_passes(venv)
+    check_neighbours(venv, cluster_in, folder)
+    check_examples(venv, torch, cluster_in, folder)
 
 
 @long
-@pytest.mark.parametrize("torch", MAIN_TORCHES)
-def test_the_demo(installed, torch):
-    assert_demo_passes(installed(torch))
+def test_the_demo_and_the_examples(newest, cluster_in, tmp_path):
+    assert_demo_passes(newest)
+    check_examples(newest, TORCHES[-1], cluster_in, tmp_path)
 
 
 @long
-def test_a_job_goes_on_under_another_pytorch_and_says_so(installed, cluster_in, images):
-    old = cluster_in(installed(TORCHES[0]))
+@pytest.mark.parametrize(("torch", "python"), [(TORCHES[0], "3.13"), (TORCHES[1], "3.12")])
+def test_everything_with_the_oldest_versions(new_venv, wheel, cluster_in, tmp_path, torch, python):
+    check_everything(new_venv(python, torch, wheel), torch, cluster_in, tmp_path)
+
+
+@long
+@pytest.mark.parametrize("torch", TORCHES[2:-1])
+def test_the_selftest_with_the_versions_between(new_venv, wheel, torch):
+    python = f"3.{11 + TORCHES.index(torch) % 3}"
+    assert_selftest_passes(new_venv(python, torch, wheel), torch)
+
+
+@long
+def test_a_job_goes_on_under_another_pytorch_and_says_so(
+    new_venv, newest, wheel, cluster_in, images
+):
+    old = cluster_in(new_venv("3.11", TORCHES[0], wheel))
     specs = [stock_job(images, steps=4), fit_probe(steps=4)]
     jobs = [old.train(spec) for spec in specs]
     old.cli("down")
-    new = cluster_in(installed())
+    new = cluster_in(newest)
     for job, spec in zip(jobs, specs, strict=True):
         assert digest(new.status(job["id"])) == digest(job)
         resumed = new.resume(job, 2, "training.steps=8")
@@ -185,27 +193,42 @@ def test_a_job_goes_on_under_another_pytorch_and_says_so(installed, cluster_in, 
 
 
 @long
-def test_it_runs_on_the_oldest_glibc_and_libstdcxx(installed):
+def test_it_runs_on_the_oldest_glibc_and_libstdcxx(newest):
     """Those of the build's sysroot. A worker with no cluster starts no other program."""
-    venv = installed()
     (glibc,) = Path(sys.prefix).glob("x86_64*/sysroot/lib64")
     libraries = f"{glibc}:{CACHE}/wheel/libstdcxx/lib"
     loader = [glibc / "ld-linux-x86-64.so.2", "--library-path", libraries]
-    (program,) = venv.folder.glob("lib/*/site-packages/ballast/bin/ballast-server")
-    venv.run(*loader, program, "--help")
-    loaded = venv.run(*loader, venv.folder / "bin/python", NEIGHBOURS, "after").stdout
+    (program,) = newest.folder.glob("lib/*/site-packages/ballast/bin/ballast-server")
+    newest.run(*loader, program, "--help")
+    loaded = newest.run(*loader, newest.folder / "bin/python", NEIGHBOURS, "after").stdout
     assert "libc-2.28.so" in loaded
     assert "libstdc++.so.6.0.2" in loaded
 
 
 @long
-def test_pip_builds_the_last_commit_for_the_pytorch_that_is_there(scratch, cluster_in, tmp_path):
+def test_pip_builds_the_last_commit_for_the_pytorch_that_is_there(new_venv, cluster_in, tmp_path):
     torch = TORCHES[1]
-    venv = Venv(scratch / "git", "3.12", "pip", f"torch=={torch}.*", "pyarrow", "tensorboard")
+    venv = new_venv("3.12", torch, "pip")
     venv.run("pip", "install", "--no-cache-dir", f"git+file://{ROOT}")
     engines = venv.folder.glob("lib/*/site-packages/ballast/_engines/torch_*")
     assert [each.name for each in engines] == ["torch_" + torch.replace(".", "_")]
-    assert_selftest_passes(venv, torch)
-    assert_demo_passes(venv)
-    check_neighbours(venv, cluster_in, tmp_path)
-    check_examples(venv, torch, cluster_in, tmp_path)
+    check_everything(venv, torch, cluster_in, tmp_path)
+
+
+@long
+def test_one_command_runs_the_selftest_with_no_network_and_no_install(new_venv, wheel):
+    venv = new_venv("3.12", TORCHES[1])
+    script = (ROOT / "tools/selftest_wheel.sh").read_text()
+    command = f"ip link set lo up && sh -c {shlex.quote(script)} < {shlex.quote(str(wheel))}"
+    path = f"{venv.paths['PATH']}:{Path(shutil.which('ip')).parent}"
+    said = venv.run(
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        command,
+        PATH=path,
+        CUDA_VISIBLE_DEVICES="",
+    ).stdout
+    assert "9 passed, 0 failed" in said

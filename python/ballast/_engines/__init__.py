@@ -34,6 +34,7 @@ def folder() -> Path:
             f"this Ballast has no engine for PyTorch {version}. It serves "
             f"{', '.join(served()) or 'no version'}. Install one of those, or build Ballast for "
             "this one (2.10 or later): `pip install --force-reinstall --no-deps --no-cache-dir "
-            f"git+URL` with its repository's URL, or `./dev wheel --torch {major}.{minor}` in a checkout"
+            "git+URL` with its repository's URL, or in a checkout "
+            f"`./dev wheel --torch {major}.{minor}`"
         )
     return engine

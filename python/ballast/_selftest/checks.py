@@ -170,14 +170,13 @@ def memory(machine: Machine) -> str:
         resumed = _peaks(cluster, job)
         cluster.run("cancel", job)
     # PyTorch counts a GPU's tensors exactly. The other two counts have an allocator's slack.
-    sources = (
-        [("tensors", 4 * MIB), ("by NVML", 48 * MIB)] if machine.gpus else [("resident", 48 * MIB)]
-    )
+    counts = [("tensors", 4 * MIB) if machine.gpus else ("resident", 48 * MIB)]
+    counts += [("by NVML", 48 * MIB)] if fresh[1] else []
     said = []
-    for (source, slack), before, after in zip(sources, fresh, resumed, strict=False):
-        said.append(f"{source}: {after // MIB} MiB resumed, {before // MIB} MiB fresh")
+    for (name, slack), before, after in zip(counts, fresh, resumed, strict=False):
+        said.append(f"{name}: {after // MIB} MiB resumed, {before // MIB} MiB fresh")
         _expect(0 < after <= before + slack, said[-1])
-    return "; ".join(said) + ("" if machine.gpus else " (NVML not tried: there is no GPU)")
+    return "; ".join(said if fresh[1] else [*said, "not tried by NVML, which reports no memory"])
 
 
 def out_of_memory(machine: Machine) -> str:
