@@ -74,7 +74,7 @@ class ScratchCluster(contextlib.ExitStack):
         command += ["--state", self.folder / name, "--name", name, "--cpu-slots=0"]
         log = self.folder / f"{name}.log"
         with log.open("w") as output:
-            agent = subprocess.Popen(command, env=self.env | environment, stderr=output)
+            agent = subprocess.Popen(command, env={**self.env, **environment}, stderr=output)
         # Its workers go with it.
         self.callback(agent.wait)
         self.callback(agent.kill)
