@@ -3,7 +3,8 @@
 
 # Debian or Ubuntu, whose python3 is 3.11 or later.
 ARG BASE=debian:bookworm-slim
-ARG TORCH=2.16
+# The version whose CUDA side has run on a GPU.
+ARG TORCH=2.11
 
 FROM ${BASE} AS base
 RUN apt-get update \

@@ -36,6 +36,9 @@ install(TARGETS _native DESTINATION ${site_packages}/ballast)
 
 if(BALLAST_WORKER)
   find_library(TORCH_PYTHON_LIBRARY torch_python REQUIRED HINTS ${Python_SITEARCH}/torch/lib)
+  # Release 0.2 left its engine here, where it would hide _engine.py.
+  file(REMOVE ${package}/_engine.${Python_SOABI}.so)
+  install(CODE "file(REMOVE \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${site_packages}/ballast/_engine.${Python_SOABI}.so\")")
   set(engine _engines/torch_${BALLAST_TORCH})
   ballast_engine_module(${package}/${engine} ${TORCH_PYTHON_LIBRARY} pybind11::headers)
   set_target_properties(_engine PROPERTIES INSTALL_RPATH "$ORIGIN/../../../../..")

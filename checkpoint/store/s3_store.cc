@@ -67,6 +67,7 @@ Aws::S3::S3Client* NewClient() {
   int seconds = 0;
   if (!absl::SimpleAtoi(GetEnv("BALLAST_S3_TIMEOUT"), &seconds) || seconds < 1) seconds = 30;
   config.connectTimeoutMs = config.requestTimeoutMs = seconds * 1000L;  // Of silence.
+  config.lowSpeedLimit = 1024;  // Fewer bytes a second count as silence.
   config.retryStrategy = std::make_shared<Aws::Client::DefaultRetryStrategy>(/*maxRetries=*/3);
   config.checksumConfig.requestChecksumCalculation =
       Aws::Client::RequestChecksumCalculation::WHEN_REQUIRED;

@@ -9,12 +9,12 @@ include(${BALLAST_ROOT}/python/Modules.cmake)
 find_package(CLI11 CONFIG REQUIRED)
 
 # It is built many times over and never incrementally, and most of a file's time is LibTorch's templates.
-set(CMAKE_UNITY_BUILD ON)
+option(CMAKE_UNITY_BUILD "Compile each target as one source file" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 # The engine shares the system's libstdc++ with PyTorch, and that may be as old as GCC 7's. What
 # this compiler needs beyond that is linked in privately. bundle.py checks that it has no state.
-set(CMAKE_CXX_STANDARD_LIBRARIES "${OLDEST_LIBSTDCXX} -l:libstdc++.a -lm")
+set(CMAKE_CXX_STANDARD_LIBRARIES "\"${OLDEST_LIBSTDCXX}\" -l:libstdc++.a -lm")
 add_link_options(-nostdlib++ LINKER:--exclude-libs,libstdc++.a)
 
 add_library(ballast_runtime SHARED IMPORTED)

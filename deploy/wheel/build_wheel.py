@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from bundle import Bundle, BundleError
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
+DIST = ROOT / "dist"
 PREFIX = Path(sys.prefix)
 PYTHONS = ["3.11", "3.12", "3.13"]
 TORCHES = (HERE / "torch-versions.txt").read_text().split()
@@ -57,9 +59,8 @@ def build(
         run("cmake", "--install", folder, "--prefix", install)
 
 
-def engine_name(torch: Path) -> str:
-    (version,) = re.findall(r"__version__ = .(\d+)\.(\d+)", (torch / "version.py").read_text())
-    return "torch_{}_{}".format(*version)
+def version_of(torch: Path) -> str:
+    return str(runpy.run_path(str(torch / "version.py"))["__version__"])
 
 
 def engine_settings(work: Path, cache: Path) -> Settings:
@@ -77,22 +78,25 @@ def build_engines(
     at_once = min(len(torches), CORES)
 
     def build_one(torch: Path) -> None:
-        name = engine_name(torch)
+        name = "torch_{}_{}".format(*version_of(torch).split("."))
         # From nothing, because the last build may have been for another PyTorch of this version.
         shutil.rmtree(work / name, ignore_errors=True)
         settings = shared | {"TORCH_ROOT": torch}
         build(HERE, work / name, pythons, settings, package / "_engines" / name, CORES // at_once)
+        (package / "_engines" / name / "built_for.txt").write_text(version_of(torch))
         shutil.rmtree(work / name)
 
     with ThreadPoolExecutor(at_once) as pool:
         list(pool.map(build_one, torches))
 
 
-def configure_for_linters(work: Path, cache: Path) -> Path:
-    """Returns a folder with the compile commands of the newest engine, whose PyTorch has CUDA."""
-    settings = engine_settings(work, cache) | {"TORCH_ROOT": downloads.torch(cache, TORCHES[-1])}
-    configure(HERE, work / "lint", Path(sys.executable), settings | {"CMAKE_UNITY_BUILD": "OFF"})
-    return work / "lint"
+def configure_engine(torch: Path, work: Path, cache: Path) -> Path:
+    """Builds nothing. Returns a folder with each source's compile command, for the linters."""
+    folder = work / "configured"
+    shutil.rmtree(folder, ignore_errors=True)
+    settings = engine_settings(work, cache) | {"TORCH_ROOT": torch, "CMAKE_UNITY_BUILD": "OFF"}
+    configure(HERE, folder, Path(sys.executable), settings)
+    return folder
 
 
 def pack(contents: Path, info: Path, pythons: list[str], out: Path) -> Path:
@@ -107,9 +111,10 @@ def pack(contents: Path, info: Path, pythons: list[str], out: Path) -> Path:
     if wheel.stat().st_size > MOST_BYTES:
         raise BundleError(f"{wheel} is over {MOST_BYTES >> 20} MiB")
     out.mkdir(parents=True, exist_ok=True)
-    for earlier in out.glob("ballast-*.whl"):
-        earlier.unlink()
-    return Path(shutil.move(wheel, out))
+    if out == DIST:  # So that dist/ballast-*.whl names one file.
+        for earlier in out.glob("ballast-*.whl"):
+            earlier.unlink()
+    return Path(shutil.move(wheel, out / wheel.name))
 
 
 def build_wheel(options: argparse.Namespace) -> Path:
@@ -118,7 +123,10 @@ def build_wheel(options: argparse.Namespace) -> Path:
     pythons = [downloads.python(cache, version) for version in versions]
     wanted = options.torch or ([] if options.torch_folder or options.no_torch else TORCHES)
     torches = [downloads.torch(cache, version) for version in sorted(set(wanted))]
-    torches += [options.torch_folder.resolve()] if options.torch_folder else []
+    if options.torch_folder:
+        torches.append(options.torch_folder.resolve())
+        # If it lacks a header, that is better known before the long build.
+        configure_engine(torches[0], work, cache)
 
     shutil.rmtree(work / "staging", ignore_errors=True)
     installed, contents = work / "staging/installed", work / "staging/contents"
@@ -136,7 +144,7 @@ def build_wheel(options: argparse.Namespace) -> Path:
     bundle = Bundle(contents / "ballast.libs", installed / "lib", PREFIX)
     bundle.link(
         runtime_side=[*package.glob("bin/*"), *package.glob("*.so")],
-        engine_side=list(package.glob("_engines/torch_*/*")),
+        engine_side=[*package.glob("_engines/*/*.so"), *package.glob("_engines/*/ballast-train")],
     )
     info = metadata.write_dist_info(contents)
     bundle.copy_licenses(info / "licenses", HEADER_PACKAGES)
@@ -157,7 +165,7 @@ def main() -> None:
     which.add_argument("--torch", help=f"from PyPI; default: {', '.join(TORCHES)}", **repeated)
     which.add_argument("--torch-folder", type=Path, help="the `torch` package of an installed one")
     which.add_argument("--no-torch", action="store_true", help="only the client and the daemons")
-    parser.add_argument("--out", type=Path, default=ROOT / "dist", help="default: dist")
+    parser.add_argument("--out", type=Path, default=DIST, help="default: dist")
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--cache", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--configure-only", action="store_true", help=argparse.SUPPRESS)
@@ -165,7 +173,8 @@ def main() -> None:
     options.cache /= "wheel"
     try:
         if options.configure_only:
-            print(configure_for_linters(options.build, options.cache))
+            newest = downloads.torch(options.cache, TORCHES[-1])
+            print(configure_engine(newest, options.build, options.cache))
         else:
             print(build_wheel(options))
     except (BundleError, OSError, subprocess.CalledProcessError) as error:

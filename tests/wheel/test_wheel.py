@@ -32,7 +32,7 @@ def assert_selftest_passes(venv, torch):
     assert report["versions"]["PyTorch"].startswith(torch + ".")
     untried = {each["name"] for each in report["checks"] if each["result"] != "passed"}
     assert untried == {"GPU discovery", "all GPUs", "out of memory"}
-    assert len(report["checks"]) == 12
+    assert len(report["checks"]) == 13
 
 
 def assert_demo_passes(venv):
@@ -81,14 +81,25 @@ def test_the_client_and_the_daemons_need_no_pytorch(without_torch, cluster_in):
     )
 
 
+def fake_torch(folder, version):
+    (folder / "torch").mkdir()
+    (folder / "torch/__init__.py").touch()
+    (folder / "torch/version.py").write_text(f"__version__ = {version!r}")
+    return {"PYTHONPATH": str(folder)}
+
+
 def test_an_unserved_pytorch_is_told_what_is_served_and_how_to_build(without_torch, tmp_path):
-    (tmp_path / "torch").mkdir()
-    (tmp_path / "torch/__init__.py").touch()
-    (tmp_path / "torch/version.py").write_text("__version__ = '2.99.1+cu990'")
+    beside = fake_torch(tmp_path, "2.99.1+cu990")
     for command in (["python", "-c", "from ballast import fit"], ["ballast-train"]):
-        said = without_torch.run(*command, status=1, PYTHONPATH=str(tmp_path)).stderr
+        said = without_torch.run(*command, status=1, **beside).stderr
         assert re.search(rf"no engine for PyTorch 2.99.1\+cu990. It serves .*{TORCHES[-1]}\.", said)
         assert "./dev wheel --torch 2.99" in said
+
+
+def test_a_nightly_does_not_get_the_engine_of_its_release(without_torch, tmp_path):
+    nightly = f"{TORCHES[-1]}.0a0+gitabcdef"
+    said = without_torch.run("ballast-train", status=1, **fake_torch(tmp_path, nightly)).stderr
+    assert f"no engine for PyTorch {nightly}, only one for {TORCHES[-1]}." in said
 
 
 def test_the_selftest_passes(newest):
@@ -165,9 +176,17 @@ def test_everything_with_the_oldest_versions(new_venv, wheel, cluster_in, tmp_pa
 
 @long
 @pytest.mark.parametrize("torch", TORCHES[2:-1])
-def test_the_selftest_with_the_versions_between(new_venv, wheel, torch):
-    python = f"3.{11 + TORCHES.index(torch) % 3}"
-    assert_selftest_passes(new_venv(python, torch, wheel), torch)
+def test_the_versions_between_pass_the_selftest_with_no_network_and_no_install(
+    new_venv, wheel, torch
+):
+    venv = new_venv(f"3.{11 + TORCHES.index(torch) % 3}", torch)
+    script = (ROOT / "tools/selftest_wheel.sh").read_text()
+    command = f"ip link set lo up && sh -c {shlex.quote(script)} < {shlex.quote(str(wheel))}"
+    path = f"{venv.paths['PATH']}:{Path(shutil.which('ip')).parent}"
+    offline = ["unshare", "--map-root-user", "--net", "sh", "-c", command]
+    said = venv.run(*offline, PATH=path, CUDA_VISIBLE_DEVICES="").stdout
+    assert f"PyTorch {torch}." in said
+    assert "10 passed, 0 failed" in said
 
 
 @long
@@ -213,22 +232,3 @@ def test_pip_builds_the_last_commit_for_the_pytorch_that_is_there(new_venv, clus
     engines = venv.folder.glob("lib/*/site-packages/ballast/_engines/torch_*")
     assert [each.name for each in engines] == ["torch_" + torch.replace(".", "_")]
     check_everything(venv, torch, cluster_in, tmp_path)
-
-
-@long
-def test_one_command_runs_the_selftest_with_no_network_and_no_install(new_venv, wheel):
-    venv = new_venv("3.12", TORCHES[1])
-    script = (ROOT / "tools/selftest_wheel.sh").read_text()
-    command = f"ip link set lo up && sh -c {shlex.quote(script)} < {shlex.quote(str(wheel))}"
-    path = f"{venv.paths['PATH']}:{Path(shutil.which('ip')).parent}"
-    said = venv.run(
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        command,
-        PATH=path,
-        CUDA_VISIBLE_DEVICES="",
-    ).stdout
-    assert "9 passed, 0 failed" in said

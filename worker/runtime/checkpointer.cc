@@ -25,8 +25,7 @@ Checkpointer::Checkpointer(CoordinatorClient& coordinator, const Membership& mem
       membership_(membership),
       state_(state),
       folder_(job.checkpoint_folder()),
-      timeout_(SaveTimeout(job.spec())),
-      saver_(coordinator, state, folder_, timeout_),
+      saver_(coordinator, state, folder_, SaveTimeout(job.spec())),
       timer_(job.spec().checkpoint(), absl::Now()) {
   *details_.mutable_spec() = job.spec();
   details_.set_directory(job.directory());
@@ -169,7 +168,9 @@ void Checkpointer::SaveAndWait(bool finished) {
 
 void Checkpointer::SaveAlone() {
   if (!saver_.AwaitIdle(kWaitForPrevious)) saver_.Abandon();
-  if (!saver_.AwaitIdle(timeout_)) return;
+  while (!saver_.AwaitIdle(kCheckPeriod)) {
+    if (saver_.trouble()) return;
+  }
   Saver::Save save = NewSave();
   save.id.lone_worker = coordinator_.worker();
   save.rank = 0;

@@ -37,7 +37,6 @@ class Checkpointer final : public Checkpoints {
   const Membership& membership_;
   TrainingState& state_;
   const std::string folder_;
-  const absl::Duration timeout_;
   v1::Manifest details_;
   Saver saver_;
   SaveTimer timer_;

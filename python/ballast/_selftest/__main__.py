@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from typing import Literal
 from ballast import _scratch_cluster
 from ballast._errors import Error
 from ballast._selftest.checks import CHECKS, Check, NotTried
-from ballast._selftest.machine import SLOTS, Machine, examine
+from ballast._selftest.machine import Machine, examine
 
 # Room for the three workers of one check, with their CUDA contexts.
 _GPU_BYTES_FOR_A_CHECK = 6 << 30
@@ -36,6 +37,8 @@ def attempt(check: Check, machine: Machine) -> Result:
         result.result, result.detail = "not tried", str(reason)
     except (Error, OSError) as error:
         result.result, result.detail = "failed", str(error)
+    except Exception:  # The other checks are still worth having.
+        result.result, result.detail = "failed", traceback.format_exc().strip()
     result.seconds = round(time.monotonic() - start, 1)
     return result
 
@@ -43,7 +46,7 @@ def attempt(check: Check, machine: Machine) -> Result:
 def run_checks(machine: Machine) -> Iterator[Result]:
     """Most of a check's time is Python starting, so several run at once where there is room."""
     room = [gpu.memory_bytes // _GPU_BYTES_FOR_A_CHECK for gpu in machine.gpus]
-    at_once = max(1, min(3, len(os.sched_getaffinity(0)) // SLOTS, *room))
+    at_once = max(1, min(3, len(os.sched_getaffinity(0)) // 2, *room))
     with ThreadPoolExecutor(at_once) as pool:
         try:
             yield from pool.map(lambda c: attempt(c, machine), [c for c in CHECKS if not c.alone])

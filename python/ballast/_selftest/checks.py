@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 import os
+import random
 import signal
+import struct
 import sys
+import time
 from collections.abc import Callable
 
 from ballast._errors import Error
@@ -133,6 +136,22 @@ def same_bits(model: str, precision: str, machine: Machine) -> str:
     return f"{final[:12]} on 1, 2 and 3 workers, through a resize, a kill and a resume"
 
 
+def stock_worker(machine: Machine) -> str:
+    """It is a program of its own, which loads PyTorch and CUDA without Python."""
+    pixels = random.Random(0).randbytes(40 * 28 * 28)
+    files = {
+        "images-idx3": struct.pack(">4I", 0x803, 40, 28, 28) + pixels,
+        "labels-idx1": struct.pack(">2I", 0x801, 40) + bytes(range(10)) * 4,
+    }
+    command = {"command": ["ballast-train", "--model=cnn", "--data=."]}
+    training = {"steps": 5, "optimizer": {"kind": "sgd", "lr": 0.01}}
+    with machine.cluster() as cluster:
+        for name, contents in files.items():
+            (cluster.folder / f"train-{name}-ubyte").write_bytes(contents)
+        jobs = [cluster.submit(_spec(machine, [], n, **training) | command) for n in (2, 1)]
+        return f"{_expect_same_bits(cluster, *jobs)[:12]} on 1 and 2 workers"
+
+
 def all_gpus(machine: Machine) -> str:
     count = len(machine.gpus)
     if count < 2:
@@ -154,8 +173,10 @@ def _peaks(cluster: ScratchCluster, job: str) -> tuple[int, int]:
             by_nvml.extend(int(slot["memory_used_bytes"]) for slot in node["slots"])
 
     _await_steps(cluster, job, 2, watch)
-    # Workers and agents report at intervals.
-    status = _await_steps(cluster, job, 2, watch)
+    # An agent reports every 2 or 3 s. What counts must have been read after those steps.
+    until = time.monotonic() + 6
+    while time.monotonic() < until:
+        status = _await_steps(cluster, job, 2, watch)
     return max(int(worker["peak_memory_bytes"]) for worker in members(status)), max(by_nvml)
 
 
@@ -205,6 +226,7 @@ CHECKS = [
         for model in ("cnn", "transformer")
         for precision in ("float32", "bfloat16", "float16")
     ),
+    Check("stock worker", stock_worker),
     Check("all GPUs", all_gpus),
     Check("memory on resume", memory, alone=True),
     Check("out of memory", out_of_memory, alone=True),

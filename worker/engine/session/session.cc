@@ -284,6 +284,7 @@ void Session::DestroyGroup() {
   // A worker that cannot get out of its group is killed.
   runtime_.SetActivity("leaving its group", std::min(kDestroyGroupSeconds, job_.step_seconds));
   if (state_.changing) holding_ = Holding::kNothing;
+  adapter_.AbandonLoad();
   trainer_.reset();
   group_.reset();
   pace_ = {};

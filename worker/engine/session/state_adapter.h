@@ -25,6 +25,8 @@ class StateAdapter final : public TrainingState {
   std::span<char> Place(TensorRange range) override;
   void Write(TensorRange range, std::span<const char> bytes) override;
   std::vector<std::string> EndLoad(Progress progress) override;
+  // Lets go of the tensors of a load that was cut short.
+  void AbandonLoad() { loading_.clear(); }
 
  private:
   ModelState& state_;
