@@ -75,14 +75,15 @@ def test_up_is_private_and_repeatable_and_down_loses_nothing(new_cluster, faults
         assert stat.S_IMODE((cluster.home / name).stat().st_mode) == 0o600
     assert "already up with 2" in one_line(cluster.cli("up", "--cpu-slots", 3, status=1))
 
-    job = cluster.submit(probe(faults.option, workers=2, steps=800))
+    job = cluster.submit(probe(faults.option, workers=2, steps=10**9))
     pids = [worker["pid"] for worker in cluster.await_training(job, 2)["workers"]]
     cluster.cli("down")
     pids += [cluster.info["server_pid"], cluster.info["agent_pid"]]
     until(lambda: not any(map(is_alive, pids)), "every process to end")
-    faults.clear()
     cluster.cli("up")
-    assert digest(cluster.wait(job)) == digest(cluster.train(probe(steps=800)))
+    cluster.await_training(job, 2)
+    paused = cluster.json("pause", job)
+    assert digest(paused) == digest(cluster.train(probe(steps=paused["step"])))
     assert len(cluster.events(job, "RESTORE")) == 1
 
 
@@ -184,13 +185,15 @@ def test_a_job_waits_for_all_its_slots_and_says_why(cluster, faults):
 
 
 def test_a_killed_job_restarts_from_its_newest_checkpoint(cluster, faults):
-    job = cluster.submit(probe(faults.option, steps=800, checkpoint={"every_steps": 5}))
+    job = cluster.submit(probe(faults.option, steps=10**9, checkpoint={"every_steps": 5}))
     cluster.await_event(job, "saved step 5")
     faults.set("backward.kill")
     faults.await_fired("backward.kill")
-    faults.clear()
-    reference = cluster.train(probe(steps=800))
-    assert digest(cluster.wait(job)) == digest(reference)
+    cluster.await_event(job, "restored step")
+    cluster.await_training(job, 1)
+    paused = cluster.json("pause", job)
+    reference = cluster.train(probe(steps=paused["step"]))
+    assert digest(paused) == digest(reference)
     assert cluster.values(job) == cluster.values(reference["id"])
     assert "killed by signal 9" in cluster.events(job, "FAILURE")[0]
     assert len(cluster.events(job, "RESTORE")) == 1

@@ -10,10 +10,11 @@ import pytest
 import torch
 from support import examples
 from support.cluster import digest, members
+from support.marks import long_except
 from support.scripts import EXAMPLES
 
 
-@pytest.mark.parametrize("name", examples.INPUTS)
+@pytest.mark.parametrize("name", long_except(examples.INPUTS, "diffusion"))
 def test_a_python_example_ends_on_one_digest_however_it_is_disturbed(cluster, tmp_path, name):
     examples.check(cluster, name, tmp_path)
 

@@ -19,6 +19,7 @@ def resume_from(cluster, job, ledger, capacity, *words):
     )
 
 
+@pytest.mark.long
 def test_gpu_0_does_not_run_out_of_memory_on_resume(gpus, machine, new_cluster, tmp_path):
     job = gpus.train(on_gpus(tmp_path / "fresh", "width=256", workers=4, steps=3))
     resumed = resume_from(gpus, job, tmp_path / "resumed", highest(tmp_path / "fresh"))
@@ -38,6 +39,7 @@ def test_gpu_0_does_not_run_out_of_memory_on_resume(gpus, machine, new_cluster, 
     assert on_cpu["metrics"]["loss"] == pytest.approx(resumed["metrics"]["loss"], rel=1e-4)
 
 
+@pytest.mark.long
 def test_activations_that_fill_4_devices_run_on_1(gpus, tmp_path):
     options, fields = ("width=16", "depth=24"), {"global_batch": 1024, "steps": 2}
     reference = gpus.train(on_gpus(tmp_path / "full", *options, workers=4, **fields))

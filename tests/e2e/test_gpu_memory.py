@@ -93,6 +93,7 @@ class TestFewerGpus:
         assert job["same_bits"]
         assert "parks its replicas' activations" in gpus.events(job["id"], "WARNING")[0]
 
+    @pytest.mark.long
     def test_a_job_that_cannot_fit_waits_for_workers_and_is_not_shrunk_again(
         self, gpus, tmp_path, faults
     ):

@@ -236,6 +236,7 @@ def test_pods_are_bound_where_their_devices_are(release):
         assert selected(peer["podSelector"]) == agents
 
 
+@pytest.mark.long
 def test_secrets_and_a_pools_size_survive_upgrades(release):
     def secrets():
         return release.secret("ballast-tokens") | release.secret("ballast-tls")
@@ -263,6 +264,7 @@ def test_secrets_and_a_pools_size_survive_upgrades(release):
     assert secrets() == second
 
 
+@pytest.mark.long
 def test_a_job_follows_its_pool_through_scaling_eviction_and_upgrade(release, kubelet, faults):
     release.share("faults", faults.folder)
     pools = {"gpu": GPU_POOL | mounted("faults", "/faults"), "cpu": {"cpuSlots": 1}}
@@ -309,6 +311,7 @@ def test_a_job_follows_its_pool_through_scaling_eviction_and_upgrade(release, ku
     assert int(re.match(r"restored step (\d+) from /checkpoints/", restore)[1]) >= steps[-1]
 
 
+@pytest.mark.long
 def test_a_job_runs_with_s3_a_dataset_and_the_users_own_secrets(
     release, kubelet, s3, images, new_cluster
 ):

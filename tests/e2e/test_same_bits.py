@@ -2,6 +2,7 @@
 
 import pytest
 from support.cluster import digest, probe
+from support.marks import long_except
 
 ADAM = {"kind": "adamw", "lr": 0.01, "groups": [{"match": ["*.bias"], "weight_decay": 0}]}
 
@@ -18,7 +19,7 @@ def assert_same_on(cluster, counts, make_spec):
     return reference
 
 
-@pytest.mark.parametrize("replicas", [4, 6, 8])
+@pytest.mark.parametrize("replicas", long_except([4, 6, 8], 6))
 def test_cnn_on_every_worker_count(cluster, images, replicas):
     def spec(workers):
         return probe(

@@ -102,8 +102,14 @@ def test_a_nightly_does_not_get_the_engine_of_its_release(without_torch, tmp_pat
     assert f"no engine for PyTorch {nightly}, only one for {TORCHES[-1]}." in said
 
 
-def test_the_selftest_passes(newest):
-    assert_selftest_passes(newest, TORCHES[-1])
+def test_one_check_of_each_kind_in_the_selftest_passes(newest):
+    code = """if True:
+        from ballast._selftest import __main__ as selftest
+        kept = ["engine", "CUDA library", "transformer, float16", "stock worker"]
+        selftest.CHECKS = [check for check in selftest.CHECKS if check.name in kept]
+        selftest.selftest(as_json=False)"""
+    said = newest.run("python", "-c", code, CUDA_VISIBLE_DEVICES="").stdout
+    assert "4 passed, 0 failed" in said, said
 
 
 def check_neighbours(venv, cluster_in, folder):
@@ -163,9 +169,8 @@ def check_everything(venv, torch, cluster_in, folder):
 
 
 @long
-def test_the_demo_and_the_examples(newest, cluster_in, tmp_path):
-    assert_demo_passes(newest)
-    check_examples(newest, TORCHES[-1], cluster_in, tmp_path)
+def test_everything_with_the_newest_version(newest, cluster_in, tmp_path):
+    check_everything(newest, TORCHES[-1], cluster_in, tmp_path)
 
 
 @long
