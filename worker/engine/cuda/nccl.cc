@@ -68,7 +68,7 @@ c10::intrusive_ptr<c10d::Backend> Connect(const GroupOptions& options, at::Devic
 }
 
 // Collectives only order the stream, and the host learns of their outcome in Drain. Meanwhile a
-// watchdog aborts the communicator if it is cancelled, which frees a host that is stuck behind
+// watchdog aborts the communicator on cancellation, which frees a host that is stuck behind
 // one anywhere, in the task's own code too. Kernels then end over garbage, so Drain checks the
 // cancellation last.
 class NcclGroup final : public Group {
