@@ -27,10 +27,10 @@ dependencies:
   - cpp-httplib=0.43
   - prometheus-cpp=1
   # The wheel carries these. Other builds of them load ICU, which is 40 MB, or LZO, which is GPL.
-  - libarchive=3.8.*=lgpl*
-  - libcurl=8.*=hcf29cc6*
-  - libsqlite=3.*=h0737f62*
-  - libxml2-16=2.*=hbdfff7e*
+  - libarchive 3.8.* lgpl*
+  - libcurl 8.* hcf29cc6*
+  - libsqlite 3.* h0737f62*
+  - libxml2-16 2.* hbdfff7e*
   # For its plotly.min.js, which the dashboard embeds.
   - plotly=6
   # The Python package and its wheel

@@ -220,7 +220,8 @@ def test_a_job_goes_on_under_another_pytorch_and_says_so(
 def test_it_runs_on_the_oldest_glibc_and_libstdcxx(newest):
     """Those of the build's sysroot. A worker with no cluster starts no other program."""
     (glibc,) = Path(sys.prefix).glob("x86_64*/sysroot/lib64")
-    libraries = f"{glibc}:{CACHE}/wheel/libstdcxx/lib"
+    # The last has a libgcc_s that runs on that glibc.
+    libraries = f"{glibc}:{CACHE}/wheel/libstdcxx/lib:{CACHE}/wheel/python-3.11/lib"
     loader = [glibc / "ld-linux-x86-64.so.2", "--library-path", libraries]
     (program,) = newest.folder.glob("lib/*/site-packages/ballast/bin/ballast-server")
     newest.run(*loader, program, "--help")
