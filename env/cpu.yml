@@ -1,7 +1,7 @@
 channels: [conda-forge]
 dependencies:
-  - libtorch 2.10.0 cpu_mkl*
-  - pytorch 2.10.0 cpu_mkl*
+  - libtorch 2.10.0.* cpu_mkl*
+  - pytorch 2.10.0.* cpu_mkl*
   # For the end-to-end tests, which run in this environment only.
   - torchvision=0.25
   - transformers=5
