@@ -170,7 +170,11 @@ def _peaks(cluster: ScratchCluster, job: str) -> tuple[int, int]:
 
     def watch() -> None:
         for node in cluster.json("nodes")["nodes"]:
-            by_nvml.extend(int(slot["memory_used_bytes"]) for slot in node["slots"])
+            by_nvml.extend(
+                int(slot["memory_used_bytes"])
+                for slot in node["slots"]
+                if slot["device"] == "DEVICE_GPU"
+            )
 
     _await_steps(cluster, job, 2, watch)
     # An agent reports every 2 or 3 s. What counts must have been read after those steps.
@@ -181,17 +185,18 @@ def _peaks(cluster: ScratchCluster, job: str) -> tuple[int, int]:
 
 
 def memory(machine: Machine) -> str:
-    # A second copy of its state would be 192 MiB.
+    # A second copy of its state would be 256 MiB.
     words = ["mlp", "--width=2048", "--depth=4", "--rest=0.25"]
     with machine.cluster(2) as cluster:
-        job = cluster.submit(_spec(machine, words, 2, steps=ENDLESS, replicas=2))
+        job = cluster.submit(_spec(machine, words, 2, steps=ENDLESS, replicas=2, ema_decay=0.9))
         fresh = _peaks(cluster, job)
         cluster.run("pause", job)
         cluster.run("resume", job)
         resumed = _peaks(cluster, job)
         cluster.run("cancel", job)
-    # PyTorch counts a GPU's tensors exactly. The other two counts have an allocator's slack.
-    counts = [("tensors", 4 * MIB) if machine.gpus else ("resident", 48 * MIB)]
+    # PyTorch counts a GPU's tensors exactly. The other two counts have an allocator's slack, which
+    # on the CPU can be more than a whole gradient, 64 MiB, from one run to the next.
+    counts = [("tensors", 4 * MIB) if machine.gpus else ("resident", 128 * MIB)]
     counts += [("by NVML", 48 * MIB)] if fresh[1] else []
     said = []
     for (name, slack), before, after in zip(counts, fresh, resumed, strict=False):
