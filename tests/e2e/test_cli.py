@@ -171,7 +171,7 @@ def test_long_output_arrives_whole(cluster):
 
 
 def test_a_job_waits_for_all_its_slots_and_says_why(cluster, faults):
-    first = cluster.submit(probe(faults.option, workers=4, steps=800))
+    first = cluster.submit(probe(faults.option, workers=4, steps=10**9))
     second = cluster.submit(probe(workers=4))
     too_big = cluster.submit(probe(workers=7, replicas=7))
     cluster.await_training(first, 4)
@@ -192,11 +192,13 @@ def test_a_killed_job_restarts_from_its_newest_checkpoint(cluster, faults):
     cluster.await_event(job, "restored step")
     cluster.await_training(job, 1)
     paused = cluster.json("pause", job)
-    reference = cluster.train(probe(steps=paused["step"]))
-    assert digest(paused) == digest(reference)
-    assert cluster.values(job) == cluster.values(reference["id"])
     assert "killed by signal 9" in cluster.events(job, "FAILURE")[0]
     assert len(cluster.events(job, "RESTORE")) == 1
+    # Only a job that reaches its end is evaluated there.
+    steps = paused["step"] + 2
+    reference = cluster.train(probe(steps=steps))
+    assert digest(cluster.resume(paused, 1, f"training.steps={steps}")) == digest(reference)
+    assert cluster.values(job) == cluster.values(reference["id"])
 
 
 def test_the_server_refuses_an_address_that_others_could_reach(cluster, tmp_path):
