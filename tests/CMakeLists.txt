@@ -101,7 +101,8 @@ ballast_pytest(long_benchmarks long 3600 tests/bench/test_benchmarks.py)
 ballast_pytest(long_wheel long 14400 -m long tests/wheel)
 set_tests_properties(wheel long_wheel PROPERTIES RESOURCE_LOCK wheel_build)
 add_test(NAME long_sanitize COMMAND ${BALLAST_ROOT}/dev sanitize)
-set_tests_properties(long_sanitize PROPERTIES LABELS long TIMEOUT 3600 RUN_SERIAL ON)
+add_test(NAME long_fuzz COMMAND ${CMAKE_COMMAND} -E env FUZZ_SECONDS=5 ${BALLAST_ROOT}/dev fuzz)
+set_tests_properties(long_sanitize long_fuzz PROPERTIES LABELS long TIMEOUT 3600 RUN_SERIAL ON)
 
 # These are built elsewhere. Here the linters get their flags.
 add_library(only_linted OBJECT EXCLUDE_FROM_ALL)
