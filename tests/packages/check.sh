@@ -5,6 +5,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd -P)
 cache=$1/packages
 data=$1/fashion-mnist
+certificates=${SSL_CERT_FILE:-/etc/ssl/certs/ca-certificates.crt}
 shift
 (($#)) || set -- image conda
 
@@ -26,8 +27,7 @@ import_base() {
   container=$(buildah from scratch)
   folder=$(buildah mount "$container")
   debootstrap --variant=minbase bookworm "$folder"
-  install -D -m 644 "${SSL_CERT_FILE:-/etc/ssl/certs/ca-certificates.crt}" \
-    "$folder/usr/local/share/ca-certificates/host.crt"
+  install -D -m 644 "$certificates" "$folder/usr/local/share/ca-certificates/host.crt"
   buildah config --env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$container"
   buildah commit --rm "$container" base
 }
@@ -55,8 +55,9 @@ check_conda() {
     CMAKE_CXX_COMPILER_LAUNCHER=ccache RATTLER_CACHE_DIR="$cache/rattler" \
     rattler-build build --recipe "$scratch/source/deploy/conda" --variant flavor=cpu \
     --output-dir "$scratch/channel" --no-build-id --env-isolation none
-  "$cache/tools/bin/micromamba" create --yes --quiet --prefix "$scratch/env" --override-channels \
-    --channel "$scratch/channel" --channel conda-forge ballast
+  # Inside an environment, micromamba would trust that one's certificates and not the machine's.
+  "$cache/tools/bin/micromamba" create --yes --ssl-verify "$certificates" --prefix "$scratch/env" \
+    --override-channels --channel "$scratch/channel" --channel conda-forge ballast
   rm -rf "$scratch/source"
   env -i HOME="$scratch/home" PATH="$scratch/env/bin:/usr/bin:/bin" "$scratch/jobs/jobs.sh"
 }
