@@ -24,6 +24,9 @@ void Launch(JobRecord& job, Draft& draft) {
   place.set_restart_count(static_cast<int>(generation.number()));
   place.set_max_restarts(MaxRestarts(job.spec()));
   place.set_checkpoint_folder(job.checkpoint_folder());
+  // The job may have had another launch before it was resumed.
+  generation.clear_hold();
+  generation.clear_recovery();
   generation.set_number(generation.number() + 1);
   for (const auto& [name, workers] : nodes) {
     place.clear_node_slots();

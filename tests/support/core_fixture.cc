@@ -35,8 +35,15 @@ void CoreTest::AddNode(const std::string& name, int cpu_slots) {
   AddNode(name, slots);
 }
 
-void CoreTest::Queue(const std::string& name, const std::string& spec) {
-  Do(Submit{FromText<v1::SubmitJobRequest>("spec { command: 'x' " + spec + "}"), name});
+void CoreTest::Queue(const std::string& name, const std::string& spec, const std::string& owner) {
+  Do(Submit{FromText<v1::SubmitJobRequest>("spec { command: 'x' " + spec + "}"), name, owner});
+}
+
+void CoreTest::Cap(const std::string& owner, int max_slots) {
+  const std::string name = absl::StrFormat("name: '%s' ", owner);
+  if (cluster_.token(owner) != nullptr) Do(FromText<v1::RevokeTokenRequest>(name));
+  Do(AddToken{FromText<v1::Token>(absl::StrCat(name, "role: ROLE_USER max_slots: ", max_slots)),
+              owner});
 }
 
 std::string CoreTest::Message(const std::string& id) const {
@@ -80,13 +87,15 @@ void CoreTest::Obey(const JobRecord& job, const WorkerRecord& worker) {
     Exit(job.id(), worker.id(), "");
     return;
   }
+  if (worker.has_script()) return;
   Do(FromText<v1::JoinRequest>(
       KeyText(job.id(), worker.id()) +
       "training { global_batch: 64 steps: 100 optimizer { kind: OPTIMIZER_KIND_ADAM } }"));
   Report(job.id(), worker.id(),
          absl::StrCat("ready: true settled_generation: ", worker.generation()));
-  if (worker.state() == v1::WORKER_STATE_MEMBER && job.generation().hold() &&
-      job.generation().number() == this->job(job.id()).generation().number()) {
+  const JobRecord& after = this->job(job.id());
+  if (FindWorker(after, worker.id())->state() == v1::WORKER_STATE_MEMBER &&
+      job.generation().hold() && job.generation().number() == after.generation().number()) {
     Must(Commit(job.id(), worker.id(), 10, "parked: true"));
   }
 }

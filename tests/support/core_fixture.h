@@ -19,7 +19,10 @@ class CoreTest : public testing::Test {
   void AddNode(const std::string& name, const std::string& slots);
   void AddNode(const std::string& name, int cpu_slots);
   // `spec` is a JobSpec in text format, without its command. The name is the id too.
-  void Queue(const std::string& name, const std::string& spec);
+  void Queue(const std::string& name, const std::string& spec,
+             const std::string& owner = kAdminName);
+  // Gives the owner a token with this cap, in place of any that they have.
+  void Cap(const std::string& owner, int max_slots);
 
   const JobRecord& job(const std::string& id) const { return *cluster_.job(id); }
   std::string Message(const std::string& id) const;
