@@ -6,6 +6,7 @@
 #include "common/text.h"
 #include "server/core/generations.h"
 #include "server/core/job.h"
+#include "server/core/tokens.h"
 #include "spec/defaults.h"
 
 namespace ballast {
@@ -153,16 +154,22 @@ void RunOutOfMemory(JobRecord& job, const std::string& cause, Draft& draft) {
     return;
   }
   const int needed = NextFasterCount(Replicas(job), job.generation().members_size());
-  if (needed <= MostWorkers(job)) {
+  const bool in_range = needed <= MostWorkers(job);
+  const int cap = SlotCap(draft.cluster(), job.owner()).value_or(needed);
+  if (in_range && needed <= cap) {
     job.set_memory_floor(needed);
     draft.Record(job, v1::EVENT_KIND_WARNING,
                  absl::StrFormat("%s. The job now needs at least %d workers", cause, needed));
     return;
   }
   v1::Failure failure;
-  failure.set_cause(cause +
-                    ". Raise workers.max or training.accumulation, lower training.batch_norm_group "
-                    "or training.global_batch, or set training.on_out_of_memory: adapt");
+  const std::string limit =
+      in_range ? absl::StrFormat("The job needs %d workers, and %s. Raise the token's --max-slots",
+                                 needed, DescribeCap(job.owner(), cap))
+               : "Raise workers.max";
+  failure.set_cause(absl::StrCat(cause, ". ", limit,
+                                 " or training.accumulation, lower training.batch_norm_group or "
+                                 "training.global_batch, or set training.on_out_of_memory: adapt"));
   CountFailure(job, Blame::kPermanent, failure, draft);
 }
 

@@ -75,6 +75,23 @@ std::optional<int> SlotCap(const Cluster& cluster, const std::string& owner) {
   return record->token().max_slots();
 }
 
+std::string DescribeCap(const std::string& owner, int cap) {
+  return absl::StrCat(owner, "'s token allows at most ", Count(cap, "slot"));
+}
+
+std::string WhyOverCap(const Cluster& cluster, const JobRecord& job) {
+  const std::optional<int> cap = SlotCap(cluster, job.owner());
+  if (!cap || FewestWorkers(job) <= *cap) return "";
+  if (job.memory_floor() <= *cap) {
+    return absl::StrFormat("workers: %s. Lower workers.min, or raise the token's --max-slots",
+                           DescribeCap(job.owner(), *cap));
+  }
+  return absl::StrFormat(
+      "the job ran out of memory on fewer than %d workers, and %s. Raise the token's --max-slots, "
+      "or resume with a higher training.accumulation or a lower training.batch_norm_group",
+      job.memory_floor(), DescribeCap(job.owner(), *cap));
+}
+
 absl::Status CheckCaps(const JobRecord& job, Draft& draft) {
   const TokenRecord* record = draft.cluster().token(job.owner());
   if (record == nullptr) return absl::OkStatus();
@@ -84,10 +101,10 @@ absl::Status CheckCaps(const JobRecord& job, Draft& draft) {
                                                        job.owner(), token.max_priority()));
   }
   if (!token.has_max_slots() || MostWorkers(job) <= token.max_slots()) return absl::OkStatus();
-  const std::string cap =
-      absl::StrCat(job.owner(), "'s token allows at most ", Count(token.max_slots(), "slot"));
-  if (FewestWorkers(job) > token.max_slots()) return absl::PermissionDeniedError("workers: " + cap);
-  draft.Note(job, cap);
+  if (const std::string why = WhyOverCap(draft.cluster(), job); !why.empty()) {
+    return absl::PermissionDeniedError(why);
+  }
+  draft.Note(job, DescribeCap(job.owner(), token.max_slots()));
   return absl::OkStatus();
 }
 
