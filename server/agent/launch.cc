@@ -4,6 +4,9 @@
 #include <pwd.h>
 #include <unistd.h>
 
+#include <span>
+
+#include "common/library_env.h"
 #include "common/status.h"
 #include "common/uri.h"
 #include "common/worker_env.h"
@@ -48,6 +51,15 @@ void UseWorkdir(const v1::Assignment& assignment, const Host& host,
     return Annotate(FetchWorkdir(coordinator, digest, folder, archive),
                     "cannot unpack the workdir");
   });
+}
+
+void AddLibraryVariables(Environment& environment) {
+  using Variables = std::span<const LibraryVariable>;
+  const bool gpu = environment[kDeviceVariable] == "gpu";
+  for (const auto& [name, value, overrides] :
+       gpu ? Variables(kGpuLibraryVariables) : Variables(kCpuLibraryVariables)) {
+    if (overrides || !environment.contains(name)) environment[name] = value;
+  }
 }
 
 void ConnectWorker(const v1::Assignment& assignment, const Host& host,
@@ -112,6 +124,7 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
   } else {
     // Or the order of a Python set would differ from worker to worker.
     environment.try_emplace("PYTHONHASHSEED", "0");
+    AddLibraryVariables(environment);
     ConnectWorker(assignment, host, options);
   }
   return options;

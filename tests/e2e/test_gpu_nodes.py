@@ -116,3 +116,23 @@ def test_selectors_and_gpu_models(empty, tmp_path, faults):
     empty.cli("drain", "a")
     empty.cli("resume", job)
     empty.await_job(job, lambda s: "kind of slot (Model A)" in s["message"], "the reason")
+
+
+def worker_environment(cluster, **spec):
+    """What a worker is started with. `env` is no worker program, so only as a script it succeeds."""
+    job = cluster.submit({"command": ["env"], "max_restarts": 0} | spec)
+    cluster.cli("wait", job, status=0 if "launch" in spec else 1)
+    with cluster.client() as client:
+        return dict(line.text.partition("=")[::2] for line in client.logs(job))
+
+
+def test_a_worker_starts_with_the_variables_that_its_libraries_read(empty, tmp_path):
+    empty.add_node("a", "--cpu-slots", 1, **Machine(tmp_path / "m", ["Model A"]).env)
+    own = {"TORCH_NCCL_BLOCKING_WAIT": "0", "CUBLAS_WORKSPACE_CONFIG": ":16:8"}
+    gpu = worker_environment(empty, device="gpu", env=own)
+    assert gpu["TORCH_NCCL_BLOCKING_WAIT"] == gpu["FLASH_ATTENTION_DETERMINISTIC"] == "1"
+    assert gpu["CUBLAS_WORKSPACE_CONFIG"] == ":16:8"
+    cpu = worker_environment(empty, device="cpu")
+    assert cpu["THP_MEM_ALLOC_ENABLE"] == "1"
+    script = worker_environment(empty, device="gpu", launch="torchrun")
+    assert "TORCH_NCCL_BLOCKING_WAIT" not in cpu | script
