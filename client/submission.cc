@@ -31,6 +31,7 @@ absl::StatusOr<v1::SubmitJobRequest> RequestFromCheckpoint(const std::string& ur
   *request.mutable_origin()->mutable_checkpoint() = Summarize(checkpoint.uri(), manifest);
   *request.mutable_origin()->mutable_spec() = manifest.spec();
   request.mutable_origin()->set_platform(manifest.platform());
+  *request.mutable_origin()->mutable_same_bits_ended_by() = manifest.same_bits_ended_by();
   return request;
 }
 

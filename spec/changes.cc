@@ -8,7 +8,6 @@
 #include <set>
 
 #include "common/proto.h"
-#include "common/status.h"
 #include "spec/defaults.h"
 
 namespace ballast {
@@ -48,27 +47,6 @@ void Flatten(const Message& message, const std::string& prefix, Fields& fields) 
   }
 }
 
-absl::Status CheckStateFits(const v1::Training& before, const v1::Training& after) {
-  const auto refuse = [](std::string_view what) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        what, " once a job has started, because its saved state would not fit. Submit a new job"));
-  };
-  if (before.optimizer().kind() != after.optimizer().kind()) {
-    return refuse("training.optimizer.kind: cannot change");
-  }
-  if ((before.optimizer().momentum() > 0) != (after.optimizer().momentum() > 0)) {
-    return refuse("training.optimizer.momentum: cannot be turned on or off");
-  }
-  if (before.has_ema_decay() != after.has_ema_decay()) {
-    return refuse("training.ema_decay: cannot be turned on or off");
-  }
-  if ((before.precision() == v1::PRECISION_FLOAT64) !=
-      (after.precision() == v1::PRECISION_FLOAT64)) {
-    return refuse("training.precision: cannot change to or from float64");
-  }
-  return absl::OkStatus();
-}
-
 bool AltersResult(std::string_view path, const v1::Training& training) {
   if (path == "command" || path == "env" || path == "workdir_digest") return true;
   if (!absl::ConsumePrefix(&path, "training.")) return false;
@@ -102,9 +80,28 @@ v1::Training ReviseTraining(v1::Training applied, const v1::Training& before,
   return ResolveTraining(after, std::move(applied), replicas);
 }
 
-absl::StatusOr<std::vector<SettingChange>> CompareSpecs(const v1::JobSpec& before,
-                                                        const v1::JobSpec& after) {
-  RETURN_IF_ERROR(CheckStateFits(before.training(), after.training()));
+absl::Status CheckStateFits(const v1::Training& before, const v1::Training& after) {
+  const auto refuse = [](std::string_view what) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        what, " once a job has started, because its saved state would not fit. Submit a new job"));
+  };
+  if (before.optimizer().kind() != after.optimizer().kind()) {
+    return refuse("training.optimizer.kind: cannot change");
+  }
+  if ((before.optimizer().momentum() > 0) != (after.optimizer().momentum() > 0)) {
+    return refuse("training.optimizer.momentum: cannot be turned on or off");
+  }
+  if (before.has_ema_decay() != after.has_ema_decay()) {
+    return refuse("training.ema_decay: cannot be turned on or off");
+  }
+  if ((before.precision() == v1::PRECISION_FLOAT64) !=
+      (after.precision() == v1::PRECISION_FLOAT64)) {
+    return refuse("training.precision: cannot change to or from float64");
+  }
+  return absl::OkStatus();
+}
+
+std::vector<SettingChange> ListChanges(const v1::JobSpec& before, const v1::JobSpec& after) {
   Fields old_fields;
   Fields new_fields;
   Flatten(before, "", old_fields);

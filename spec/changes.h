@@ -1,7 +1,7 @@
 // What may change in a job that has already trained.
 #pragma once
 
-#include <absl/status/statusor.h>
+#include <absl/status/status.h>
 
 #include <string>
 #include <vector>
@@ -21,9 +21,10 @@ struct SettingChange {
 v1::Training ReviseTraining(v1::Training applied, const v1::Training& before,
                             const v1::Training& after);
 
-// Lists the differences between two specs whose training is resolved. Fails on one that the saved
-// state could not follow.
-absl::StatusOr<std::vector<SettingChange>> CompareSpecs(const v1::JobSpec& before,
-                                                        const v1::JobSpec& after);
+// Fails on a change that the saved state could not follow.
+absl::Status CheckStateFits(const v1::Training& before, const v1::Training& after);
+
+// The differences between two specs whose training is resolved.
+std::vector<SettingChange> ListChanges(const v1::JobSpec& before, const v1::JobSpec& after);
 
 }  // namespace ballast

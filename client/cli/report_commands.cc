@@ -29,6 +29,10 @@ void PrintSummary(const v1::Job& job) {
                                              checkpoint.step(), AgeText(checkpoint.time()))});
     table.Add({"digest", checkpoint.digest()});
   }
+  for (const v1::MissedCheckpoint& miss : job.missed_checkpoints()) {
+    table.Add(
+        {"not kept", {absl::StrFormat("step %d: %s", miss.step(), miss.cause()), Style::kYellow}});
+  }
   if (job.same_bits()) table.Add({"same bits", "yes"});
   for (const std::string& reason : job.same_bits_ended_by())
     table.Add({"same bits", {"no: " + reason, Style::kYellow}});

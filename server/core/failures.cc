@@ -17,18 +17,52 @@ absl::Duration Backoff(int failures) {
   return absl::Milliseconds(500) * (1 << std::clamp(failures - 1, 0, 7));
 }
 
+// The members that hold the state save it first, so that a resume loses no step. They get one try.
+void FailAfterSaving(JobRecord& job, std::string message, Draft& draft) {
+  const bool has_state = std::ranges::any_of(job.workers(), [](const WorkerRecord& worker) {
+    return worker.state() == v1::WORKER_STATE_MEMBER && worker.settled_generation() > 0;
+  });
+  if (!has_state || IsPlainScript(job.spec())) {
+    EndJob(job, v1::JOB_STATE_FAILED, std::move(message), draft.now());
+    return;
+  }
+  job.set_target(v1::JOB_STATE_FAILED);
+  job.set_message(std::move(message));
+}
+
+// The other workers run on: one of them may be writing the result.
+void FailAfterTraining(JobRecord& job, v1::Failure failure) {
+  if (job.target() != v1::JOB_STATE_SUCCEEDED) return;
+  failure.set_cause("training finished and was saved, but then " + failure.cause());
+  job.set_target(v1::JOB_STATE_FAILED);
+  job.set_message(failure.cause());
+  *job.mutable_failure() = std::move(failure);
+}
+
 void CountFailure(JobRecord& job, Blame blame, const v1::Failure& failure, Draft& draft) {
+  // It has given up already, and this is the end of its last save.
+  if (job.target() == v1::JOB_STATE_FAILED && !IsPlainScript(job.spec())) {
+    draft.Record(job, v1::EVENT_KIND_WARNING, "could not save before failing: " + failure.cause());
+    EndJob(job, v1::JOB_STATE_FAILED, job.message(), draft.now());
+    return;
+  }
   if (job.failures() == 0 || blame == Blame::kPermanent) *job.mutable_failure() = failure;
   job.set_failures(job.failures() + 1);
   if (IsPlainScript(job.spec()) && blame != Blame::kPermanent)
     job.set_failed_generation(job.generation().number());
-  // A permanent failure is told once, by the job's change of state.
-  if (blame != Blame::kPermanent) draft.Record(job, v1::EVENT_KIND_FAILURE, failure.cause());
-  if (blame == Blame::kPermanent || job.failures() > MaxRestarts(job.spec())) {
-    const bool retried = job.failures() > 1 && blame != Blame::kPermanent;
+  // A permanent failure is told once, by the job's change of state. It may be the state's own
+  // fault, so nothing is saved.
+  if (blame == Blame::kPermanent) {
+    EndJob(job, v1::JOB_STATE_FAILED, failure.cause(), draft.now());
+    return;
+  }
+  draft.Record(job, v1::EVENT_KIND_FAILURE, failure.cause());
+  if (job.failures() > MaxRestarts(job.spec())) {
     const std::string tries =
-        retried ? absl::StrFormat(" (gave up after %s)", Count(job.failures() - 1, "restart")) : "";
-    EndJob(job, v1::JOB_STATE_FAILED, job.failure().cause() + tries, draft.now());
+        job.failures() > 1
+            ? absl::StrFormat(" (gave up after %s)", Count(job.failures() - 1, "restart"))
+            : "";
+    FailAfterSaving(job, job.failure().cause() + tries, draft);
     return;
   }
   if (blame == Blame::kCrash && job.failures() == 1) return;
@@ -100,12 +134,14 @@ void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, v1::Failure f
   const bool recovering = job.broken_through() >= job.generation().number() ||
                           (job.generation().recovery() && !IsSettled(job));
   StopWorker(worker, absl::ZeroDuration(), draft.now());
-  if (was == v1::WORKER_STATE_STOPPING) return;
-  job.set_broken_through(std::max(job.broken_through(), worker.generation()));
-
   failure.set_cause(absl::StrCat(Describe(worker), " ", failure.cause()));
   failure.set_worker(worker.id());
   failure.set_node(worker.node());
+  if (worker.finishing()) FailAfterTraining(job, failure);
+  worker.clear_finishing();
+  if (was == v1::WORKER_STATE_STOPPING) return;
+  job.set_broken_through(std::max(job.broken_through(), worker.generation()));
+
   const bool member = was == v1::WORKER_STATE_MEMBER;
   if (blame == Blame::kCluster || was == v1::WORKER_STATE_DEPARTING ||
       (member && recovering && blame != Blame::kPermanent)) {
@@ -150,6 +186,10 @@ void FailGeneration(JobRecord& job, const std::string& cause, Draft& draft) {
 
 void RunOutOfMemory(JobRecord& job, const std::string& cause, Draft& draft) {
   job.set_broken_through(job.generation().number());
+  if (job.target() == v1::JOB_STATE_FAILED) {
+    FailGeneration(job, cause, draft);
+    return;
+  }
   if (job.training().on_out_of_memory() == v1::OUT_OF_MEMORY_POLICY_ADAPT && Adapt(job, draft)) {
     return;
   }
@@ -170,7 +210,8 @@ void RunOutOfMemory(JobRecord& job, const std::string& cause, Draft& draft) {
   failure.set_cause(absl::StrCat(cause, ". ", limit,
                                  " or training.accumulation, lower training.batch_norm_group or "
                                  "training.global_batch, or set training.on_out_of_memory: adapt"));
-  CountFailure(job, Blame::kPermanent, failure, draft);
+  *job.mutable_failure() = failure;
+  FailAfterSaving(job, failure.cause(), draft);
 }
 
 }  // namespace ballast

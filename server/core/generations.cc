@@ -16,6 +16,7 @@ namespace {
 // Why these members must save and wait in place of training, or "".
 std::string ReasonToHold(const JobRecord& job, const std::vector<int>& members, absl::Time now) {
   if (job.target() == v1::JOB_STATE_PAUSED) return "saving to pause";
+  if (job.target() == v1::JOB_STATE_FAILED) return "saving before it fails";
   if (std::ranges::all_of(members, [&](int id) { return FindWorker(job, id)->leaving(); })) {
     return "saving to give up its slots";
   }
@@ -47,6 +48,7 @@ void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft&
   generation.set_recovery(recovery);
   *generation.mutable_training() = job.training();
   *generation.mutable_checkpoints() = job.checkpoints();
+  *generation.mutable_same_bits_ended_by() = job.same_bits_ended_by();
   generation.set_adopt_from(std::max(job.adopt_from(), job.checkpoint_generation()));
   job.set_parked(false);
   job.clear_suspect_time();
@@ -89,7 +91,7 @@ void StartCold(JobRecord& job, Draft& draft) {
 void Evolve(JobRecord& job, const std::vector<int>& members, Draft& draft) {
   std::vector<int> next = members;
   std::erase_if(next, [&](int id) { return FindWorker(job, id)->leaving(); });
-  if (next.empty() || job.target() == v1::JOB_STATE_PAUSED) {
+  if (next.empty() || job.target() != v1::JOB_STATE_RUNNING) {
     // Nobody will carry the state on in memory, so all stay until it is saved.
     const bool save_failed = std::ranges::any_of(members, [&](int id) {
       return FindWorker(job, id)->failed_save_generation() == job.generation().number();

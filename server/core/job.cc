@@ -87,35 +87,13 @@ void EndJob(JobRecord& job, v1::JobState target, std::string message, absl::Time
     const bool orderly =
         target == v1::JOB_STATE_SUCCEEDED && worker.state() == v1::WORKER_STATE_MEMBER;
     const absl::Duration grace = orderly ? kExitGrace : absl::ZeroDuration();
+    worker.set_finishing(orderly && worker.outlives_training());
     StopWorker(worker, worker.has_script() ? StopTimeout(job.spec()) : grace, now);
   }
 }
 
-absl::Status FitReplicasToWorkers(JobRecord& job, Draft& draft) {
-  const int replicas = Replicas(job);
-  if (MinWorkers(job.spec()) <= replicas) return absl::OkStatus();
-  const int wanted = MaxWorkers(job.spec());
-  const v1::Training& training = job.has_training() ? job.training() : job.spec().training();
-  const int passes = std::max(1, training.accumulation());
-  if (training.has_global_batch() && training.global_batch() / passes < wanted) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "workers: %d workers need as many replicas, and a global_batch of %d allows at most %d",
-        wanted, training.global_batch(), training.global_batch() / passes));
-  }
-  job.mutable_spec()->mutable_training()->set_replicas(wanted);
-  if (job.has_training()) job.mutable_training()->set_replicas(wanted);
-  draft.EndSameBits(job, absl::StrFormat("cut from %d into %d replicas, to run on %d workers",
-                                         replicas, wanted, wanted));
-  return absl::OkStatus();
-}
-
-void NoteInexactSettings(JobRecord& job, Draft& draft) {
-  if (job.training().reduction() == v1::REDUCTION_FAST) {
-    draft.EndSameBits(job, "reduction: fast sums gradients in an order that follows the workers");
-  }
-  if (!job.training().deterministic()) {
-    draft.EndSameBits(job, "deterministic: false allows kernels that vary from run to run");
-  }
+bool IsFinishing(const JobRecord& job) {
+  return std::ranges::any_of(job.workers(), &WorkerRecord::finishing);
 }
 
 }  // namespace ballast

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "server/core/cluster.h"
-#include "server/core/draft.h"
 
 namespace ballast {
 
@@ -47,11 +46,8 @@ void StopWorker(WorkerRecord& worker, absl::Duration grace, absl::Time now);
 // Stops the workers, and heads for a state in which the job rests.
 void EndJob(JobRecord& job, v1::JobState target, std::string message, absl::Time now);
 
-// Cuts the job into more replicas if its least worker count asks for that.
-absl::Status FitReplicasToWorkers(JobRecord& job, Draft& draft);
-
-// Records the settings that give up the same-bits promise.
-void NoteInexactSettings(JobRecord& job, Draft& draft);
+// Whether training has finished, and the rest of the program still runs in some worker.
+bool IsFinishing(const JobRecord& job);
 
 // How long a worker whose work is done may take to exit.
 inline constexpr absl::Duration kExitGrace = absl::Seconds(30);

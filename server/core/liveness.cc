@@ -45,7 +45,10 @@ bool IsCalm(const JobRecord& job, Draft& draft) {
 
 void CheckWorker(JobRecord& job, WorkerRecord& worker, Draft& draft) {
   if (worker.state() == v1::WORKER_STATE_STOPPING) {
-    if (draft.now() >= FromTimestamp(worker.kill_time())) worker.set_kill(true);
+    // As for a plain script, nothing says how long the rest of a program may take.
+    if (!worker.finishing() && draft.now() >= FromTimestamp(worker.kill_time())) {
+      worker.set_kill(true);
+    }
     return;
   }
   if (worker.has_script()) return;  // It sends no heartbeats.

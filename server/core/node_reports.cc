@@ -45,7 +45,8 @@ void NoteExit(JobRecord& job, WorkerRecord& worker, const v1::Exit& exit, Draft&
     worker.set_done(true);
     return;
   }
-  if (clean && worker.state() == v1::WORKER_STATE_DEPARTING) {
+  if (clean && (worker.state() == v1::WORKER_STATE_DEPARTING || worker.finishing())) {
+    worker.clear_finishing();
     StopWorker(worker, absl::ZeroDuration(), draft.now());
     return;
   }

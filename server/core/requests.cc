@@ -9,6 +9,7 @@
 #include "server/core/job.h"
 #include "server/core/rules.h"
 #include "server/core/tokens.h"
+#include "server/core/training.h"
 #include "server/core/views.h"
 #include "spec/changes.h"
 #include "spec/defaults.h"
@@ -113,19 +114,7 @@ absl::Status ReplaceSpec(JobRecord& job, const v1::JobSpec& spec, Draft& draft) 
     // Nothing has been trained, so any training may follow.
     *before.mutable_training() = spec.training();
   }
-  const int64_t reached = job.checkpoints().empty() ? 0 : job.checkpoints().rbegin()->step();
-  if (after.training().has_steps() && after.training().steps() < reached) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("training.steps: the job is already at step %d", reached));
-  }
-  ASSIGN_OR_RETURN(const std::vector<SettingChange> changes, CompareSpecs(before, after));
-  for (const SettingChange& change : changes) {
-    if (change.alters_result && !job.checkpoints().empty()) {
-      draft.EndSameBits(job, change.description);
-    } else {
-      draft.Record(job, v1::EVENT_KIND_NOTE, change.description);
-    }
-  }
+  RETURN_IF_ERROR(RecordChanges(job, before, after, draft));
   const auto placement = [](const v1::JobSpec& each) {
     return std::tuple(each.device(), each.mix_gpu_models(),
                       std::map(each.node_selector().begin(), each.node_selector().end()));
@@ -154,6 +143,8 @@ absl::Status StartFrom(JobRecord& job, const v1::Origin& origin, Draft& draft) {
   *job.mutable_spec()->mutable_env() = spec.env();  // A checkpoint does not hold it.
   *job.mutable_training() = ResolveTraining(origin.spec().training(), {}, job.default_replicas());
   job.set_platform(origin.platform());
+  job.set_just_resumed(true);
+  for (const std::string& reason : origin.same_bits_ended_by()) draft.EndSameBits(job, reason);
   *job.add_checkpoints() = origin.checkpoint();
   *job.mutable_checkpoints(0)->mutable_time() = job.create_time();
   return ReplaceSpec(job, spec, draft);
@@ -178,7 +169,17 @@ absl::Status Handle(const Submit& submit, Draft& draft) {
         "the limits are 256 bytes for request_id, 4 KiB for directory and 2 MiB for origin");
   }
   RETURN_IF_ERROR(CheckRoomInQueue(cluster));
-  if (cluster.job(submit.id) != nullptr) return absl::UnavailableError("id taken; try again");
+  // An id wins over a name, so a name that is also an id would find the wrong job.
+  if (!absl::IsNotFound(cluster.FindJob(submit.id).status())) {
+    return absl::UnavailableError("id taken; try again");
+  }
+  const bool named_as_id = cluster.job(request.spec().name()) != nullptr;
+  // A job with no name has its id for one, and its checkpoints pass that on.
+  const bool inherited = request.origin().spec().name() == request.spec().name();
+  if (named_as_id && !inherited) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("name: %s is the id of another job", request.spec().name()));
+  }
 
   JobRecord& job = draft.change().jobs[submit.id];
   draft.change().subject = submit.id;
@@ -189,7 +190,7 @@ absl::Status Handle(const Submit& submit, Draft& draft) {
   job.set_ticket(cluster.next_ticket());
   *job.mutable_create_time() = ToTimestamp(draft.now());
   *job.mutable_spec() = request.spec();
-  if (job.spec().name().empty()) job.mutable_spec()->set_name(job.id());
+  if (job.spec().name().empty() || named_as_id) job.mutable_spec()->set_name(job.id());
   job.set_directory(request.directory());
   job.set_checkpoint_folder(CheckpointFolder(job, cluster.options()));
   job.set_default_replicas(MaxWorkers(job.spec()));
@@ -231,10 +232,8 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   if (retrained) job->set_adopt_from(job->generation().number() + 1);
   // With no checkpoint to go on from, nothing about it is fixed yet.
   if (retrained && job->checkpoints().empty()) {
-    job->clear_training();
-    job->clear_platform();
+    ForgetTraining(*job);
     job->clear_pool();
-    job->clear_same_bits_ended_by();
   }
   RETURN_IF_ERROR(request.has_spec()
                       ? ReplaceSpec(*job, WithHiddenValuesOf(*job, request.spec()), draft)
@@ -249,6 +248,7 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   job->clear_start_after();
   job->clear_train_after();
   job->clear_witness();
+  job->set_just_resumed(true);
   return absl::OkStatus();
 }
 
@@ -271,7 +271,9 @@ absl::Status Handle(const v1::ResizeJobRequest& request, Draft& draft) {
 absl::Status Handle(const v1::CancelJobRequest& request, Draft& draft) {
   ASSIGN_OR_RETURN(JobRecord * job, EditSubject(request.job(), draft));
   if (job->target() == v1::JOB_STATE_CANCELLED) return absl::OkStatus();
-  if (job->target() == v1::JOB_STATE_SUCCEEDED || job->target() == v1::JOB_STATE_FAILED) {
+  const bool at_work = IsFinishing(*job) || !WorkersIn(*job, v1::WORKER_STATE_MEMBER).empty();
+  if (!at_work &&
+      (job->target() == v1::JOB_STATE_SUCCEEDED || job->target() == v1::JOB_STATE_FAILED)) {
     return WrongState(*job, "cancel");
   }
   draft.Record(*job, v1::EVENT_KIND_REQUEST, "asked to cancel");

@@ -16,8 +16,10 @@ namespace {
 std::string Explain(const JobRecord& job) {
   const int members = job.generation().members_size();
   if (!IsActive(job)) return job.message();
+  if (IsFinishing(job)) return "training has finished, and the rest of the program runs";
   if (job.target() != v1::JOB_STATE_RUNNING) {
-    return members > 0 ? "saving to pause" : "freeing its slots";
+    if (members == 0) return "freeing its slots";
+    return job.target() == v1::JOB_STATE_FAILED ? "saving before it fails" : "saving to pause";
   }
   if (!job.wait_reason().empty()) return job.wait_reason();
   if (job.workers().empty()) return "waiting to be placed";
@@ -82,8 +84,10 @@ v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string&
   view.set_stepping(!job.generation().members().empty() && !job.generation().hold() &&
                     IsSettled(job));
   view.set_generation(job.generation().number());
-  view.set_same_bits(job.same_bits_ended_by().empty());
   *view.mutable_same_bits_ended_by() = job.same_bits_ended_by();
+  if (IsPlainScript(job.spec())) view.add_same_bits_ended_by("a plain script runs its own loop");
+  view.set_same_bits(view.same_bits_ended_by().empty());
+  *view.mutable_missed_checkpoints() = job.missed_checkpoints();
   if (job.has_failure()) *view.mutable_failure() = job.failure();
   *view.mutable_create_time() = job.create_time();
   *view.mutable_update_time() = job.update_time();

@@ -8,24 +8,23 @@
 #include "server/core/job.h"
 #include "server/core/retention.h"
 #include "server/core/rules.h"
-#include "spec/defaults.h"
-#include "spec/validate.h"
+#include "server/core/training.h"
 
 namespace ballast {
 namespace {
 
-absl::Status FixTraining(JobRecord& job, const v1::Training& program, Draft& draft) {
-  *job.mutable_training() = ResolveTraining(job.spec().training(), program, job.default_replicas());
-  RETURN_IF_ERROR(ValidateTraining(job.training()));
-  RETURN_IF_ERROR(FitReplicasToWorkers(job, draft));
-  NoteInexactSettings(job, draft);
-  const v1::Optimizer& asked = job.spec().training().optimizer();
-  if (program.optimizer().kind() == v1::OPTIMIZER_KIND_PROGRAM && asked.ByteSizeLong() > 0 &&
-      asked.kind() != v1::OPTIMIZER_KIND_PROGRAM) {
-    draft.Record(job, v1::EVENT_KIND_WARNING,
-                 "the program has an optimizer of its own, which takes the place of the spec's");
-  }
-  return absl::OkStatus();
+constexpr int kMostMissedCheckpoints = 100;
+
+void ForgetMiss(JobRecord& job, int64_t step) {
+  EraseIf(*job.mutable_missed_checkpoints(),
+          [&](const v1::MissedCheckpoint& each) { return each.step() == step; });
+}
+
+void RecordMiss(JobRecord& job, const v1::MissedCheckpoint& miss) {
+  ForgetMiss(job, miss.step());
+  auto& missed = *job.mutable_missed_checkpoints();
+  if (missed.size() == kMostMissedCheckpoints) missed.erase(missed.begin());
+  *missed.Add() = miss;
 }
 
 void RecordNotice(JobRecord& job, WorkerRecord& worker, const v1::Notice& notice, Draft& draft) {
@@ -36,6 +35,7 @@ void RecordNotice(JobRecord& job, WorkerRecord& worker, const v1::Notice& notice
   } else {
     draft.Record(job, notice.kind(), notice.message());
   }
+  if (notice.has_missed_checkpoint()) RecordMiss(job, notice.missed_checkpoint());
   EraseIf(*job.mutable_checkpoints(),
           [&](const v1::Checkpoint& each) { return each.uri() == notice.damaged_checkpoint(); });
 }
@@ -94,9 +94,11 @@ void AddCheckpoint(JobRecord& job, const v1::CommitCheckpointRequest& request, D
   *kept.rbegin()->mutable_time() = ToTimestamp(draft.now());
   job.set_checkpoint_generation(request.generation());
   ApplyRetention(job);
+  ForgetMiss(job, checkpoint.step());
   // What survivors save while they wait to retry an error is no sign that the error is past.
   const bool retrying = job.has_train_after() || request.generation() != job.generation().number();
-  if (checkpoint.step() > last_step && (!request.parked() || !retrying)) {
+  if (checkpoint.step() > last_step && (!request.parked() || !retrying) &&
+      job.target() != v1::JOB_STATE_FAILED) {
     job.clear_failures();
     job.clear_failure();
   }
@@ -110,9 +112,10 @@ void AddCheckpoint(JobRecord& job, const v1::CommitCheckpointRequest& request, D
 absl::Status Handle(const v1::JoinRequest& request, Draft& draft) {
   ASSIGN_OR_RETURN(const JobRecord* stored, JobOfLiveWorker(draft.cluster(), request.key()));
   JobRecord& job = draft.Edit(*stored);
-  if (!job.has_training()) RETURN_IF_ERROR(FixTraining(job, request.training(), draft));
   WorkerRecord& worker = *FindWorker(job, request.key().worker());
+  if (!worker.joined()) RETURN_IF_ERROR(TakeProgramSettings(job, request.training(), draft));
   worker.set_joined(true);
+  worker.set_outlives_training(request.outlives_training());
   if (request.left_witness() && !job.has_witness()) {
     job.mutable_witness()->set_worker(worker.id());
     job.mutable_witness()->set_node(worker.node());

@@ -31,6 +31,59 @@ TEST_F(FaultsTest, AStaleWorkerCannotCommit) {
   EXPECT_TRUE(job("j").checkpoints().empty());
 }
 
+TEST_F(FaultsTest, AJobCannotTakeAnothersIdForItsName) {
+  const auto named = [](const std::string& name, const std::string& id, const std::string& more) {
+    return Submit{
+        FromText<v1::SubmitJobRequest>("spec { command: 'x' name: '" + name + "' } " + more), id};
+  };
+  EXPECT_THAT(Try(named("j", "k", "")).message(), HasSubstr("j is the id of another job"));
+  Do(named("m", "k", ""));
+  EXPECT_TRUE(absl::IsUnavailable(Try(named("other", "m", ""))));
+}
+
+TEST_F(FaultsTest, AnEditedProgramChangesNoSettingOfAJobThatRuns) {
+  Exit("j", 3, "signal: 9");
+  Do(Tick{});
+  Do(FromText<v1::JoinRequest>(
+      "key { job_id: 'j' worker: 4 } "
+      "training { global_batch: 64 steps: 200 optimizer { kind: OPTIMIZER_KIND_ADAM } }"));
+  EXPECT_EQ(job("j").training().steps(), 100);
+  EXPECT_THAT(events_.back(), HasSubstr("training.steps changed from 100 to 200"));
+}
+
+TEST_F(FaultsTest, WhatFollowsTrainingHasNoDeadlineButCanBeCancelled) {
+  Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 0 } outlives_training: true"));
+  Must(Commit("j", 0, 100, "parked: true finished: true"));
+  silent_ = {"j/0"};
+  Pass(absl::Minutes(2));
+  ASSERT_THAT(job("j").workers(), SizeIs(1));
+  EXPECT_FALSE(job("j").workers(0).kill());
+  Do(FromText<v1::CancelJobRequest>("job: 'j'"));
+  EXPECT_TRUE(job("j").workers(0).kill());
+  Exit("j", 0, "signal: 9");
+  EXPECT_EQ(job("j").state(), v1::JOB_STATE_CANCELLED);
+}
+
+TEST_F(FaultsTest, AJobThatHasGivenUpTriesOnceToSave) {
+  silent_ = {"j/0", "j/1", "j/2", "j/3"};
+  const auto break_generation = [this] {
+    const int64_t number = job("j").generation().number();
+    Report("j", 0,
+           absl::StrCat("broken_generation: ", number, " break_kind: BREAK_KIND_COLLECTIVE"));
+    now_ += absl::Seconds(3);
+    for (int worker = 0; worker < 4; ++worker) Report("j", worker, "");
+    Do(Tick{});
+  };
+  break_generation();
+  break_generation();
+  EXPECT_EQ(Message("j"), "saving before it fails");
+  break_generation();
+  silent_.clear();
+  Settle();
+  EXPECT_EQ(job("j").state(), v1::JOB_STATE_FAILED);
+  EXPECT_THAT(Message("j"), HasSubstr("gave up after 1 restart"));
+}
+
 TEST_F(FaultsTest, ASlotIsNotReusedUntilItsProcessIsReaped) {
   silent_ = {"j/3"};
   Pass(absl::Seconds(20));
