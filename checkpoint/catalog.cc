@@ -80,18 +80,24 @@ absl::Status DeleteSaves(const std::string& folder, std::span<const std::string>
   const std::unique_ptr<Store> store = OpenStore(folder);
   ASSIGN_OR_RETURN(const std::vector<std::string> names, store->List());
   for (const std::string& name : names) {
-    const bool code = keep.empty() && fnmatch("workdir-*.tar.gz", name.c_str(), 0) == 0;
-    if (code || name.starts_with(kWitnessPrefix)) RETURN_IF_ERROR(store->Delete(name));
+    if (keep.empty() && fnmatch("workdir-*.tar.gz", name.c_str(), 0) == 0) {
+      RETURN_IF_ERROR(store->Delete(name));
+    }
   }
   return absl::OkStatus();
 }
 
 absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std::string> keep) {
-  ASSIGN_OR_RETURN(const std::vector<SaveId> saves, ListSaves(folder));
-  for (const SaveId& id : saves) {
-    if (id < newest && !Contains(keep, id.Uri(folder))) RETURN_IF_ERROR(DeleteSave(id.Uri(folder)));
+  const std::unique_ptr<Store> store = OpenStore(folder);
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, store->List());
+  for (const std::string& name : names) {
+    const std::string uri = absl::StrCat(folder, "/", name);
+    if (Contains(keep, uri)) continue;
+    const std::optional<SaveId> id = Parse(name);
+    if (id && *id < newest) RETURN_IF_ERROR(DeleteSave(uri));
+    if (name.starts_with(kWitnessPrefix)) RETURN_IF_ERROR(store->Delete(name));
   }
-  return OpenStore(folder)->AbortUploads([&](const std::string& path) {
+  return store->AbortUploads([&](const std::string& path) {
     const std::optional<SaveId> id = Parse(path.substr(0, path.find('/')));
     return id && *id < newest;
   });

@@ -39,7 +39,8 @@ std::string ProgressMarkName(int rank, int count);
 // Deletes the saves that are not in `keep`, and the folder if nothing else is in it.
 absl::Status DeleteSaves(const std::string& folder, std::span<const std::string> keep);
 
-// Deletes the saves before `newest`, whole or abandoned, whose URIs are not in `keep`.
+// Deletes the saves before `newest`, whole or abandoned, and the witnesses, whose URIs are not in
+// `keep`.
 absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std::string> keep);
 
 }  // namespace ballast

@@ -53,21 +53,24 @@ absl::StatusOr<std::optional<v1::Manifest>> TryToComplete(Store& store, const Pl
   for (const v1::FileEntry& file : plan.manifest().files()) {
     if (!std::ranges::binary_search(present, file.name())) return std::nullopt;
   }
-  // A manifest that is already there is written again: its writer may not have synced it yet.
   v1::Manifest manifest = plan.manifest();
-  if (std::ranges::binary_search(present, std::string(kManifestName))) {
-    ASSIGN_OR_RETURN(manifest, ReadManifest(store));
-  } else {
-    manifest.MergeFrom(details);
-    for (int file = 0; file < manifest.files_size(); ++file) {
-      RETURN_IF_ERROR(CollectChecksums(store, plan, file, manifest));
-      on_progress();
-    }
-    Seal(manifest);
+  manifest.MergeFrom(details);
+  for (int file = 0; file < manifest.files_size(); ++file) {
+    RETURN_IF_ERROR(CollectChecksums(store, plan, file, manifest));
+    on_progress();
   }
+  Seal(manifest);
   const std::string text = EncodeManifest(manifest);
   RETURN_IF_ERROR(store.Put(kManifestName, std::array<std::string_view, 1>{text}, on_progress));
   return manifest;
+}
+
+absl::StatusOr<std::optional<v1::Manifest>> FindManifest(Store& store) {
+  // By listing, because a network file system remembers for a while that a name was missing.
+  ASSIGN_OR_RETURN(const std::vector<std::string> present, store.List());
+  if (!std::ranges::binary_search(present, std::string(kManifestName))) return std::nullopt;
+  RETURN_IF_ERROR(store.Sync());
+  return ReadManifest(store);
 }
 
 }  // namespace ballast

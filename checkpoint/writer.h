@@ -1,6 +1,7 @@
-// Saving. Each worker writes the files of its share, in any order, and then tries to complete the
-// checkpoint. A file appears only once it is whole, and its header carries its checksums, so
-// whoever finds all the files can write the manifest. The manifest is the commit point.
+// Saving. Each worker writes the files of its share, in any order. A file appears only once it is
+// whole, and its header carries its checksums, so the first worker can write the manifest when it
+// finds all the files. The manifest is the commit point. The others wait to see it, because some
+// stores allow one write a second to a name.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -19,9 +20,12 @@ absl::Status WriteFile(
     const Store::OnProgress& on_progress = [] {});
 
 // Returns the durable manifest, or nothing while a file is missing. `details` has the manifest's
-// fields that the plan does not know. Several workers may succeed.
+// fields that the plan does not know.
 absl::StatusOr<std::optional<v1::Manifest>> TryToComplete(
     Store& store, const Plan& plan, const v1::Manifest& details,
     const Store::OnProgress& on_progress = [] {});
+
+// Returns the durable manifest, or nothing while the first worker has not written it.
+absl::StatusOr<std::optional<v1::Manifest>> FindManifest(Store& store);
 
 }  // namespace ballast

@@ -35,6 +35,11 @@ class FolderStore final : public Store {
     return SyncFolder(folder_.parent_path());
   }
 
+  absl::Status Sync() override {
+    RETURN_IF_ERROR(SyncFolder(folder_));
+    return SyncFolder(folder_.parent_path());
+  }
+
   absl::Status Read(std::string_view name, int64_t offset, std::span<char> into) override {
     const fs::path path = folder_ / name;
     ASSIGN_OR_RETURN(const Descriptor file, OpenFile(path, O_RDONLY));

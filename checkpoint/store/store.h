@@ -25,6 +25,9 @@ class Store {
       std::string_view name, std::span<const std::string_view> pieces,
       const OnProgress& on_progress = [] {}) = 0;
 
+  // Makes durable an object that can be seen although another writer's Put has not returned yet.
+  virtual absl::Status Sync() { return absl::OkStatus(); }
+
   // Fills `into`. An object that ends too soon gives DATA_LOSS.
   virtual absl::Status Read(std::string_view name, int64_t offset, std::span<char> into) = 0;
 

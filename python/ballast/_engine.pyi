@@ -18,6 +18,7 @@ def run(
     make_program: Callable[[Settings, torch.device], object],
     spec: bytes,
     lone_command: list[str] | None,
+    save_on_interrupt: bool,
     open_device: int,
     /,
 ) -> tuple[int, dict[str, float], str]: ...

@@ -2,7 +2,9 @@ import contextlib
 import dataclasses
 import json
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -68,6 +70,7 @@ def fit(
     """Trains as one of a job's workers, or with no cluster, as the only one.
 
     It returns when the job is finished. A worker that is paused or not needed exits inside it.
+    With no cluster, Ctrl-C saves a checkpoint and then raises KeyboardInterrupt.
 
     Args:
         model: Makes a model. It is called after seeding, once for each replica and once more.
@@ -126,6 +129,14 @@ def _run(arguments: Arguments, spec: bytes, alone: bool) -> Result:
         stack.callback(setattr, _context, "current", None)
         _torch_setup.enter(stack)
         command = [sys.executable, *sys.argv] if alone else None
-        step, metrics, checkpoint = _engine.run(make_program, spec, command, open_device)
+        # Ctrl-C is left alone if the program handles it, or if it would not reach this thread.
+        save_on_interrupt = (
+            alone
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            and threading.current_thread() is threading.main_thread()
+        )
+        step, metrics, checkpoint = _engine.run(
+            make_program, spec, command, save_on_interrupt, open_device
+        )
         context = _context.context()
         return Result(context.model, step, metrics, checkpoint, context.is_main)

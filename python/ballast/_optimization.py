@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau
 
 from ballast._errors import PermanentError
 from ballast._values import Decoder, Encoder
@@ -68,6 +68,9 @@ class Optimization:
         self._interval = interval
         self._optimizer = make_optimizer(model)
         _check(self._optimizer, names)
+        # After the user's hooks, which may set the rate.
+        self._optimizer.register_step_pre_hook(self._note_rate)
+        self._rate_used = 0.0
         self._scheduler = make_scheduler(self._optimizer) if make_scheduler else None
         if isinstance(self._scheduler, ReduceLROnPlateau) and interval != "eval":
             raise PermanentError('ReduceLROnPlateau needs scheduler_interval="eval"')
@@ -92,14 +95,32 @@ class Optimization:
     def learning_rate(self) -> float:
         return float(self._optimizer.param_groups[0].get("lr") or 0)
 
-    def step(self, lr_factor: float) -> None:
+    def _note_rate(self, *_: object) -> None:
+        self._rate_used = self.learning_rate()
+
+    def schedule_problem(self) -> str:
+        """Says if the run has outlasted its scheduler, as it does when only the run is extended."""
+        scheduler = self._scheduler
+        # SequentialLR and ChainedScheduler have several.
+        last = getattr(scheduler, "_schedulers", [scheduler])[-1]
+        if isinstance(last, CosineAnnealingLR) and last.last_epoch >= last.T_max:
+            return f"the scheduler has reached its T_max of {last.T_max}, and the rate will climb"
+        rates = [group.get("lr") for group in self._optimizer.param_groups]
+        if getattr(scheduler, "last_epoch", 0) > 0 and all(rate == 0 for rate in rates):
+            return "the scheduler has brought the learning rate to 0"
+        return ""
+
+    def step(self, lr_factor: float) -> float:
+        """Returns the first group's rate, as it was used."""
         groups = self._optimizer.param_groups if lr_factor != 1 else []
         rates = [group["lr"] for group in groups]
         for group in groups:
             group["lr"] = group["lr"] * lr_factor
+        self._note_rate()
         self._optimizer.step()
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate
+        return self._rate_used
 
     def advance(self, steps: int, epochs: int) -> None:
         if self._scheduler is not None:
@@ -158,17 +179,19 @@ class Optimization:
             self._loading.append(decoder.decode(saved["scheduler"]))
         self._original = optimizer["original"]
 
-    def end_load(self, from_checkpoint: bool) -> list[str]:
-        changes = self._apply_changes() if from_checkpoint else []
+    def end_load(self) -> None:
         if self._scheduler is not None:
             self._scheduler.load_state_dict(self._loading.pop())
         for group, settings in zip(self._optimizer.param_groups, self._loading, strict=True):
             group.update(settings)
-        return changes
 
-    def _apply_changes(self) -> list[str]:
-        """A setting that the program has changed replaces the saved one, if the run never did."""
+    def apply_changes(self, steps: int, epochs: int) -> list[str]:
+        """A setting that the program has changed replaces the saved one, if the run never did.
+
+        A changed scheduler goes on from where it would be, had it been so from the start.
+        """
         changes = []
+        replay = False
         groups = len(self._optimizer.param_groups)
         for i, (own, original, saved) in enumerate(
             zip(self._own, self._original, self._loading, strict=True)
@@ -178,14 +201,28 @@ class Optimization:
                     continue
                 owner = f"optimizer group {i}" if i < groups else "the scheduler"
                 change = f"{key} of {owner} changed from {original[key]} to {own[key]!r}"
-                if repr(saved[key]) != original[key]:
+                replay = i == groups and self._interval != "eval"
+                if repr(saved[key]) != original[key] and not replay:
                     raise PermanentError(
                         f"{change} in the program, but the run has moved it to {saved[key]!r}. "
                         "Change it back, or submit a new job with this checkpoint as init_from"
                     )
                 saved[key], original[key] = copy.deepcopy(own[key]), repr(own[key])
                 changes.append(change)
+        if replay:
+            self._replay_scheduler(steps, epochs)
         return changes
+
+    def _replay_scheduler(self, steps: int, epochs: int) -> None:
+        assert self._scheduler is not None
+        *groups, scheduler = copy.deepcopy(self._own)
+        for group, settings in zip(self._optimizer.param_groups, groups, strict=True):
+            group.update(settings)
+        self._scheduler.load_state_dict(scheduler)
+        self.advance(steps, epochs)
+        *groups, self._loading[-1] = self._settings()
+        for saved, own, now in zip(self._loading, self._own, groups, strict=False):
+            saved |= {k: v for k, v in now.items() if k == "lr" or repr(v) != repr(own.get(k))}
 
     def _keys_of(self, group: Mapping[str, Any]) -> set[str]:
         """The state that this optimizer would keep, from a trial step on a tiny parameter."""

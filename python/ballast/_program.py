@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from ballast import _context, _engine, _modules, _packing, _torch_setup
+from ballast import _context, _engine, _modules, _packing, _software, _torch_setup
 from ballast._data import Batches, Collate, Recipe, Sampler, check_dataset
 from ballast._errors import PermanentError
 from ballast._loaders import Loaders
@@ -124,6 +124,8 @@ class Program:
         self._epoch_before = 0
         self._optimization: Optimization | None = None
         self._loading: dict[str, Any] = {}
+        self._software: dict[str, str] = {}
+        self._schedule_warnings: set[str] = set()
         self._on_step = _taking_metrics(arguments.on_step)
         self._on_eval = _taking_metrics(arguments.on_eval)
 
@@ -160,6 +162,8 @@ class Program:
 
     def start(self, replica: Replica) -> None:
         self.context.model = replica.module
+        # By now the model's factory has imported what it needs.
+        self._software = _software.survey()
         given = self._arguments
         if given.optimizer is not None:
             names = {id(tensor): name for name, tensor in reversed(replica.contents()[0])}
@@ -176,9 +180,18 @@ class Program:
         assert self._optimization is not None
         return self._optimization.learning_rate()
 
-    def step_optimizer(self, lr_factor: float) -> None:
+    def step_optimizer(self, lr_factor: float) -> float:
         assert self._optimization is not None
-        self._optimization.step(lr_factor)
+        problem = self._optimization.schedule_problem()
+        if problem and self.context.is_main and problem not in self._schedule_warnings:
+            self._schedule_warnings.add(problem)
+            _engine.warn(
+                f"at step {self.context.step + 1} of {self.context.total_steps}, {problem}"
+            )
+        return self._optimization.step(lr_factor)
+
+    def follows_evaluations(self) -> bool:
+        return self._arguments.scheduler_interval == "eval" or self._arguments.on_eval is not None
 
     def after_step(self, metrics: Metrics) -> bool:
         if self._optimization is not None:
@@ -217,7 +230,8 @@ class Program:
                 name: encoder.encode(objects[name].state_dict(), f"state/{name}")
                 for name in sorted(objects)
             }
-        return list(encoder.tensors.items()), json.dumps(saved | {"data": self._data_fingerprint})
+        saved |= {"data": self._data_fingerprint, "software": self._software}
+        return list(encoder.tensors.items()), json.dumps(saved)
 
     def begin_load(self, description: str) -> Named:
         saved = json.loads(description or "{}")
@@ -227,11 +241,7 @@ class Program:
                 f"the saved `state` has {sorted(saved.get('state', []))}, "
                 f"and the program's {sorted(objects)}"
             )
-        if saved.get("data", self._data_fingerprint) != self._data_fingerprint:
-            _engine.end_same_bits(
-                "`data` gives other samples in one of the job's processes than in another. If the "
-                "script splits or shuffles it before ballast.fit, seed that"
-            )
+        self._compare_with_job(saved)
         decoder = Decoder(self.context.device)
         if self._optimization is not None:
             self._optimization.begin_load(saved, decoder)
@@ -241,11 +251,29 @@ class Program:
         self._loading = {name: decoder.decode(saved["state"][name]) for name in objects}
         return list(decoder.tensors.items())
 
+    def _compare_with_job(self, saved: Mapping[str, Any]) -> None:
+        """It then keeps the job's values, so that all workers save the same."""
+        data = saved.get("data", self._data_fingerprint)
+        software = saved.get("software", self._software)
+        if data != self._data_fingerprint:
+            _engine.end_same_bits(
+                "`data` gives other samples in one of the job's processes than in another. If the "
+                "script splits or shuffles it before ballast.fit, seed that"
+            )
+        if changes := _software.describe_changes(software, self._software):
+            _engine.end_same_bits(changes)
+        self._data_fingerprint, self._software = data, software
+
     def end_load(self, from_checkpoint: bool) -> list[str]:
         while self._loading:
             name, state = self._loading.popitem()
             self._arguments.state[name].load_state_dict(state)
-        return self._optimization.end_load(from_checkpoint) if self._optimization else []
+        if self._optimization is None:
+            return []
+        now = self.context
+        changes = self._optimization.apply_changes(now.step, now.epoch) if from_checkpoint else []
+        self._optimization.end_load()
+        return changes
 
     def continue_from(self, like: Named) -> Named:
         if self._optimization is None:

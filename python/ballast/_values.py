@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -19,6 +19,10 @@ _MAPPINGS: dict[str, Callable[[dict[Any, Any]], Any]] = {
     f"defaultdict({factory.__name__})": functools.partial(collections.defaultdict, factory)
     for factory in (bool, int, float, str, list, set, dict)
 }
+_NUMPY_SCALARS = {"bool", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_NUMPY_ARRAYS = _NUMPY_SCALARS | {"complex64", "complex128"}
 
 
 def _kind_of(value: object) -> str:
@@ -27,29 +31,48 @@ def _kind_of(value: object) -> str:
     return type(value).__name__
 
 
+def _spell(key: object) -> str:
+    """A key as part of a tensor's name. A set's own order follows how it was made."""
+    if isinstance(key, frozenset):
+        return "{" + ", ".join(sorted(map(_spell, key))) + "}"
+    if isinstance(key, tuple) and "frozenset(" in repr(key):
+        return "(" + ", ".join(map(_spell, key)) + ")"
+    return str(key).encode(errors="backslashreplace").decode()
+
+
+def _refuse(name: str, what: str) -> NoReturn:
+    raise PermanentError(
+        f"{name} is a {what}, which cannot be saved without pickle. A state dict "
+        "may hold tensors, arrays, numbers and text, in lists, tuples, sets and dicts"
+    )
+
+
 class Encoder:
+    """What it accepts, Decoder restores. It refuses the rest, so that no save is of no use."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.tensors: dict[str, torch.Tensor] = {}
 
     def encode(self, value: Any, name: str) -> Any:
-        if isinstance(value, np.generic):
-            return {"numpy": value.dtype.name, "value": self.encode(value.item(), name)}
+        if isinstance(value, np.generic | np.ndarray):
+            return self._numpy(value, name)
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": repr(value)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        if isinstance(value, np.ndarray):
-            return self._tensor(torch.from_numpy(value.copy()), name) | {"numpy": value.dtype.name}
         if isinstance(value, torch.Tensor):
             return self._tensor(value.detach(), name)
-        if (kind := _kind_of(value)) in _MAPPINGS:
+        kind = _kind_of(value)
+        if isinstance(value, dict) and kind in _MAPPINGS:
             entries = [
-                [self.encode(k, name), self.encode(v, f"{name}/{k}")] for k, v in value.items()
+                [self._key(k, name), self.encode(v, f"{name}/{_spell(k)}")]
+                for k, v in value.items()
             ]
             return {"dict": entries} | ({} if kind == "dict" else {"type": kind})
         if isinstance(value, set | frozenset):
-            return {"set": self.encode(sorted(value, key=repr), name)}
+            members = sorted((self._key(each, name) for each in value), key=repr)
+            return {"set": members} | ({} if isinstance(value, set) else {"type": "frozenset"})
         if isinstance(value, list | tuple | collections.deque) and not hasattr(value, "_fields"):
             items = [self.encode(item, f"{name}/{i}") for i, item in enumerate(value)]
             if isinstance(value, collections.deque):
@@ -57,12 +80,37 @@ class Encoder:
             return items if isinstance(value, list) else {"tuple": items}
         if isinstance(value, torch.dtype):
             return {"value": str(value).removeprefix("torch."), "torch": "dtype"}
-        raise PermanentError(
-            f"{name} is a {kind}, which cannot be saved without pickle. A state dict "
-            "may hold tensors, arrays, numbers and text, in lists, tuples, sets and dicts"
-        )
+        _refuse(name, kind)
+
+    def _key(self, key: Any, name: str) -> Any:
+        count = len(self.tensors)
+        encoded = self.encode(key, name)
+        if len(self.tensors) > count:
+            # Tensors are keys by identity, so nothing would find the restored one.
+            _refuse(name, "dict or set keyed by a tensor")
+        return encoded
+
+    def _numpy(self, value: Any, name: str) -> Any:
+        if isinstance(value, np.str_):
+            return str(value)
+        scalar = isinstance(value, np.generic)
+        dtype = value.dtype.name
+        if dtype not in (_NUMPY_SCALARS if scalar else _NUMPY_ARRAYS) or np.ma.isMA(value):
+            _refuse(name, f"NumPy {_kind_of(value)}" + ("" if scalar else f" of {dtype}"))
+        if scalar:
+            return {"numpy": dtype, "value": self.encode(value.item(), name)}
+        # A copy, in this machine's byte order.
+        tensor = torch.from_numpy(np.array(value, dtype, order="C"))
+        return self._tensor(tensor, name) | {"numpy": dtype}
 
     def _tensor(self, tensor: torch.Tensor, name: str) -> dict[str, Any]:
+        if (
+            tensor.layout != torch.strided
+            or tensor.is_quantized
+            or tensor.is_nested
+            or tensor.is_meta
+        ):
+            _refuse(name, "sparse, quantized, nested or meta tensor")
         while name in self.tensors:  # The keys 1 and "1" are spelt alike.
             name += "'"
         self.tensors[name] = tensor
@@ -95,11 +143,12 @@ class Decoder:
                 return self._tensor(value, scalars_on_device)
             case {"dict": entries}:
                 kind = _MAPPINGS[value.get("type", "dict")]
-                return kind({inner(key): inner(item) for key, item in entries})
+                return kind({_frozen(inner(key)): inner(item) for key, item in entries})
             case {"tuple": items}:
                 return tuple(inner(items))
             case {"set": items}:
-                return set(inner(items))
+                members = map(_frozen, inner(items))
+                return frozenset(members) if "type" in value else set(members)
             case {"deque": limit, "value": items}:
                 return collections.deque(inner(items), limit)
             case {"float": text}:
@@ -123,6 +172,13 @@ class Decoder:
                 tensor = torch.empty(shape, dtype=dtype, device=device)
         self.tensors[name] = tensor
         return tensor.numpy() if "numpy" in fields else tensor
+
+
+def _frozen(key: Any) -> Any:
+    """Checkpoints of 0.2 do not tell a frozenset from a set."""
+    if isinstance(key, tuple):
+        return tuple(map(_frozen, key))
+    return frozenset(key) if isinstance(key, set) else key
 
 
 def _dtype(name: str) -> torch.dtype:

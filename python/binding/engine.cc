@@ -33,6 +33,9 @@ auto InEngine(Action action) {
   } catch (const ProgramError& error) {
     error.RethrowOriginal();
     throw;
+  } catch (const Interrupted&) {
+    PyErr_SetNone(PyExc_KeyboardInterrupt);
+    throw py::error_already_set();
   } catch (const PermanentError& error) {
     Raise("PermanentError", error);
   } catch (const std::exception& error) {
@@ -41,8 +44,9 @@ auto InEngine(Action action) {
 }
 
 py::tuple Run(const py::function& factory, const std::string& spec,
-              const std::optional<std::vector<std::string>>& lone_command, uintptr_t open_device) {
-  EngineOptions options{.spec = spec};
+              const std::optional<std::vector<std::string>>& lone_command, bool save_on_interrupt,
+              uintptr_t open_device) {
+  EngineOptions options{.spec = spec, .interpreted = true, .save_on_interrupt = save_on_interrupt};
   if (open_device != 0) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): ctypes gives a function's address as a number.
     const auto open = reinterpret_cast<Device* (*)()>(open_device);
@@ -90,6 +94,9 @@ struct Parked {
 
 void Define(py::module_& module) {
   py::module_::import("torch");
+  // Kept for good. Python 3.13 crashes if a __del__ that runs late at exit uses datetime, as an
+  // open tqdm bar's does, and PyTorch makes a script's globals die late.
+  py::module_::import("_datetime").release();
   py::class_<Settings>(module, "Settings")
       .def_property_readonly("seed", [](const Settings& s) { return static_cast<int64_t>(s.seed); })
       .def_readonly("loader_workers", &Settings::loader_workers)

@@ -27,10 +27,6 @@ Held Hold(py::object object) {
   const py::module_ errors = py::module_::import("ballast._errors");
   const std::string text = py::str(errors.attr("describe")(error.value()));
   if (error.matches(errors.attr("PermanentError"))) throw PermanentError(text);
-  // cuBLAS reports that it ran out of memory with no type of its own.
-  if (text.substr(0, text.find('\n')).find("_STATUS_ALLOC_FAILED") != std::string::npos) {
-    C10_THROW_ERROR(OutOfMemoryError, text);
-  }
   throw ProgramError(text, [error] { throw error; });
 }
 
@@ -179,9 +175,12 @@ class PythonProgram final : public Program {
   }
 
   double LearningRate() const override { return Call<double>(program_, "learning_rate"); }
-  void StepOptimizer(double lr_factor) override { Call(program_, "step_optimizer", lr_factor); }
+  double StepOptimizer(double lr_factor) override {
+    return Call<double>(program_, "step_optimizer", lr_factor);
+  }
 
   bool has_callbacks() const override { return has_callbacks_; }
+  bool follows_evaluations() const override { return Call<bool>(program_, "follows_evaluations"); }
   bool AfterStep(const Metrics& metrics) override {
     return Call<bool>(program_, "after_step", metrics);
   }

@@ -9,9 +9,15 @@ from pathlib import Path
 
 from support.cluster import digest, is_alive, members, probe, until
 from support.elastic import elastic, pids
+from support.kept import assert_kept, saved_steps
 
-FAULTS = int(os.environ.get("CHAOS_FAULTS", "14"))
+FAULTS = int(os.environ.get("CHAOS_FAULTS", "16"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
+POLICY = {
+    "every_steps": 5,
+    "keep_every_steps": 20,
+    "keep_best": {"metric": "eval_loss", "count": 2},
+}
 
 
 class Chaos:
@@ -20,6 +26,7 @@ class Chaos:
     def __init__(self, cluster, job):
         self.cluster, self.job, self.random = cluster, job, random.Random(SEED)
         self.agent = cluster.add_node("b", "--cpu-slots", 2)
+        self.outages = 0
 
     def running(self):
         """Waits for progress only, so that a fault may land in the last one's aftermath."""
@@ -54,6 +61,17 @@ class Chaos:
         self.cluster.info = self.cluster.json("up")
         assert self.cluster.info["server_pid"] != before
 
+    def long_outage(self, status):
+        """The coordinator misses dozens of saves. Every other time, no worker is left to tell it."""
+        os.kill(self.cluster.info["server_pid"], signal.SIGKILL)
+        before = saved_steps(self.cluster, self.job)
+        until(lambda: len(saved_steps(self.cluster, self.job) - before) > 24, "many saves")
+        self.outages += 1
+        if self.outages % 2 == 0:
+            for pid in pids(status).values():
+                os.kill(pid, signal.SIGKILL)
+        self.cluster.info = self.cluster.json("up")
+
     def resize(self, status):
         workers = self.random.choice([n for n in (1, 2, 3, 4) if n != len(members(status))])
         self.cluster.cli("resize", self.job, workers)
@@ -82,11 +100,11 @@ def processes_of(job):
 def test_chaos_ends_on_the_undisturbed_digest(new_cluster, faults):
     cluster = new_cluster(BALLAST_HEARTBEAT_TIMEOUT="3").up(2)
     fields = {"ema_decay": 0.9, "eval_every_steps": 7, "global_batch": 19, "accumulation": 2}
-    policy = {"checkpoint": {"every_steps": 5}, "spec": {"max_restarts": 10}}
+    policy = {"checkpoint": POLICY, "spec": {"max_restarts": 10}}
     job = cluster.submit(elastic(faults.option, **fields, **policy))
     chaos, fired = Chaos(cluster, job), Counter()
     kinds = [chaos.kill_worker, chaos.stop_worker, chaos.kill_agent, chaos.kill_coordinator]
-    kinds += [chaos.resize, chaos.pause, chaos.preempt]
+    kinds += [chaos.resize, chaos.pause, chaos.preempt, chaos.long_outage]
     while fired.total() < FAULTS:
         for fault in chaos.random.sample(kinds, min(len(kinds), FAULTS - fired.total())):
             fault(chaos.running())
@@ -100,5 +118,6 @@ def test_chaos_ends_on_the_undisturbed_digest(new_cluster, faults):
     assert digest(final) == digest(reference)
     assert cluster.values(job) == cluster.values(reference["id"])
     assert final["same_bits"]
+    assert_kept(cluster, job)
     assert processes_of(job) == []
     print(f"{dict(fired)} in {steps} steps and {final['generation']} generations")

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from support.cluster import is_alive, members, until
 from support.elastic import assert_undisturbed, elastic, pids
+from support.kept import saved_steps
 
 
 @pytest.fixture
@@ -20,13 +21,6 @@ def pair(new_cluster):
 def kill(pid):
     os.kill(pid, signal.SIGKILL)
     until(lambda: not is_alive(pid), "the process to die")
-
-
-def saved_steps(cluster, job):
-    return {
-        int(path.parent.name.split("-")[1])
-        for path in cluster.home.glob(f"*/{job}/*/manifest.json")
-    }
 
 
 def test_a_killed_agent_is_a_lost_node_and_leaves_no_process(pair, faults, tmp_path):
@@ -92,8 +86,7 @@ def test_survivors_that_wait_too_long_save_and_exit_and_the_save_is_adopted(new_
     (step,) = saved_steps(cluster, job)
     cluster.cli("up")
     assert cluster.await_event(job, "restored").startswith(f"restored step {step} ")
-    # The metrics that no coordinator heard went with the workers.
-    assert_undisturbed(cluster, job, restores=1, gaps=True)
+    assert_undisturbed(cluster, job, restores=1)
 
 
 def test_a_frozen_coordinator_declares_nobody_lost(new_cluster, faults):

@@ -1,11 +1,15 @@
 """ballast.fit with no cluster, in this process, against plain PyTorch."""
 
+import json
 import os
+import signal
+import subprocess
 
 import pytest
 import torch
 import torch.distributed as dist
 from support import zoo
+from support.scripts import tiny_script
 from torch import nn
 
 import ballast
@@ -312,3 +316,107 @@ SHARED = zoo.make()
 def test_what_cannot_work_is_refused_with_the_way_round(arguments, message):
     with pytest.raises(ballast.Error, match=message):
         fit(**arguments)
+
+
+@pytest.mark.parametrize("evaluating", [False, True])
+@pytest.mark.parametrize("change", ["add_", "neg_"])
+def test_a_later_write_through_data_is_refused(evaluating, change):
+    def loss(model, batch):
+        if ballast.context().step >= 1 and model.training != evaluating:
+            getattr(model[0].weight.data, change)(*[1] * (change == "add_"))
+        return zoo.loss(model, batch)
+
+    with pytest.raises(ballast.PermanentError, match=r"changes the parameter 0\.weight"):
+        fit(loss=loss, replicas=1, steps=2, eval_data=DATA[:1])
+
+
+def test_lr_is_the_rate_that_was_used():
+    def hooked(model):
+        optimizer = zoo.adam(model)
+        optimizer.register_step_pre_hook(
+            lambda each, *_: each.param_groups[0].update(lr=0.5 ** ballast.context().step)
+        )
+        return optimizer
+
+    seen = []
+    fit(optimizer=hooked, steps=3, on_step=seen.append)
+    assert [each["lr"] for each in seen] == [1, 0.5, 0.25]
+
+
+def test_a_rate_of_zero_is_warned_of(capfd):
+    fit(
+        scheduler=lambda optimizer: torch.optim.lr_scheduler.PolynomialLR(optimizer, 4),
+        scheduler_interval="step",
+    )
+    assert capfd.readouterr().err.count("at step 5 of 6, the scheduler has brought") == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["lr", "grad_norm", "loss_scale", "step", "time", "workers", "count", "eval_loss"]
+)
+def test_a_metric_cannot_take_a_name_that_is_in_use(name):
+    def loss(model, batch):
+        return ballast.Loss(zoo.loss(model, batch), metrics={name: 1})
+
+    with pytest.raises(ballast.PermanentError, match=f'cannot be named "(eval_)?{name}"'):
+        fit(loss=loss, steps=1, eval_data=DATA[:1])
+
+
+def test_passes_are_strictly_deterministic_until_an_operator_cannot_be(capfd):
+    strict = {}
+
+    def loss(model, batch):
+        step = ballast.context().step
+        strict[step] = not torch.is_deterministic_algorithms_warn_only_enabled()
+        assert not torch.backends.cudnn.benchmark
+        if step == 2:
+            torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+        return zoo.loss(model, batch)
+
+    def meddle():
+        torch.backends.cudnn.benchmark = True
+
+    zoo.assert_close(fit(loss=loss, steps=4, on_step=meddle).model, plainly("batch_norm", steps=4))
+    assert strict == {0: True, 1: True, 2: False, 3: False}
+    assert capfd.readouterr().err.count("the operator put_ has no deterministic kernel") == 1
+
+
+def test_a_callback_with_no_deterministic_kernel_is_named(capfd):
+    fit(steps=1, on_step=lambda: torch.zeros(2).put_(torch.tensor([0]), torch.ones(1)))
+    assert "the operator put_ has no deterministic kernel" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "message", ["CUDA error: out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED"]
+)
+def test_running_out_of_memory_is_known_whatever_its_type(message, capfd):
+    errors = [RuntimeError(message)]
+
+    def loss(model, batch):
+        if errors and ballast.context().step == 2:
+            raise errors.pop()
+        return zoo.loss(model, batch)
+
+    zoo.assert_close(fit(loss=loss).model, plainly("batch_norm"))
+    assert "ran out of memory in step 3" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("ending", ["exception", "interrupt"])
+def test_a_run_with_an_open_progress_bar_ends_cleanly(tmp_path, ending):
+    before = f"""
+        import signal, tqdm
+        bar = tqdm.tqdm(total=9)
+        def on_step():
+            bar.update()
+            if context().step == 3:
+                signal.raise_signal(signal.SIGINT) if {ending == "interrupt"} else 1 / 0
+    """
+    command = tiny_script(tmp_path, before, on_step="on_step", steps=10**6)["command"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    if ending == "exception":
+        assert (ended.returncode, "ZeroDivisionError" in ended.stderr) == (1, True)
+        return
+    assert (ended.returncode, "KeyboardInterrupt" in ended.stderr) == (-signal.SIGINT, True)
+    (saved,) = tmp_path.glob("checkpoints/*/step-*/manifest.json")
+    assert json.loads(saved.read_text())["progress"]["step"] >= 3
+    assert f"ballast resume --from {saved.parent}" in ended.stderr

@@ -10,6 +10,8 @@
 
 #include "common/worker_env.h"
 #include "tests/support/probe_task.h"
+#include "worker/engine/device/fingerprint.h"
+#include "worker/engine/device/staging.h"
 #include "worker/engine/train/pass_scope.h"
 #include "worker/engine/train/state_copy.h"
 #include "worker/engine/train/task_program.h"
@@ -66,8 +68,8 @@ class Rank {
       }
     });
     const std::unique_ptr<Group> group = device_->Connect(group_options);
-    if (size > 1) CopyState(*group, 0, options_.rank != 0, *state_, staging_, [] {});
-    Trainer trainer(settings_, *device_, *group, *state_, staging_, workarounds);
+    if (size > 1) CopyState(*group, 0, options_.rank != 0, *state_, [] {});
+    Trainer trainer(settings_, *device_, *group, *state_, workarounds);
     while (state_->progress.step < until_step) {
       if (options_.scenario == "regroup" && options_.rank > 0 &&
           options_.rank == options_.size - 1 && state_->progress.step == kSteps / 2) {
@@ -113,7 +115,7 @@ class Rank {
   uint64_t Hash() {
     uint64_t hash = 0;
     for (const auto& [name, tensor] : state_->Tensors())
-      hash = c10::hash_combine(hash, staging_.Hash(tensor));
+      hash = c10::hash_combine(hash, Fingerprint(tensor));
     return hash;
   }
 

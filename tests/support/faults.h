@@ -16,7 +16,7 @@ namespace ballast {
 // A test steers a running worker by creating files named POINT.ACTION, or POINT.ACTION.WORKER for
 // one worker. The task's points are forward, backward and eval; probe_main.cc adds more.
 //
-// `slow`, `block` and `throw` act for as long as the file exists, and `block` creates NAME.fired.
+// `slow`, `crawl`, `block` and `throw` act while the file exists, and `block` creates NAME.fired.
 // `kill`, `stop`, `term` and `hang` act once, and rename the file to NAME.fired.
 class Faults {
  public:
@@ -25,6 +25,7 @@ class Faults {
   void Reach(const std::string& point) const {
     if (folder_.empty()) return;
     if (Find(point + ".slow")) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    if (Find(point + ".crawl")) std::this_thread::sleep_for(std::chrono::milliseconds(250));
     if (const auto path = Find(point + ".block")) std::ofstream(*path + ".fired").close();
     while (Find(point + ".block")) std::this_thread::sleep_for(std::chrono::milliseconds(5));
     if (Find(point + ".throw")) throw std::runtime_error("the probe was told to throw");
@@ -42,12 +43,13 @@ class Faults {
     return std::nullopt;
   }
 
- private:
+  // Whether the file was there. It then is no more.
   bool Fire(const std::string& name) const {
     const std::optional<std::string> path = Find(name);
     return path && rename(path->c_str(), (*path + ".fired").c_str()) == 0;
   }
 
+ private:
   std::filesystem::path folder_;
 };
 

@@ -1,8 +1,11 @@
 #include "tests/support/faulty_machine.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
+
+#include <map>
 
 #include "worker/engine/device/gloo.h"
 
@@ -38,6 +41,33 @@ class FaultyGroup final : public GlooGroup {
   mutable bool closed_ = false;
 };
 
+// Having aborted, it sends garbage until its host next waits for the device. Its peers see no
+// error.
+class AbortingGroup final : public GlooGroup {
+ public:
+  using GlooGroup::GlooGroup;
+
+ private:
+  bool sends_after_abort() const override { return true; }
+
+  at::Tensor Wire(const at::Tensor& tensor) const override {
+    const at::ScalarType type = tensor.scalar_type();
+    if (type == at::kLong) bytes_are_ = "agreement";
+    if (type == at::kDouble) bytes_are_ = "buffers";
+    const std::map<at::ScalarType, std::string> kinds = {
+        {at::kByte, bytes_are_}, {at::kDouble, "round"}, {at::kFloat, "buckets"}};
+    aborted_ = aborted_ || (kinds.contains(type) && Injected().Fire(kinds.at(type) + ".abort"));
+    return aborted_ ? tensor.fill_(3) : tensor;
+  }
+
+  void Drain() override {
+    if (aborted_) throw std::runtime_error("the communicator was aborted");
+  }
+
+  mutable std::string bytes_are_;
+  mutable bool aborted_ = false;
+};
+
 class FaultyCpu final : public Device {
  public:
   at::Device id() const override { return cpu_->id(); }
@@ -47,6 +77,7 @@ class FaultyCpu final : public Device {
   std::unique_ptr<Group> Connect(const GroupOptions& options) const override {
     Injected().Reach("connect");
     if (options.size == 1) return cpu_->Connect(options);
+    if (Injected().Find("like-nccl")) return std::make_unique<AbortingGroup>(options, id());
     return std::make_unique<FaultyGroup>(options, id());
   }
 
@@ -69,6 +100,13 @@ extern "C" int fsync(int file) {
   if (!ballast::Injected().Find("save.full")) return static_cast<int>(syscall(SYS_fsync, file));
   errno = ENOSPC;
   return -1;
+}
+
+extern "C" int rename(const char* from, const char* to) noexcept {
+  if (const auto list = ballast::Injected().Find("renames")) {
+    std::ofstream(*list, std::ios::app) << std::string(to) + "\n";
+  }
+  return renameat(AT_FDCWD, from, AT_FDCWD, to);
 }
 
 extern "C" int statvfs(const char* path, struct statvfs* info) noexcept {

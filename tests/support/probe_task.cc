@@ -162,7 +162,14 @@ class ProbeTask final : public Task {
     faults_.Reach(model.is_training() ? "forward" : "eval");
     TORCH_CHECK(batch[0].storage().nbytes() == batch[0].nbytes(), "the micro-batch is a view");
     if (model.is_training() && options_.contains("trace")) Trace(batch[2].cpu());
-    const at::Tensor losses = static_cast<ProbeModel&>(model).Forward(batch, faults_);
+    // As cuDNN does, a thread that was once short of memory keeps to another algorithm.
+    thread_local double error = 0;
+    if (!model.is_training() && faults_.Fire("eval.oom")) {
+      error = 1e-3;
+      C10_THROW_ERROR(OutOfMemoryError, "the probe was told to run out of memory");
+    }
+    at::Tensor losses = static_cast<ProbeModel&>(model).Forward(batch, faults_);
+    if (error != 0) losses = losses + error;
     if (!options_.contains("tokens"))
       return {.total = losses.sum(), .metrics = {{"id", batch[2].sum()}}};
     const at::Tensor tokens =

@@ -28,7 +28,7 @@ namespace ballast {
 //   misuse=WHAT         max-norm, data-write, double-backward, global-generator, stray-layer or
 //                       nondeterministic
 //   trace=FILE          appends each training batch's sample ids and one random number to FILE
-//   faults=FOLDER       see faults.h
+//   faults=FOLDER       see faults.h; `eval.oom` also runs out of memory once
 using ProbeOptions = std::map<std::string, std::string>;
 
 std::unique_ptr<Task> MakeProbeTask(const ProbeOptions& options);

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import textwrap
 from pathlib import Path
 
 from support.cluster import members, probe, until
@@ -18,6 +19,25 @@ def python_job(*words, **fields):
 
 def fit_probe(*options, **fields):
     return python_job(SUPPORT / "fit_probe.py", *options, **fields)
+
+
+def tiny_script(folder, before="", after="", **arguments):
+    """Writes a program with one weight, and returns its spec. Keywords of `fit` are source text."""
+    usual = {
+        "model": "lambda: nn.Linear(1, 1, bias=False)",
+        "data": "torch.ones(8, 1)",
+        "loss": "lambda model, batch: model(batch).mean()",
+        "optimizer": "lambda model: torch.optim.SGD(model.parameters(), 0.25)",
+        "global_batch": 2,
+        "replicas": 2,
+        "loader_workers": 0,
+    }
+    call = ", ".join(f"{name}={text}" for name, text in (usual | arguments).items())
+    lines = ["import os, sys, time, torch, ballast", "from torch import nn"]
+    lines += ["from torch.optim import lr_scheduler", "context = ballast.context"]
+    lines += [textwrap.dedent(before), f"result = ballast.fit({call})", textwrap.dedent(after)]
+    (folder / "train.py").write_text("\n".join(lines))
+    return {"command": ["python", str(folder / "train.py")], "device": "cpu"}
 
 
 class Gates:

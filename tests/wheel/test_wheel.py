@@ -112,6 +112,20 @@ def test_one_check_of_each_kind_in_the_selftest_passes(newest):
     assert "4 passed, 0 failed" in said, said
 
 
+def test_the_platform_names_the_cuda_libraries_that_pytorch_loaded(newest):
+    code = """if True:
+        import ctypes, importlib.metadata, torch
+        from ballast import _engine, _engines
+        versions = ctypes.CDLL(f"{_engines.folder()}/libballast_cuda.so").CudaLibraryVersions
+        versions.restype = ctypes.c_char_p
+        cublas = importlib.metadata.version("nvidia-cublas").rpartition(".")[0]
+        cudnn = ".".join(map(str, torch._C._cudnn.getRuntimeVersion()))
+        print(versions().decode())
+        print(f"CUDA {torch.version.cuda}, cuBLAS {cublas}, cuDNN {cudnn}")"""
+    ours, expected = newest.run("python", "-c", code).stdout.splitlines()
+    assert ours == expected
+
+
 def check_neighbours(venv, cluster_in, folder):
     s3 = S3(folder / "s3")
     try:

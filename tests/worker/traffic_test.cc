@@ -79,10 +79,9 @@ std::pair<Traffic, Traffic> CountStep(int workers, int replicas, bool fast) {
   const std::unique_ptr<Device> device = OpenCpu();
   const std::unique_ptr<Program> program = AsProgram(std::make_unique<ResNetTask>());
   ModelState state(*program, settings, *device);
-  Staging staging(*device);
   const auto counter = c10::make_intrusive<Counter>(workers);
   Group group({.size = workers}, at::kCPU, counter);
-  Trainer trainer(settings, *device, group, state, staging);
+  Trainer trainer(settings, *device, group, state);
   trainer.Step({});
   counter->gradients = counter->rest = {};
   trainer.Step({});

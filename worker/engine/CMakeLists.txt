@@ -7,8 +7,8 @@ add_library(ballast_engine SHARED)
 ballast_configure(ballast_engine
   SOURCES ../interface/cancellation.cc
           data/loader.cc data/sample_stream.cc
-          device/cpu.cc device/generators.cc device/gloo.cc device/gpu.cc device/group.cc
-          device/staging.cc
+          device/cpu.cc device/fingerprint.cc device/generators.cc device/gloo.cc device/gpu.cc
+          device/group.cc device/staging.cc
           parallel/batch_norm.cc parallel/batch_norm_passes.cc parallel/channel_rows.cc
           parallel/layout.cc parallel/parking.cc parallel/reducer.cc parallel/replicas.cc
           parallel/rounds.cc parallel/single_rows.cc parallel/statistics.cc parallel/turns.cc
@@ -35,6 +35,7 @@ target_include_directories(ballast_engine SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_
 # The only sources that need CUDA's headers.
 if(TARGET torch_cuda)
   add_library(ballast_cuda MODULE)
-  ballast_configure(ballast_cuda SOURCES cuda/cuda.cc cuda/nccl.cc DEPS ballast_engine torch_cuda)
+  ballast_configure(ballast_cuda SOURCES cuda/cuda.cc cuda/nccl.cc cuda/versions.cc
+    DEPS ballast_engine torch_cuda)
   add_dependencies(programs ballast_cuda)
 endif()

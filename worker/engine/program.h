@@ -129,13 +129,15 @@ class Program {
   // Called once, with the model that evaluates. Its parameters are the job's.
   virtual void Start(Model& /*model*/) {}
 
-  // For an optimizer of the program's own, which finds the gradients on that model.
+  // For an optimizer of the program's own, which finds the gradients on that model. A step returns
+  // the rate that it used.
   virtual double LearningRate() const { return 0; }
-  virtual void StepOptimizer(double /*lr_factor*/) {}
+  virtual double StepOptimizer(double /*lr_factor*/) { return 0; }
 
   // They run on every worker, and return whether the run should end here. `on_schedule` is false
   // for an evaluation that takes place only because the run ends.
   virtual bool has_callbacks() const { return false; }
+  virtual bool follows_evaluations() const { return false; }
   virtual bool AfterStep(const Metrics& /*metrics*/) { return false; }
   virtual bool AfterEvaluation(const Metrics& /*metrics*/, bool /*on_schedule*/) { return false; }
 

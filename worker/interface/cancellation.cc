@@ -28,12 +28,15 @@ void Cancellation::Await(const std::function<bool()>& done, std::optional<Clock:
   const Clock::time_point start = Clock::now();
   std::unique_lock lock(mutex_);
   waits_.waiting = true;
-  while (!cause_ && !done()) {
-    if (poll) {
-      changed_.wait_for(lock, *poll);
-    } else {
-      changed_.wait(lock);
+  if (poll) {
+    for (bool over = false; !over && !cause_;) {
+      lock.unlock();
+      over = done();
+      lock.lock();
+      if (!over && !cause_) changed_.wait_for(lock, *poll);
     }
+  } else {
+    changed_.wait(lock, [&] { return cause_ || done(); });
   }
   waits_.waiting = false;
   waits_.last_end = Clock::now();

@@ -37,7 +37,7 @@ class Cancellation {
   void Signal(const std::function<void()>& change);
 
   // Returns once `done`, or throws GroupBroken. A condition that no Signal announces needs a
-  // `poll`.
+  // `poll`. It is then asked without the lock, so one that blocks holds up no cancellation.
   void Await(const std::function<bool()>& done, std::optional<Clock::duration> poll = std::nullopt);
 
   // For a watchdog: returns once cancelled or `stop`, and says whether cancelled. Not counted as a

@@ -15,8 +15,11 @@ struct Votes {
   bool save_failed = false;
 };
 
-// Saves and restores one TrainingState, with the workers of the current generation. A slow or
-// failing store never stops training: it costs saves, and says so.
+// Saves and restores one TrainingState, with the workers of the current generation. A failing store
+// costs saves, and says so. Training waits only for the checkpoints that the job was asked to keep.
+//
+// What takes a Gather is a collective. Before any save, it throws PermanentError if the workers'
+// tensors differ.
 class Checkpoints {
  public:
   // A collective: every worker's bytes, in rank order.
@@ -31,9 +34,11 @@ class Checkpoints {
   // Once the worker holds the state of a new generation.
   virtual void Entered() = 0;
 
-  // Before a step, this worker's wishes about saving. After it, acts on everyone's.
+  // Before a step, this worker's wishes about saving.
   virtual Votes Vote(bool evaluation_follows) = 0;
-  virtual void ActOn(const Votes& votes) = 0;
+  // After a step and its evaluation, acts on everyone's. A generation also calls it with none
+  // before its first step, in case a fault has cut short a save that must be kept.
+  virtual void ActOn(const Votes& votes, const Gather& gather) = 0;
 
   // Before the state changes: a save may still be copying it.
   virtual void AwaitCopy() = 0;
@@ -45,7 +50,7 @@ class Checkpoints {
   virtual std::string UriNow() const = 0;
 
   // Saves the state for good, and returns when the generation is over.
-  virtual void SaveAndWait(bool finished) = 0;
+  virtual void SaveAndWait(bool finished, const Gather& gather) = 0;
 
   // With no peers and no coordinator, writes a whole checkpoint for the job's next start to find.
   virtual void SaveAlone() = 0;

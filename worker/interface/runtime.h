@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "worker/interface/cancellation.h"
@@ -22,6 +23,16 @@
 namespace ballast {
 
 inline constexpr double kForever = std::numeric_limits<double>::infinity();
+
+struct ProgramInfo {
+  // A serialized JobSpec with the training fields that the program supplies.
+  std::string spec;
+  // Names the processor and the engine.
+  std::string platform;
+  // It is a script, which keeps track of its own sources and goes on after training. Otherwise the
+  // executable is all of it.
+  bool interpreted = false;
+};
 
 struct JobInfo {
   Settings settings;
@@ -91,9 +102,8 @@ class Runtime {
 
   virtual int worker() const = 0;
 
-  // Comes first. `spec` is a serialized JobSpec with the training fields that the program supplies,
-  // and `platform` names the processor and the engine.
-  virtual JobInfo Join(const std::string& spec, const std::string& platform) = 0;
+  // Comes first.
+  virtual JobInfo Join(const ProgramInfo& program) = 0;
 
   // Says that the worker is ready to train. `state` must outlive the result.
   virtual std::unique_ptr<Checkpoints> Start(TrainingState& state) = 0;
@@ -124,7 +134,7 @@ class Runtime {
   // Sends what it still can, and stops reporting.
   virtual void Close() = 0;
 
-  // With no cluster: why the worker was dismissed, unless it had finished.
+  // With no cluster: why the worker was dismissed, unless it had finished or asked to leave.
   virtual std::string LocalFailure() const = 0;
 };
 
@@ -142,6 +152,9 @@ std::unique_ptr<Runtime> StartLocalJob(std::function<Vitals()> vitals,
                                        const std::vector<std::string>& command);
 
 std::unique_ptr<WeightsFile> OpenWeights(const WeightsSource& source);
+
+// As fast as the memory is. Good for comparing within one build, not for storing.
+uint64_t Hash(std::string_view bytes);
 
 // Tells the agent why this process is about to exit.
 void LeaveExitNote(ExitKind kind, const std::string& cause);

@@ -31,6 +31,8 @@ struct StateSnapshot {
   std::vector<TensorInfo> tensors;
   // See Manifest.program_state.
   std::string description;
+  // A hash of each tensor's bytes, for comparing workers.
+  std::function<std::vector<uint64_t>()> fingerprints;
   // For another thread. The state must not change until it has returned.
   std::function<void(std::span<const Copy>)> copy;
 };
@@ -41,6 +43,8 @@ class TrainingState {
 
   virtual const Progress& progress() const = 0;
   virtual int64_t dataset_size() const = 0;
+  // Whether an evaluation can change it, as it does a scheduler that follows a metric.
+  virtual bool follows_evaluations() const = 0;
   // See Manifest.parameter_order.
   virtual std::vector<std::string> ParameterOrder() const = 0;
 

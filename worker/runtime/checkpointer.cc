@@ -4,10 +4,12 @@
 
 #include <ranges>
 
+#include "common/proto.h"
 #include "common/text.h"
 #include "spec/defaults.h"
 #include "worker/runtime/convert.h"
 #include "worker/runtime/restore.h"
+#include "worker/runtime/state_check.h"
 
 namespace ballast {
 namespace {
@@ -15,6 +17,15 @@ namespace {
 // A save that is due waits this long for the one before, once. After that it is put off.
 constexpr absl::Duration kWaitForPrevious = absl::Seconds(1);
 constexpr absl::Duration kCheckPeriod = absl::Milliseconds(20);
+
+// While they wait for a save, workers tell each other so often how it stands: one of these two
+// words, or why it has failed.
+constexpr absl::Duration kAgreePeriod = absl::Milliseconds(200);
+constexpr char kWriting[] = "writing";
+constexpr char kWhole[] = "whole";
+// How long training waits for a store that is in trouble.
+constexpr absl::Duration kKeepPatience = absl::Minutes(1);
+constexpr size_t kLongestCause = 500;
 
 }  // namespace
 
@@ -25,7 +36,7 @@ Checkpointer::Checkpointer(CoordinatorClient& coordinator, const Membership& mem
       membership_(membership),
       state_(state),
       folder_(job.checkpoint_folder()),
-      saver_(coordinator, state, folder_, SaveTimeout(job.spec())),
+      saver_(coordinator, state, job),
       timer_(job.spec().checkpoint(), absl::Now()) {
   *details_.mutable_spec() = job.spec();
   details_.set_directory(job.directory());
@@ -35,27 +46,32 @@ Checkpointer::Checkpointer(CoordinatorClient& coordinator, const Membership& mem
 }
 
 bool Checkpointer::RestoreNewest(const Gather& gather) {
-  return Restorer(coordinator_, membership_, state_, gather, StartupTimeout(details_.spec()))
-      .RestoreNewest(folder_);
+  const std::optional<v1::Manifest> manifest =
+      Restorer(coordinator_, membership_, state_, gather, StartupTimeout(details_.spec()))
+          .RestoreNewest(folder_);
+  if (manifest) unsent_.assign(manifest->unsent_points().begin(), manifest->unsent_points().end());
+  return manifest.has_value();
 }
 
 void Checkpointer::Entered() {
+  for (const v1::Point& point : std::exchange(unsent_, {})) coordinator_.Record(point);
+  keep_ = KeepPolicy(details_.spec().checkpoint(), membership_.generation);
   // The loss may have cut a save short, and there are now fewer copies of the state in memory.
   if (membership_.generation.recovery()) timer_.Insist();
 }
 
-std::optional<double> Checkpointer::Score() {
+void Checkpointer::WarnOfMissingScore() {
   const std::string& metric = details_.spec().checkpoint().keep_best().metric();
   const Progress& progress = state_.progress();
-  if (metric.empty() || (metric.starts_with("eval_") && !progress.evaluated)) return std::nullopt;
-  if (progress.metrics.contains(metric)) return progress.metrics.at(metric);
-  if (progress.step > 0 && !std::exchange(score_missed_, true)) {
-    coordinator_.Notify(
-        v1::EVENT_KIND_WARNING,
-        absl::StrCat("checkpoint.keep_best: the job has no metric ", metric, ". It has ",
-                     absl::StrJoin(std::views::keys(progress.metrics), ", ")));
+  if (metric.empty() || (metric.starts_with("eval_") && !progress.evaluated) ||
+      progress.metrics.contains(metric) || progress.step == 0 ||
+      std::exchange(score_missed_, true)) {
+    return;
   }
-  return std::nullopt;
+  coordinator_.Notify(
+      v1::EVENT_KIND_WARNING,
+      absl::StrCat("checkpoint.keep_best: the job has no metric ", metric, ". It has ",
+                   absl::StrJoin(std::views::keys(progress.metrics), ", ")));
 }
 
 void Checkpointer::StalledSince(absl::Time start) {
@@ -79,10 +95,7 @@ std::string Checkpointer::UriNow() const { return IdNow().Uri(folder_); }
 Votes Checkpointer::Vote(bool evaluation_follows) {
   const v1::CheckpointPolicy& policy = details_.spec().checkpoint();
   const int64_t step = state_.progress().step + 1;
-  if ((policy.has_keep_every_steps() && step % policy.keep_every_steps() == 0) ||
-      (policy.has_keep_best() && evaluation_follows)) {
-    timer_.Insist();
-  }
+  if (policy.has_keep_best() && evaluation_follows) timer_.Insist();
   Votes votes{.save = timer_.IsDueAfter(step, absl::Now())};
   const bool wait = votes.save && !std::exchange(awaited_, true);
   const absl::Time start = absl::Now();
@@ -96,17 +109,92 @@ Votes Checkpointer::Vote(bool evaluation_follows) {
   return votes;
 }
 
-void Checkpointer::ActOn(const Votes& votes) {
+void Checkpointer::ActOn(const Votes& votes, const Gather& gather) {
   if (votes.save_failed) {
     saver_.Abandon();
     timer_.Failed(absl::Now());
   }
-  if (!votes.save) return;
+  const v1::CheckpointPolicy& policy = details_.spec().checkpoint();
+  if ((policy.has_keep_every_steps() || policy.has_keep_best()) &&
+      keep_.MustSave(ProgressNow(), votes.save)) {
+    SaveToKeep(gather);
+    return;
+  }
   // A skipped step may be the first sign of a state that should not push out a good checkpoint.
-  if (votes.saving || state_.progress().skipped_in_a_row > 0) {
-    timer_.Insist();
-  } else {
+  const bool save = votes.save && !votes.saving && state_.progress().skipped_in_a_row == 0;
+  // A worker that differs may be about to leave, and what it has added to the others would stay.
+  if (save || votes.regroup) Compare(gather);
+  if (save) {
     Start(NewSave());
+  } else if (votes.save) {
+    timer_.Insist();
+  }
+}
+
+v1::Progress Checkpointer::ProgressNow() const {
+  return ToProto(state_.progress(), details_.progress().dataset_size());
+}
+
+void Checkpointer::Compare(const Gather& gather) {
+  if (membership_.size() == 1) return;
+  const absl::Time start = absl::Now();
+  coordinator_.SetActivity("comparing its state with its peers'", StepTimeout(details_.spec()));
+  CompareStates(state_.Save(), state_.progress().step, membership_, gather, coordinator_);
+  stall_ += absl::Now() - start;
+}
+
+// Training waits for it. If it went on, a worker that died would take its share of this step along.
+void Checkpointer::SaveToKeep(const Gather& gather) {
+  const int64_t step = state_.progress().step;
+  // The generation before may have saved it too late for the coordinator to tell this one.
+  if (Contains(gather(kept_step_ == step ? kWhole : kWriting), kWhole)) {
+    keep_.Saved(ProgressNow());
+    return;
+  }
+  Compare(gather);
+  const absl::Duration before = stall_;
+  const absl::Time start = absl::Now();
+  const std::optional<std::string> failure = AwaitSave(gather);
+  stall_ = before + (absl::Now() - start);
+  if (!failure) {
+    keep_.Saved(ProgressNow());
+    kept_step_ = step;
+    return;
+  }
+  timer_.Failed(absl::Now());
+  v1::Notice notice;
+  notice.mutable_missed_checkpoint()->set_step(step);
+  notice.mutable_missed_checkpoint()->set_cause(ValidUtf8(failure->substr(0, kLongestCause)));
+  if (membership_.rank != 0) return;
+  coordinator_.Notify(
+      v1::EVENT_KIND_WARNING,
+      absl::StrCat("step ", step, " was to be kept, and could not be saved: ", *failure), notice);
+}
+
+// Saves the state as it is now. All workers return at once, with the same cause if it has failed.
+std::optional<std::string> Checkpointer::AwaitSave(const Gather& gather) {
+  coordinator_.SetActivity("saving a checkpoint to keep", absl::InfiniteDuration());
+  if (!saver_.AwaitIdle(kWaitForPrevious)) saver_.Abandon();
+  const absl::Duration patience = std::min(kKeepPatience, SaveTimeout(details_.spec()));
+  absl::Time give_up = absl::InfiniteFuture();
+  for (bool started = false;;) {
+    if (!started && saver_.AwaitIdle(absl::ZeroDuration())) {
+      started = true;
+      Start(NewSave());
+    }
+    const bool whole = saver_.AwaitIdle(kAgreePeriod) && started;
+    const std::optional<std::string> trouble = saver_.trouble();
+    membership_.cancellation->ThrowIfCancelled();  // That too leaves the saver idle.
+    give_up = trouble ? std::min(give_up, absl::Now() + patience) : absl::InfiniteFuture();
+    std::string mine = whole ? kWhole : kWriting;
+    if (trouble && absl::Now() > give_up) mine = *trouble;
+
+    const std::vector<std::string> all = gather(mine);
+    const auto failure = std::ranges::find_if(
+        all, [](const std::string& each) { return each != kWhole && each != kWriting; });
+    if (failure == all.end() && Contains(all, kWriting)) continue;
+    saver_.Abandon();
+    return Contains(all, kWhole) ? std::nullopt : std::optional(*failure);
   }
 }
 
@@ -115,8 +203,9 @@ Saver::Save Checkpointer::NewSave() const {
                    .rank = membership_.rank,
                    .workers = membership_.size(),
                    .details = details_,
+                   .generation = membership_.generation,
                    .cancellation = membership_.cancellation};
-  *save.details.mutable_progress() = ToProto(state_.progress(), details_.progress().dataset_size());
+  *save.details.mutable_progress() = ProgressNow();
   *save.details.mutable_spec()->mutable_training() = membership_.generation.training();
   save.commit.set_generation(membership_.generation.number());
   return save;
@@ -125,16 +214,22 @@ Saver::Save Checkpointer::NewSave() const {
 void Checkpointer::Start(Saver::Save save) {
   const absl::Time start = absl::Now();
   StateSnapshot snapshot = state_.Save();
-  save.details.set_program_state(std::move(snapshot.description));
-  score_missed_ = score_missed_ || save.rank != 0;  // One worker tells.
-  save.score = Score();
+  if (save.rank == 0) {
+    save.details.set_program_state(std::move(snapshot.description));
+    for (const std::string& reason : coordinator_.same_bits_ended_by()) {
+      save.details.add_same_bits_ended_by(reason);
+    }
+    coordinator_.CopyUnsent(save.details);
+    WarnOfMissingScore();
+  }
   saver_.Start(std::move(save), std::move(snapshot));
   timer_.Began(start);
   StalledSince(start);
   awaited_ = told_ = false;
 }
 
-void Checkpointer::SaveAndWait(bool finished) {
+void Checkpointer::SaveAndWait(bool finished, const Gather& gather) {
+  Compare(gather);
   Saver::Save save = NewSave();
   save.commit.set_parked(true);
   save.commit.set_finished(finished);

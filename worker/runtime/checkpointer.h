@@ -1,8 +1,10 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "worker/interface/checkpoints.h"
+#include "worker/runtime/keep_policy.h"
 #include "worker/runtime/save_timer.h"
 #include "worker/runtime/saver.h"
 
@@ -18,11 +20,11 @@ class Checkpointer final : public Checkpoints {
   bool RestoreNewest(const Gather& gather) override;
   void Entered() override;
   Votes Vote(bool evaluation_follows) override;
-  void ActOn(const Votes& votes) override;
+  void ActOn(const Votes& votes, const Gather& gather) override;
   void AwaitCopy() override;
   double TakeStall() override { return absl::ToDoubleSeconds(std::exchange(stall_, {})); }
   std::string UriNow() const override;
-  void SaveAndWait(bool finished) override;
+  void SaveAndWait(bool finished, const Gather& gather) override;
   void SaveAlone() override;
   void FinishWriting() override;
 
@@ -30,8 +32,12 @@ class Checkpointer final : public Checkpoints {
   SaveId IdNow() const;
   void StalledSince(absl::Time start);
   Saver::Save NewSave() const;
+  v1::Progress ProgressNow() const;
+  void Compare(const Gather& gather);
   void Start(Saver::Save save);
-  std::optional<double> Score();
+  void SaveToKeep(const Gather& gather);
+  std::optional<std::string> AwaitSave(const Gather& gather);
+  void WarnOfMissingScore();
 
   CoordinatorClient& coordinator_;
   const Membership& membership_;
@@ -40,6 +46,11 @@ class Checkpointer final : public Checkpoints {
   v1::Manifest details_;
   Saver saver_;
   SaveTimer timer_;
+  KeepPolicy keep_;
+  // The last step that it has seen saved to keep.
+  int64_t kept_step_ = -1;
+  // Metrics from the checkpoint that it has restored.
+  std::vector<v1::Point> unsent_;
   absl::Duration stall_;
   // Whether the save in progress has held up a step already, and whether its trouble has been told.
   bool awaited_ = false;

@@ -12,7 +12,7 @@ constexpr absl::Duration kHeartbeatPeriod = absl::Milliseconds(250);
 constexpr absl::Duration kRetryPeriod = absl::Milliseconds(100);
 // For a worker that has been asked to leave, which will be killed if it takes long.
 constexpr absl::Duration kLeaversPatience = absl::Seconds(3);
-constexpr size_t kMostCommitsKept = 16;
+constexpr size_t kLongestNotice = 4000;
 
 }  // namespace
 
@@ -94,6 +94,9 @@ Membership CoordinatorClient::EnterNextGeneration() {
                         std::make_shared<Cancellation>()};
   cancellations_[membership.generation.number()] = membership.cancellation;
   status_.set_generation(membership.generation.number());
+  for (const std::string& reason : membership.generation.same_bits_ended_by()) {
+    if (!Contains(same_bits_ended_by_, reason)) same_bits_ended_by_.push_back(reason);
+  }
   outbox_.set_leader(membership.rank == 0);
   outbox_.Flush();
   return membership;
@@ -128,21 +131,34 @@ void CoordinatorClient::UpdateStatus(const std::function<void(v1::WorkerStatus&)
   has_news_ = true;
 }
 
-void CoordinatorClient::Notify(v1::EventKind kind, const std::string& message,
-                               const std::string& damaged_uri) {
-  v1::Notice notice;
+void CoordinatorClient::Notify(v1::EventKind kind, const std::string& message, v1::Notice notice) {
   notice.set_kind(kind);
-  notice.set_message(ValidUtf8(message));
-  notice.set_damaged_checkpoint(damaged_uri);
+  notice.set_message(ValidUtf8(message.substr(0, kLongestNotice)));
   const absl::MutexLock lock(mutex_);
+  if (kind == v1::EVENT_KIND_SAME_BITS_ENDED) {
+    if (Contains(same_bits_ended_by_, notice.message())) return;
+    same_bits_ended_by_.push_back(notice.message());
+  }
   outbox_.Add(std::move(notice));
   has_news_ = true;
 }
 
-void CoordinatorClient::Record(v1::Point point, v1::Standing standing) {
+std::vector<std::string> CoordinatorClient::same_bits_ended_by() const {
   const absl::MutexLock lock(mutex_);
-  status_.set_step(standing.step());
-  outbox_.Add(std::move(point), std::move(standing));
+  return same_bits_ended_by_;
+}
+
+void CoordinatorClient::Record(const v1::Point& point, std::optional<v1::Standing> standing) {
+  const absl::MutexLock lock(mutex_);
+  outbox_.Add(point);
+  if (!standing) return;
+  status_.set_step(standing->step());
+  outbox_.set_standing(*std::move(standing));
+}
+
+void CoordinatorClient::CopyUnsent(v1::Manifest& manifest) const {
+  const absl::MutexLock lock(mutex_);
+  outbox_.CopyUnsent(manifest);
 }
 
 void CoordinatorClient::Rewind(v1::Standing standing) {
@@ -155,8 +171,6 @@ void CoordinatorClient::Rewind(v1::Standing standing) {
 void CoordinatorClient::Commit(v1::CommitCheckpointRequest request, OnAccepted on_accepted) {
   *request.mutable_key() = options_.key;
   const absl::MutexLock lock(mutex_);
-  // The first may be on its way, so it stays.
-  if (commits_.size() == kMostCommitsKept) commits_.erase(commits_.begin() + 1);
   commits_.emplace_back(std::move(request), std::move(on_accepted));
   outbox_.Flush();
   has_news_ = true;
@@ -183,20 +197,24 @@ void CoordinatorClient::PollUntilClosed() {
   }
 }
 
+// Each turn is a heartbeat, with at most a batch of points and one commit behind it.
 void CoordinatorClient::ReportUntilClosed() {
-  for (bool last = false; !last;) {
+  absl::Status status;
+  for (bool closing = false; !closing || status.ok();) {
     {
       const absl::MutexLock lock(mutex_);
+      if (closing && !has_news_) return;
       mutex_.AwaitWithTimeout(absl::Condition(&has_news_), kHeartbeatPeriod);
       has_news_ = false;
       if (dismissed_) return;
-      last = closed_;
+      closing = closed_;
     }
-    absl::Status status = Report();
-    if (status.ok()) status = SendCommits();
+    // In case the points were why the last one failed.
+    status = Report(/*with_points=*/status.ok() || closing);
+    if (status.ok()) status = SendNextCommit();
     const absl::MutexLock lock(mutex_);
     NoteOutcome(status);
-    if (status.ok() && outbox_.urgent()) has_news_ = true;
+    if (status.ok() && (outbox_.urgent() || !commits_.empty())) has_news_ = true;
   }
 }
 
@@ -216,13 +234,13 @@ v1::WorkerStatus CoordinatorClient::CurrentStatus() const {
   return status;
 }
 
-absl::Status CoordinatorClient::Report() {
+absl::Status CoordinatorClient::Report(bool with_points) {
   v1::ReportWorkerRequest report;
   *report.mutable_key() = options_.key;
   {
     const absl::MutexLock lock(mutex_);
     *report.mutable_status() = CurrentStatus();
-    outbox_.Fill(report);
+    outbox_.Fill(report, with_points);
   }
   ASSIGN_OR_RETURN(const auto response, options_.stub->Report(report));
   const absl::MutexLock lock(mutex_);
@@ -230,21 +248,20 @@ absl::Status CoordinatorClient::Report() {
   return absl::OkStatus();
 }
 
-absl::Status CoordinatorClient::SendCommits() {
-  while (true) {
-    std::pair<v1::CommitCheckpointRequest, OnAccepted> commit;
-    {
-      const absl::MutexLock lock(mutex_);
-      if (commits_.empty() || outbox_.urgent()) return absl::OkStatus();
-      commit = commits_.front();
-    }
-    const auto response = options_.stub->Commit(commit.first);
-    // A departing worker may not commit. The members that stay will.
-    if (!response.ok() && !absl::IsFailedPrecondition(response.status())) return response.status();
-    if (response.ok() && commit.second) commit.second(*response);
+absl::Status CoordinatorClient::SendNextCommit() {
+  std::pair<v1::CommitCheckpointRequest, OnAccepted> commit;
+  {
     const absl::MutexLock lock(mutex_);
-    commits_.pop_front();
+    if (commits_.empty() || outbox_.urgent()) return absl::OkStatus();
+    commit = commits_.front();
   }
+  const auto response = options_.stub->Commit(commit.first);
+  // A departing worker may not commit. The members that stay will.
+  if (!response.ok() && !absl::IsFailedPrecondition(response.status())) return response.status();
+  if (response.ok() && commit.second) commit.second(*response);
+  const absl::MutexLock lock(mutex_);
+  commits_.pop_front();
+  return absl::OkStatus();
 }
 
 }  // namespace ballast

@@ -9,6 +9,7 @@
 #include <memory>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "ballast/v1/worker_service.pb.h"
 #include "worker/interface/cancellation.h"
@@ -60,8 +61,14 @@ class CoordinatorClient {
   // stalled.
   void SetActivity(std::string activity, absl::Duration allowance);
   void UpdateStatus(const std::function<void(v1::WorkerStatus&)>& update);
-  void Notify(v1::EventKind kind, const std::string& message, const std::string& damaged_uri = "");
-  void Record(v1::Point point, v1::Standing standing);
+  // `notice` has any further fields.
+  void Notify(v1::EventKind kind, const std::string& message, v1::Notice notice = {});
+  // What it has been told has ended the same-bits promise, and what it has reported itself.
+  std::vector<std::string> same_bits_ended_by() const;
+
+  void Record(const v1::Point& point, std::optional<v1::Standing> standing = std::nullopt);
+  // See Outbox.
+  void CopyUnsent(v1::Manifest& manifest) const;
 
   // Drops the metrics of later steps, and waits until the coordinator has. Throws as Join does.
   void Rewind(v1::Standing standing);
@@ -79,8 +86,8 @@ class CoordinatorClient {
  private:
   void PollUntilClosed();
   void ReportUntilClosed();
-  absl::Status Report();
-  absl::Status SendCommits();
+  absl::Status Report(bool with_points);
+  absl::Status SendNextCommit();
   v1::WorkerStatus CurrentStatus() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void NoteOutcome(const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ThrowIfAlone(bool stuck) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
@@ -100,6 +107,7 @@ class CoordinatorClient {
   v1::WorkerStatus status_ ABSL_GUARDED_BY(mutex_);
   Cancellation::Clock::time_point activity_start_ ABSL_GUARDED_BY(mutex_);
   absl::Duration allowance_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
+  std::vector<std::string> same_bits_ended_by_ ABSL_GUARDED_BY(mutex_);
   Outbox outbox_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::pair<v1::CommitCheckpointRequest, OnAccepted>> commits_ ABSL_GUARDED_BY(mutex_);
   bool has_news_ ABSL_GUARDED_BY(mutex_) = true;

@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "checkpoint/checksum.h"
 #include "common/files.h"
 #include "common/get_env.h"
 #include "common/text.h"
@@ -42,6 +43,8 @@ std::unique_ptr<Runtime> StartLocalJob(std::function<Vitals()> vitals,
 std::unique_ptr<WeightsFile> OpenWeights(const WeightsSource& source) {
   return OpenWeightsFile(source);
 }
+
+uint64_t Hash(std::string_view bytes) { return std::hash<std::string>()(Checksum(bytes)); }
 
 void LeaveExitNote(ExitKind kind, const std::string& cause) {
   v1::ExitNote note;

@@ -60,6 +60,11 @@ absl::StatusOr<v1::ReportWorkerResponse> LocalCoordinator::Report(
     if (status.break_kind() != v1::BREAK_KIND_RETRY) failure_ = status.break_cause();
     if (failure_.empty()) directive_.mutable_generation()->set_number(number + 1);
   }
+  v1::Generation& generation = *directive_.mutable_generation();
+  if (number > 0 && status.wants_to_leave() && !generation.hold()) {
+    generation.set_number(generation.number() + 1);
+    generation.set_hold(true);
+  }
   over_ = over_ || !failure_.empty();
   v1::ReportWorkerResponse response;
   response.set_recorded_step(standing.step());
@@ -82,7 +87,10 @@ absl::StatusOr<v1::CommitCheckpointResponse> LocalCoordinator::Commit(
                       request.checkpoint().uri()));
   kept_.push_back(request.checkpoint().uri());
   if (std::ssize(kept_) > CheckpointsToKeep(job_.spec())) kept_.pop_front();
-  over_ = over_ || request.finished();
+  if (request.parked() && !request.finished()) {
+    Say("go on with `ballast resume --from " + request.checkpoint().uri() + "`");
+  }
+  over_ = over_ || request.parked();
   v1::CommitCheckpointResponse response;
   response.mutable_keep()->Assign(kept_.begin(), kept_.end());
   return response;

@@ -23,7 +23,7 @@ class LocalCoordinator final : public CoordinatorStub {
       const v1::CommitCheckpointRequest& request) override;
   absl::StatusOr<v1::RendezvousResponse> Rendezvous(const v1::RendezvousRequest& request) override;
 
-  // Why the worker was dismissed, unless it had finished.
+  // Why the worker was dismissed, unless it had finished or asked to leave.
   std::string failure() const;
 
  private:

@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <format>
 
-#include "checkpoint/catalog.h"
 #include "checkpoint/compare.h"
 #include "checkpoint/reader.h"
 #include "common/status.h"
 #include "worker/runtime/convert.h"
+#include "worker/runtime/unrecorded.h"
 
 namespace ballast {
 namespace {
@@ -19,19 +19,15 @@ bool IsDamage(const absl::Status& status) {
   return absl::IsDataLoss(status) || absl::IsNotFound(status);
 }
 
-// What the job saved while the coordinator was away, if it is further on than what that knows.
+// What the job saved while the coordinator was away.
 std::vector<std::string> FindUnrecorded(const v1::Generation& generation,
                                         const std::string& folder) {
   // A store that cannot be read must not look like one with nothing in it.
-  absl::StatusOr<std::vector<SaveId>> saves = ListSaves(folder);
+  const absl::StatusOr<std::vector<SaveId>> saves = ListUnrecorded(generation, folder);
   if (!saves.ok()) throw std::runtime_error(std::string(saves.status().message()));
-  std::ranges::stable_sort(*saves, {}, &SaveId::step);
-  const auto& known = generation.checkpoints();
   std::vector<std::string> uris;
   for (const SaveId& id : *saves) {
-    if (id.generation >= generation.adopt_from() &&
-        (known.empty() || id.step > known.rbegin()->step()) &&
-        !absl::IsNotFound(CheckpointReader::Open(id.Uri(folder)).status())) {
+    if (!absl::IsNotFound(CheckpointReader::Open(id.Uri(folder)).status())) {
       uris.push_back(id.Uri(folder));
     }
   }
@@ -68,7 +64,13 @@ void Restorer::Adopt(const v1::Manifest& manifest) {
     changes.push_back(std::format("the training data changed from {} to {} samples",
                                   manifest.progress().dataset_size(), state_.dataset_size()));
   }
-  if (membership_.rank != 0) return;
+  if (state_.follows_evaluations() && (then.eval_every_steps() != now.eval_every_steps() ||
+                                       then.eval_every_epochs() != now.eval_every_epochs())) {
+    changes.emplace_back(
+        "the job now evaluates at other steps, and its scheduler or `on_eval` follows evaluations");
+  }
+  changes.insert(changes.begin(), manifest.same_bits_ended_by().begin(),
+                 manifest.same_bits_ended_by().end());
   for (const std::string& change : changes)
     coordinator_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED, change);
 }
@@ -95,13 +97,13 @@ std::vector<std::string> Restorer::AgreeOnCandidates(const std::string& folder) 
   return absl::StrSplit(agreed, '\0', absl::SkipEmpty());
 }
 
-bool Restorer::RestoreNewest(const std::string& folder) {
+std::optional<v1::Manifest> Restorer::RestoreNewest(const std::string& folder) {
   std::vector<std::string> uris = AgreeOnCandidates(folder);
-  if (uris.empty()) return false;
+  if (uris.empty()) return std::nullopt;
 
   std::vector<std::pair<std::string, std::string>> damaged;
   for (; !uris.empty(); uris.pop_back()) {
-    const absl::StatusOr<v1::Manifest> manifest = Read(uris.back());
+    absl::StatusOr<v1::Manifest> manifest = Read(uris.back());
     const absl::Status status = WorstOfAll(manifest.status());
     const std::string cause(status.message());
     if (IsDamage(status)) {
@@ -113,14 +115,27 @@ bool Restorer::RestoreNewest(const std::string& folder) {
     if (!status.ok()) throw std::runtime_error(cause);
 
     Adopt(*manifest);
-    if (membership_.rank != 0) return true;
+    // The coordinator records a checkpoint only once it has the metrics up to it.
+    if (std::ranges::count(membership_.generation.checkpoints(), uris.back(),
+                           &v1::Checkpoint::uri) > 0) {
+      manifest->clear_unsent_points();
+      manifest->clear_first_unsent_step();
+    }
+    if (membership_.rank != 0) return *std::move(manifest);
     // Only now may the job forget them: with none left it would start over.
     for (const auto& [uri, why] : damaged) {
-      coordinator_.Notify(v1::EVENT_KIND_WARNING, why + "; falling back to an older one", uri);
+      v1::Notice notice;
+      notice.set_damaged_checkpoint(uri);
+      coordinator_.Notify(v1::EVENT_KIND_WARNING, why + "; falling back to an older one", notice);
     }
     coordinator_.Notify(v1::EVENT_KIND_RESTORE, std::format("restored step {} from {}",
                                                             state_.progress().step, uris.back()));
-    return true;
+    if (manifest->has_first_unsent_step() && !manifest->unsent_points().empty()) {
+      coordinator_.Notify(v1::EVENT_KIND_WARNING,
+                          DescribeLostMetrics(manifest->first_unsent_step(),
+                                              manifest->unsent_points(0).step() - 1));
+    }
+    return *std::move(manifest);
   }
   throw PermanentError(
       damaged.front().second +

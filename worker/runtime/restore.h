@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "ballast/v1/checkpoint.pb.h"
@@ -21,8 +22,8 @@ class Restorer {
         gather_(gather),
         allowance_(allowance) {}
 
-  // See Checkpoints.
-  bool RestoreNewest(const std::string& folder);
+  // See Checkpoints. The manifest's `unsent_points` are those that the coordinator may still lack.
+  std::optional<v1::Manifest> RestoreNewest(const std::string& folder);
 
  private:
   std::vector<std::string> AgreeOnCandidates(const std::string& folder);

@@ -1,13 +1,17 @@
 #include "worker/runtime/saver.h"
 
 #include "checkpoint/manifest.h"
+#include "checkpoint/reader.h"
 #include "checkpoint/writer.h"
 #include "common/files.h"
 #include "common/get_env.h"
 #include "common/parallel.h"
 #include "common/status.h"
 #include "common/worker_env.h"
+#include "spec/defaults.h"
 #include "workdir/archive.h"
+#include "worker/runtime/keep_policy.h"
+#include "worker/runtime/unrecorded.h"
 
 namespace ballast {
 namespace {
@@ -22,9 +26,14 @@ constexpr absl::Duration kSweepPatience = absl::Seconds(20);
 
 }  // namespace
 
-Saver::Saver(CoordinatorClient& coordinator, const TrainingState& state, std::string folder,
-             absl::Duration timeout)
-    : coordinator_(coordinator), state_(state), folder_(std::move(folder)), deadline_(timeout) {}
+Saver::Saver(CoordinatorClient& coordinator, const TrainingState& state,
+             const v1::JoinResponse& job)
+    : coordinator_(coordinator),
+      state_(state),
+      folder_(job.checkpoint_folder()),
+      policy_(job.spec().checkpoint()),
+      witness_(job.witness().worker()),
+      deadline_(SaveTimeout(job.spec())) {}
 
 Saver::~Saver() { Abandon(); }
 
@@ -100,22 +109,48 @@ absl::Status Saver::WriteShare(const Save& save, Store& store,
   return written;
 }
 
+v1::Checkpoint Saver::Describe(const SaveId& id, const v1::Manifest& manifest) const {
+  v1::Checkpoint checkpoint = Summarize(id.Uri(folder_), manifest);
+  if (const auto score = ScoreOf(policy_, manifest.progress())) checkpoint.set_score(*score);
+  return checkpoint;
+}
+
+// Earlier workers may have gone before they could commit their saves. The sweep that follows this
+// worker's first commit would delete those, milestones and the best among them.
+absl::Status Saver::CommitUnrecorded(const Save& save) {
+  if (unrecorded_committed_) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<SaveId> saves, ListUnrecorded(save.generation, folder_));
+  for (const SaveId& id : saves) {
+    if (id >= save.id || id.step > save.id.step) continue;
+    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(*OpenStore(id.Uri(folder_)));
+    on_progress_();
+    if (absl::IsNotFound(manifest.status()) || absl::IsDataLoss(manifest.status())) continue;
+    RETURN_IF_ERROR(manifest.status());
+    v1::CommitCheckpointRequest commit;
+    commit.set_generation(id.generation);
+    *commit.mutable_checkpoint() = Describe(id, *manifest);
+    coordinator_.Commit(std::move(commit), nullptr);
+  }
+  unrecorded_committed_ = true;
+  return absl::OkStatus();
+}
+
 // Returns whether the checkpoint is whole, which it is not while a peer is still writing.
 absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<ShareCopy::Part>& parts) {
-  const std::string uri = save.id.Uri(folder_);
-  const std::unique_ptr<Store> store = OpenStore(uri);
+  const std::unique_ptr<Store> store = OpenStore(save.id.Uri(folder_));
   RETURN_IF_ERROR(
       deadline_.ShowWhile(*store, save.rank, [&] { return WriteShare(save, *store, parts); }));
   if (!parts.empty()) return false;
   ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
-                   TryToComplete(*store, copy_.plan(), save.details, on_progress_));
+                   save.rank == 0 ? TryToComplete(*store, copy_.plan(), save.details, on_progress_)
+                                  : FindManifest(*store));
   if (!manifest) {
     deadline_.WatchPeers(*store);
     return false;
   }
+  RETURN_IF_ERROR(CommitUnrecorded(save));
   v1::CommitCheckpointRequest commit = save.commit;
-  *commit.mutable_checkpoint() = Summarize(uri, *manifest);
-  if (save.score) commit.mutable_checkpoint()->set_score(*save.score);
+  *commit.mutable_checkpoint() = Describe(save.id, *manifest);
   coordinator_.Commit(
       std::move(commit),
       [this, id = save.id](const v1::CommitCheckpointResponse& kept) { SweepLater(id, kept); });
@@ -160,7 +195,9 @@ void Saver::Abandon() {
 
 void Saver::SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept) {
   const absl::MutexLock lock(mutex_);
-  sweep_ = {newest, {kept.keep().begin(), kept.keep().end()}};
+  std::vector<std::string> keep(kept.keep().begin(), kept.keep().end());
+  keep.push_back(absl::StrCat(folder_, "/", WitnessName(witness_)));
+  sweep_ = {newest, std::move(keep)};
   if (!std::exchange(swept_, false)) return;
   sweeper_ = std::jthread([this] {
     const absl::MutexLock sweeping(mutex_);

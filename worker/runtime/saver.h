@@ -26,14 +26,14 @@ class Saver {
     v1::Manifest details;
     // Sent, with the checkpoint filled in, once that is whole.
     v1::CommitCheckpointRequest commit;
-    std::optional<double> score;
+    // What the coordinator had recorded when it formed the generation.
+    v1::Generation generation;
     // Once cancelled, a share may never come.
     std::shared_ptr<Cancellation> cancellation;
   };
 
   // A checkpoint is never completed if `state` says that a tensor of it has diverged.
-  Saver(CoordinatorClient& coordinator, const TrainingState& state, std::string folder,
-        absl::Duration timeout);
+  Saver(CoordinatorClient& coordinator, const TrainingState& state, const v1::JoinResponse& job);
   ~Saver();
 
   // The saver must be idle. The tensors must not change until AwaitCopy has returned.
@@ -58,17 +58,22 @@ class Saver {
   absl::StatusOr<bool> Attempt(const Save& save, std::vector<ShareCopy::Part>& parts);
   absl::Status WriteShare(const Save& save, Store& store, std::vector<ShareCopy::Part>& parts);
   absl::Status KeepWorkdir(const v1::JobSpec& spec);
+  absl::Status CommitUnrecorded(const Save& save);
+  v1::Checkpoint Describe(const SaveId& id, const v1::Manifest& manifest) const;
   void SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept);
   bool Wanted(const Save& save) const;
 
   CoordinatorClient& coordinator_;
   const TrainingState& state_;
   const std::string folder_;
+  const v1::CheckpointPolicy policy_;
+  const int witness_;
   SaveDeadline deadline_;
   const Store::OnProgress on_progress_ = [this] { deadline_.Extend(); };
   // The writing thread's.
   ShareCopy copy_;
   bool workdir_kept_ = false;
+  bool unrecorded_committed_ = false;
 
   mutable absl::Mutex mutex_;
   bool copied_ ABSL_GUARDED_BY(mutex_) = true;

@@ -53,7 +53,8 @@ std::vector<ShareCopy::Part> ShareCopy::Take(StateSnapshot snapshot, int rank, i
     }
     start += RoundUp(plan_.DataSize(file), kFileAlignment);
   }
-  // Moved, so that the tensors are let go of before the state may change.
+  // The tensors are let go of before the state may change.
+  snapshot.fingerprints = nullptr;
   std::exchange(snapshot.copy, nullptr)(copies_);
   return parts;
 }

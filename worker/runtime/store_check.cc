@@ -7,10 +7,10 @@
 
 namespace ballast {
 
-void CheckStoreIsShared(CoordinatorClient& coordinator, v1::JoinRequest request,
-                        const v1::JoinResponse& job) {
+v1::Witness CheckStoreIsShared(CoordinatorClient& coordinator, v1::JoinRequest request,
+                               const v1::JoinResponse& job) {
   // Its node has been checked, or it runs with no cluster.
-  if (job.witness().node() == job.node()) return;
+  if (job.witness().node() == job.node()) return job.witness();
   const std::string& folder = job.checkpoint_folder();
   const std::unique_ptr<Store> store = OpenStore(folder);
   const auto check = [&](const absl::Status& status) {
@@ -24,11 +24,11 @@ void CheckStoreIsShared(CoordinatorClient& coordinator, v1::JoinRequest request,
   const absl::StatusOr<v1::JoinResponse> answer = coordinator.Join(request);
   if (!answer.ok()) throw PermanentError(std::string(answer.status().message()));
   const v1::Witness& witness = answer->witness();
-  if (witness.worker() == coordinator.worker()) return;
+  if (witness.worker() == coordinator.worker()) return witness;
 
   const absl::Status found = store->Size(WitnessName(witness.worker())).status();
   check(store->Delete(own));
-  if (found.ok()) return;
+  if (found.ok()) return witness;
   if (!absl::IsNotFound(found)) check(found);
   throw PermanentError(std::format(
       "node {} does not see what node {} wrote to {}. Every node needs the same store: set "

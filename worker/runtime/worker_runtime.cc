@@ -4,7 +4,9 @@
 #include <sys/statvfs.h>
 
 #include <filesystem>
+#include <fstream>
 
+#include "checkpoint/checksum.h"
 #include "common/get_env.h"
 #include "common/proto.h"
 #include "common/text.h"
@@ -22,6 +24,19 @@ namespace ballast {
 namespace {
 
 constexpr int64_t kSmallSharedMemory = 256 << 20;
+// So that a report, which repeats them in the job's standing, fits in a message.
+constexpr int64_t kMostPointBytes = 2 << 20;
+
+// A rebuilt program may compute something else.
+std::string ExecutableChecksum() {
+  std::ifstream file("/proc/self/exe", std::ios::binary);
+  std::string checksums;
+  std::string piece(1 << 20, '\0');
+  while (file.read(piece.data(), std::ssize(piece)).gcount() > 0) {
+    checksums += Checksum(std::string_view(piece).substr(0, file.gcount()));
+  }
+  return Checksum(checksums).substr(0, 8);
+}
 
 // A container gets 64 MiB unless it asks, and NCCL then fails without saying why.
 void WarnOfSmallSharedMemory(CoordinatorClient& coordinator) {
@@ -92,17 +107,20 @@ class WorkerRuntime final : public Runtime {
 
   int worker() const override { return coordinator_.worker(); }
 
-  JobInfo Join(const std::string& spec, const std::string& platform) override {
+  JobInfo Join(const ProgramInfo& program) override {
     v1::JobSpec supplied;
-    if (!supplied.ParseFromString(spec)) throw PermanentError("the program gave no JobSpec");
-    platform_ = absl::StrCat(platform, ", Ballast ", kVersion);
+    if (!supplied.ParseFromString(program.spec))
+      throw PermanentError("the program gave no JobSpec");
+    platform_ = absl::StrCat(program.platform, ", Ballast ", kVersion);
+    if (!program.interpreted) absl::StrAppend(&platform_, ", program ", ExecutableChecksum());
     v1::JoinRequest request;
     *request.mutable_training() = supplied.training();
     request.set_platform(platform_);
+    request.set_outlives_training(program.interpreted);
     absl::StatusOr<v1::JoinResponse> job = coordinator_.Join(request);
     if (!job.ok()) throw PermanentError(std::string(job.status().message()));
     job_ = *std::move(job);
-    CheckStoreIsShared(coordinator_, request, job_);
+    *job_.mutable_witness() = CheckStoreIsShared(coordinator_, request, job_);
     return {.settings = ToSettings(job_.spec().training()),
             .startup_seconds = absl::ToDoubleSeconds(StartupTimeout(job_.spec())),
             .step_seconds = absl::ToDoubleSeconds(StepTimeout(job_.spec())),
@@ -178,7 +196,12 @@ class WorkerRuntime final : public Runtime {
     point.set_workers(membership_.size());
     CopyMetrics(values, *point.mutable_values());
     if (time) *point.mutable_seconds() = ToProto(*time);
-    coordinator_.Record(std::move(point), ToProto(progress));
+    if (point.ByteSizeLong() > kMostPointBytes) {
+      throw PermanentError(absl::StrFormat("the %d metrics of step %d pass the limit of %s",
+                                           values.size(), progress.step,
+                                           HumanBytes(kMostPointBytes)));
+    }
+    coordinator_.Record(point, ToProto(progress));
   }
 
   void Rewind(const JobProgress& progress) override { coordinator_.Rewind(ToProto(progress)); }

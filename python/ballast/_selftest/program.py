@@ -54,8 +54,6 @@ class Block(nn.Module):
 
 def transformer() -> dict[str, Any]:
     def make() -> nn.Module:
-        # On a GPU, fused attention takes its deterministic backward pass only in strict mode.
-        torch.use_deterministic_algorithms(True)
         return nn.Sequential(nn.Embedding(WORDS, WIDTH), Block(), nn.Linear(WIDTH, WORDS))
 
     text = torch.randint(3, (256, LENGTH + 1)).cumsum(1) % WORDS

@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
@@ -7,9 +8,12 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include <cstdlib>
+#include <format>
 
+#include "common/library_env.h"
 #include "worker/engine/cuda/hidden_oom.h"
 #include "worker/engine/cuda/nccl.h"
+#include "worker/engine/cuda/versions.h"
 #include "worker/engine/device/device.h"
 #include "worker/interface/errors.h"
 
@@ -38,7 +42,14 @@ class Gpu final : public Device {
 
   at::Device id() const override { return {at::kCUDA, kOwn}; }
 
-  std::string Kind() const override { return at::cuda::getDeviceProperties(kOwn)->name; }
+  // cuDNN and cuBLAS promise the same bits only for one version and one number of SMs.
+  std::string Kind() const override {
+    const cudaDeviceProp& gpu = *at::cuda::getDeviceProperties(kOwn);
+    return std::format("{} ({} SMs, {})", std::string_view(gpu.name), gpu.multiProcessorCount,
+                       CudaLibraryVersions());
+  }
+
+  bool HasRunOutOfMemory() const override { return FailedAllocations(kOwn) > 0; }
 
   MemoryUse Memory() const override {
     const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
@@ -68,6 +79,8 @@ class Gpu final : public Device {
     // NCCL and cuBLAS allocate outside Torch's cache, which a step that ran out of memory left
     // full.
     c10::cuda::CUDACachingAllocator::emptyCache();
+    // Offloaded activations leave their pinned blocks in a cache of their own.
+    at::getHostAllocator(at::kCUDA)->empty_cache();
     if (options.size == 1) return std::make_unique<GroupOfOne>(options, id());
     return ConnectNccl(options, id());
   }
@@ -80,9 +93,11 @@ class Gpu final : public Device {
 
 // See OpenGpu, which takes ownership.
 extern "C" Device* OpenCudaDevice() {
-  // Deterministic cuBLAS needs it, before CUDA starts.
-  setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
-  PrepareNccl();
+  // Only a worker with no agent lacks any, and Ballast has no threads yet.
+  for (const auto& [name, value, overrides] : kGpuLibraryVariables) {
+    if (std::getenv(name) == nullptr) setenv(name, value, /*overwrite=*/0);
+  }
+  CheckNcclVersion();
   if (c10::cuda::device_count() == 0) {
     throw PermanentError(
         "there is no GPU that CUDA can use. Check nvidia-smi and the driver's version");

@@ -12,7 +12,6 @@
 #endif
 
 #include <atomic>
-#include <cstdlib>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -169,6 +168,9 @@ class NcclGroup final : public Group {
     hidden_.Check();
   }
 
+  // An aborted kernel leaves its waits and goes on, so a peer in its host gets stale data.
+  bool sends_after_abort() const override { return true; }
+
   HiddenOutOfMemory hidden_;
   Work newest_;
   // Each is recorded just after a collective.
@@ -183,22 +185,7 @@ class NcclGroup final : public Group {
 
 }  // namespace
 
-void PrepareNccl() {
-  // By default Torch's own watchdog ends the process on an error. With blocking waits it is not
-  // started.
-  for (const auto& [name, value] :
-       {std::pair("TORCH_NCCL_BLOCKING_WAIT", "1"),
-        {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"},
-        {"TORCH_NCCL_ENABLE_MONITORING", "0"},
-        {"TORCH_NCCL_DUMP_ON_TIMEOUT", "0"},
-        // The flight recorder keeps events that only that watchdog retires.
-        {"TORCH_FR_BUFFER_SIZE", "0"},
-        // Connect at the start, not inside a step's collectives.
-        {"NCCL_RUNTIME_CONNECT", "0"}}) {
-    setenv(name, value, /*overwrite=*/1);
-  }
-  // How long a connection whose peer has died keeps its abandoned thread.
-  setenv("TORCH_NCCL_NONBLOCKING_TIMEOUT", "600", /*overwrite=*/0);
+void CheckNcclVersion() {
   if (ProcessGroupNCCL::Options::create()->config.size != sizeof(ncclConfig_t)) {
     throw PermanentError(
         "this program was compiled against another NCCL than its LibTorch. Rebuild it with the "

@@ -6,9 +6,8 @@
 
 namespace ballast {
 
-// Sets the environment that lets a process survive an NCCL error, and checks that this program
-// agrees with LibTorch on NCCL's version. Call it before any thread starts. It needs no GPU.
-void PrepareNccl();
+// Checks that this program agrees with LibTorch on NCCL's version. It needs no GPU.
+void CheckNcclVersion();
 
 // A group of two or more over one NCCL communicator. Blocks until all have connected.
 std::unique_ptr<Group> ConnectNccl(const GroupOptions& options, at::Device device);

@@ -4,7 +4,6 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <fstream>
 
 #include "worker/engine/device/device.h"
@@ -21,8 +20,6 @@ class Cpu final : public Device {
     mallopt(M_MMAP_MAX, 0);
     mallopt(M_TRIM_THRESHOLD, -1);
     mallopt(M_ARENA_MAX, 1);
-    // Huge pages make it quick to take on more replicas, and for a dead worker to be reaped.
-    setenv("THP_MEM_ALLOC_ENABLE", "1", /*overwrite=*/0);
   }
 
   at::Device id() const override { return at::kCPU; }

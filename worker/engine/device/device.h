@@ -29,6 +29,9 @@ class Device {
   // Thread-safe.
   virtual MemoryUse Memory() const = 0;
 
+  // Whether an allocation has ever failed, even if a library then made do without it.
+  virtual bool HasRunOutOfMemory() const { return false; }
+
   // Hands back to the system what earlier work has freed.
   virtual void Trim() const {}
 

@@ -6,6 +6,12 @@
 #include <thread>
 
 namespace ballast {
+namespace {
+
+// The coordinator ends a generation within about half of this, once one member has given up on it.
+constexpr std::chrono::seconds kNewsTime{5};
+
+}  // namespace
 
 Group::Group(GroupOptions options, at::Device device, c10::intrusive_ptr<c10d::Backend> backend)
     : options_(std::move(options)), device_(device), backend_(std::move(backend)) {}
@@ -22,36 +28,66 @@ void Group::Guard(const std::function<void()>& action) const {
   }
 }
 
+// The back ends have no complex types. Rows stay rows.
+at::Tensor Group::AsReal(const at::Tensor& tensor) const {
+  return Wire(tensor.is_complex() ? at::view_as_real(tensor) : tensor);
+}
+
 Group::Pending Group::Issue(std::vector<at::Tensor> tensors,
                             const std::function<Work()>& collective) {
   Work work;
+  unconfirmed_ = sends_after_abort();
   Guard([&] { work = Launch(collective); });
   // The tensors are in use until the collective has been awaited.
   return [this, work, tensors = std::move(tensors)] { Guard([&] { Await(work); }); };
 }
 
 Group::Pending Group::AllGather(const at::Tensor& out, const at::Tensor& in) {
-  at::Tensor wire_out = Wire(out);
-  at::Tensor wire_in = Wire(in);
+  at::Tensor wire_out = AsReal(out).view(-1);
+  at::Tensor wire_in = AsReal(in).view(-1);
   return Issue({out, in}, [&] { return StartAllGather(wire_out, wire_in); });
 }
 
 Group::Pending Group::AllToAll(const at::Tensor& out, const at::Tensor& in,
                                std::vector<int64_t> out_splits, std::vector<int64_t> in_splits) {
-  at::Tensor wire_out = Wire(out);
-  at::Tensor wire_in = Wire(in);
+  at::Tensor wire_out = AsReal(out);
+  at::Tensor wire_in = AsReal(in);
   return Issue({out, in},
                [&] { return backend_->alltoall_base(wire_out, wire_in, out_splits, in_splits); });
 }
 
 Group::Pending Group::AllReduce(const at::Tensor& tensor) {
-  std::vector<at::Tensor> tensors = {Wire(tensor)};
+  std::vector<at::Tensor> tensors = {AsReal(tensor)};
   return Issue({tensor}, [&] { return backend_->allreduce(tensors); });
 }
 
 Group::Pending Group::Broadcast(const at::Tensor& tensor, int root) {
-  std::vector<at::Tensor> tensors = {Wire(tensor)};
+  std::vector<at::Tensor> tensors = {AsReal(tensor)};
   return Issue({tensor}, [&] { return backend_->broadcast(tensors, {.rootRank = root}); });
+}
+
+// A worker aborts only after it is cancelled, and sends this word only if it was not when its
+// device had finished. The word goes straight to each peer, so nobody can pass on a stale one.
+void Group::Confirm() {
+  if (!unconfirmed_) return;
+  Guard([this] { Drain(); });
+  const at::Tensor word = at::zeros({size()}, at::TensorOptions(device_).dtype(at::kInt));
+  const std::vector<int64_t> splits(size(), 1);
+  AllToAll(at::empty_like(word), word, splits, splits)();
+  Guard([this] { Drain(); });
+  cancellation().ThrowIfCancelled();
+  unconfirmed_ = false;
+}
+
+bool Group::AwaitNewsOfAbort() const {
+  if (!unconfirmed_) return false;
+  const auto deadline = Cancellation::Clock::now() + kNewsTime;
+  try {
+    cancellation().Await([&] { return Cancellation::Clock::now() > deadline; }, kNewsTime / 5);
+  } catch (const GroupBroken&) {
+    return true;
+  }
+  return false;
 }
 
 at::Tensor Group::ToHost(const at::Tensor& tensor) {
@@ -66,6 +102,7 @@ std::vector<std::string> Group::GatherBytes(const std::string& bytes) {
   const auto gather = [this](const at::Tensor& mine) {
     const at::Tensor all = at::empty({size() * mine.numel()}, mine.options().device(device_));
     AllGather(all, mine.to(device_))();
+    Confirm();
     return ToHost(all);
   };
   const at::Tensor lengths = gather(at::full({1}, std::ssize(bytes), at::kLong));

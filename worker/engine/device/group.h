@@ -51,10 +51,18 @@ class Group {
   Pending AllReduce(const at::Tensor& tensor);
   Pending Broadcast(const at::Tensor& tensor, int root);
 
-  // Waits for the device and copies to the host. What it returns is not from an aborted collective.
+  // A collective. Once it has returned, the results of all that were awaited before it are good.
+  // Until then they may not be: a peer that has aborted can go on sending stale data, over which
+  // this worker's collectives complete with no error.
+  void Confirm();
+
+  // For an error that may come of such data. Waits a while for the news, and says whether it came.
+  bool AwaitNewsOfAbort() const;
+
+  // Waits for the device and copies to the host. Throws if this worker has aborted.
   at::Tensor ToHost(const at::Tensor& tensor);
 
-  // Every worker's text, in rank order.
+  // Every worker's text, in rank order. It confirms.
   std::vector<std::string> GatherBytes(const std::string& bytes);
 
  protected:
@@ -67,6 +75,8 @@ class Group {
   virtual void Await(const Work& /*work*/) {}
   // Blocks until the device has done all that it was given.
   virtual void Drain() {}
+  // Whether a worker that has aborted can go on sending.
+  virtual bool sends_after_abort() const { return false; }
   // The tensor as the back end must be given it.
   virtual at::Tensor Wire(const at::Tensor& tensor) const { return tensor; }
 
@@ -75,11 +85,13 @@ class Group {
 
  private:
   Pending Issue(std::vector<at::Tensor> tensors, const std::function<Work()>& collective);
+  at::Tensor AsReal(const at::Tensor& tensor) const;
   void Guard(const std::function<void()>& action) const;
 
   GroupOptions options_;
   at::Device device_;
   c10::intrusive_ptr<c10d::Backend> backend_;
+  bool unconfirmed_ = false;
 };
 
 // Runs `connect` on a thread of its own, which is abandoned if it is cancelled first: a back

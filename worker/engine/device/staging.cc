@@ -1,10 +1,8 @@
 #include "worker/engine/device/staging.h"
 
 #include <ATen/ATen.h>
-#include <c10/util/hash.h>
 
 #include <cstring>
-#include <string_view>
 
 namespace ballast {
 namespace {
@@ -64,18 +62,6 @@ void Staging::Read(const at::Tensor& tensor, int64_t start, std::span<char> into
 
 void Staging::Write(const at::Tensor& tensor, int64_t start, int64_t size) {
   CopyIn(tensor, start, buffer_.narrow(0, 0, size));
-}
-
-uint64_t Staging::Hash(const at::Tensor& tensor) {
-  const int64_t total = tensor.numel() * tensor.element_size();
-  uint64_t hash = 0;
-  for (int64_t start = 0; start < total; start += kBytes) {
-    const int64_t size = std::min(kBytes, total - start);
-    CopyOut(tensor, start, buffer_.narrow(0, 0, size));
-    const std::string_view bytes(static_cast<const char*>(buffer_.data_ptr()), size);
-    hash = c10::hash_combine(hash, std::hash<std::string_view>()(bytes));
-  }
-  return hash;
 }
 
 }  // namespace ballast

@@ -28,9 +28,6 @@ class Staging {
   std::span<char> Space(size_t size) { return {static_cast<char*>(buffer_.data_ptr()), size}; }
   void Write(const at::Tensor& tensor, int64_t start, int64_t size);
 
-  // Of the tensor's bytes. Good for comparing within one build, not for storing.
-  uint64_t Hash(const at::Tensor& tensor);
-
  private:
   at::Tensor buffer_;
 };

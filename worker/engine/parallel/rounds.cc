@@ -50,6 +50,8 @@ std::vector<std::string> Rounds::Close(const std::function<std::string()>& make_
     }
   }
 
+  // Not sooner: after a true mismatch, the others would not be here to take part.
+  group_.Confirm();
   std::vector<std::string> texts;
   for (int rank = 0; rank < group_.size(); ++rank) {
     const double* theirs = frames.const_data_ptr<double>() + (rank * frame.numel());

@@ -143,6 +143,9 @@ PermanentError StatisticsExchange::Diverged(const std::string& first, int64_t fi
                                             const std::string& other, int64_t other_tag) const {
   const auto place = [this](int64_t tag) -> std::string {
     if (tag == Rounds::kClosing) return "had finished its step";
+    // A peer that has aborted may have sent anything.
+    const int64_t tags = TagOf(static_cast<int>(layer_names_.size()), Direction::kForward);
+    if (tag < Rounds::kClosing || tag >= tags) return "was somewhere unknown";
     return std::format("was in the {} pass of BatchNorm layer {}",
                        DirectionOf(tag) == Direction::kForward ? "forward" : "backward",
                        layer_names_.at((tag - TagOf(0, Direction::kForward)) / 2));

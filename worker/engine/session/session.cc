@@ -1,12 +1,16 @@
 #include "worker/engine/session/session.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <format>
+#include <future>
 
 #include "worker/engine/session/init_from.h"
 #include "worker/engine/session/rendezvous_store.h"
 #include "worker/engine/train/bytes.h"
 #include "worker/engine/train/evaluator.h"
+#include "worker/engine/train/pass_scope.h"
 #include "worker/engine/train/state_copy.h"
 
 namespace ballast {
@@ -19,11 +23,16 @@ constexpr double kLongestCollectiveSeconds = 240 * 3600;
 
 using Seconds = std::chrono::duration<double>;
 
-// What cuBLAS and the driver allocate for themselves fails with no type of its own.
-bool IsOutOfMemory(const c10::Error& error) {
+// What cuBLAS, cuDNN and the driver allocate for themselves fails with no type of its own.
+bool IsOutOfMemory(const std::exception& error, const Device& device) {
+  const std::string message = MessageOf(error);
+  // Later lines may be a traceback, which quotes the program.
+  const auto says = [headline = message.substr(0, message.find('\n'))](const char* text) {
+    return headline.find(text) != std::string::npos;
+  };
   return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
-         error.msg().find("_STATUS_ALLOC_FAILED") != std::string::npos ||
-         error.msg().find("CUDA error: out of memory") != std::string::npos;
+         says("_STATUS_ALLOC_FAILED") || says("CUDA error: out of memory") ||
+         (says("unable to find an engine") && device.HasRunOutOfMemory());
 }
 
 StepTime TimeOf(const StepResult& result, double whole, double saving) {
@@ -41,14 +50,23 @@ Session::Session(Program& program, const Device& device, Runtime& runtime, JobIn
       job_(std::move(job)),
       dataset_size_(program.training_data().size()),
       settings_(job_.settings),
-      staging_(device),
       state_(program, settings_, device),
-      adapter_(state_, device, staging_),
+      adapter_(state_, settings_, device),
       checkpoints_(runtime.Start(adapter_)) {}
 
 void Session::Run() {
   try {
-    while (true) ServeGeneration();
+    while (true) {
+      if (!ran_out_of_memory_ && !device_.HasRunOutOfMemory()) {
+        ServeGeneration();
+        continue;
+      }
+      // Short of memory, cuDNN takes another algorithm, and its thread remembers that choice.
+      std::async(std::launch::async, [this] {
+        at::init_num_threads();
+        ServeGeneration();
+      }).get();
+    }
   } catch (const Dismissed&) {
     checkpoints_->FinishWriting();
     if (outcome_) DestroyGroup();
@@ -67,6 +85,8 @@ void Session::ServeGeneration() {
   generation_ = runtime_.EnterNextGeneration();
   settings_ = generation_.settings;
   if (generation_.size() > parking_since_size_) workarounds_.parking = false;
+  // For evaluation, the optimizer and callbacks. Each replica has its own.
+  const NondeterminismWatch watch([this](const std::string& name) { EndSameBitsFor(name); });
   try {
     Connect();
     AgreeOnState();
@@ -74,38 +94,62 @@ void Session::ServeGeneration() {
   } catch (const GroupBroken& error) {
     runtime_.ReportBroken(BreakKind::kCollective, error.what());
   } catch (const ProgramError& error) {
-    if (!generation_.cancellation->cancelled()) throw;
-    // If it was more than the echo of a broken group, it will come again.
-    runtime_.ReportBroken(BreakKind::kCollective, error.what());
-  } catch (const c10::Error& error) {
-    if (IsOutOfMemory(error)) {
-      HandleOutOfMemory(MessageOf(error));
-    } else if (SingleRows::IsRefusal(error) && !std::exchange(workarounds_.single_rows, true)) {
-      runtime_.ReportBroken(BreakKind::kRetry, MessageOf(error));
-    } else {
+    if (generation_.cancellation->cancelled()) {
+      // If it was more than the echo of a broken group, it will come again.
+      runtime_.ReportBroken(BreakKind::kCollective, error.what());
+    } else if (!Recover(error)) {
       throw;
     }
+  } catch (const c10::Error& error) {
+    if (!Recover(error)) throw;
+  } catch (const PermanentError& error) {
+    if (!Recover(error)) throw;
   }
   DestroyGroup();
 }
 
+bool Session::Recover(const std::exception& error) {
+  const std::string cause = MessageOf(error);
+  const std::optional<std::string> nondeterministic = NondeterministicOperator(cause);
+  if (IsOutOfMemory(error, device_)) {
+    HandleOutOfMemory(cause);
+  } else if (SingleRows::IsRefusal(error) && !std::exchange(workarounds_.single_rows, true)) {
+    runtime_.ReportBroken(BreakKind::kRetry, cause);
+  } else if (nondeterministic && !state_.changing &&
+             !std::exchange(workarounds_.relaxed_determinism, true)) {
+    EndSameBitsFor(*nondeterministic);
+    runtime_.ReportBroken(BreakKind::kRetry, cause);
+  } else if (group_ != nullptr && group_->AwaitNewsOfAbort()) {
+    runtime_.ReportBroken(BreakKind::kCollective, cause);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void Session::EndSameBitsFor(const std::string& nondeterministic_operator) {
+  runtime_.Notify(EventKind::kSameBitsEnded,
+                  "the operator " + nondeterministic_operator + " has no deterministic kernel");
+}
+
 void Session::Train() {
   const bool stopped_before = state_.progress.stopped;
-  // Its peers may not have been asked to stop. They learn of it as they would of a step they
-  // missed.
+  // Its peers may not have been asked to stop. They learn of it when all next agree on the state.
   const auto spread_stop = [&] {
     if (state_.progress.stopped == stopped_before) return false;
     runtime_.ReportBroken(BreakKind::kRetry, "the program asked to stop");
     return true;
   };
+  const auto trains = [this] { return !Finished() && !generation_.suspended; };
   EvaluateIfDue();
   if (spread_stop()) return;
-  while (!Finished() && !generation_.suspended) {
+  if (trains()) checkpoints_->ActOn({}, gather_);
+  while (trains()) {
     const Votes votes = TakeStep();
     if (spread_stop()) return;
     EvaluateIfDue();
     if (spread_stop()) return;
-    if (!Finished()) checkpoints_->ActOn(votes);
+    if (!Finished()) checkpoints_->ActOn(votes, gather_);
     if (votes.regroup) return;
   }
   if (Finished()) {
@@ -113,7 +157,7 @@ void Session::Train() {
     outcome_ = {state_.progress.step, state_.progress.metrics, checkpoints_->UriNow()};
     state_.replicas().evaluator().LoadBuffers(state_.weights().buffers);
   }
-  checkpoints_->SaveAndWait(Finished());
+  checkpoints_->SaveAndWait(Finished(), gather_);
 }
 
 void Session::Connect() {
@@ -135,12 +179,15 @@ void Session::AgreeOnState() {
     int64_t version;
     int64_t dataset_size;
     uint64_t shape;
+    // The step at which its program asked to stop, or -1.
+    int64_t stopped_at;
   };
   constexpr int64_t kJobStateVersion = 2;
   const Progress& progress = state_.progress;
-  Claim mine{static_cast<int64_t>(holding_), dataset_size_, ShapeOf(state_)};
+  Claim mine{static_cast<int64_t>(holding_), dataset_size_, ShapeOf(state_), -1};
   if (holding_ == Holding::kJobState) {
-    mine.version += (3 * progress.step) + (progress.evaluated ? 1 : 0) + (progress.stopped ? 1 : 0);
+    mine.version += (2 * progress.step) + (progress.evaluated ? 1 : 0);
+    if (progress.stopped) mine.stopped_at = progress.step;
   }
   const auto claims = DecodeEach<Claim>(group_->GatherBytes(Encode(mine)));
   const auto best = std::ranges::max_element(claims, {}, &Claim::version);
@@ -156,16 +203,20 @@ void Session::AgreeOnState() {
   // At a fresh start all take one worker's state, in case the task's model is not fully seeded.
   const bool behind = cold ? group_->rank() != source : mine.version < best->version;
   if (cold || behind) holding_ = Holding::kNothing;
-  const auto gather = [this](const std::string& bytes) { return group_->GatherBytes(bytes); };
-  if (!cold || !checkpoints_->RestoreNewest(gather)) {
+  if (!cold || !checkpoints_->RestoreNewest(gather_)) {
     if (best->version == 0) throw Orphaned("no worker has a whole state, so all must start afresh");
     if (cold && !behind) TakeFirstWeights();
     if (!behind) holding_ = Holding::kJobState;
     if (group_->size() > 1 &&
         (cold || std::ranges::min(claims, {}, &Claim::version).version < best->version)) {
-      CopyState(*group_, source, behind, state_, staging_,
+      CopyState(*group_, source, behind, state_,
                 [this] { runtime_.SetActivity("copying the state", job_.startup_seconds); });
     }
+  }
+  if (std::ranges::count(claims, progress.step, &Claim::stopped_at) > 0) {
+    state_.progress.stopped = true;
+    // Those that had not heard of it have reported another length.
+    if (!cold) runtime_.Record(CurrentProgress(), {}, std::nullopt);
   }
   holding_ = Holding::kJobState;
   state_.changing = false;
@@ -196,8 +247,7 @@ Votes Session::TakeStep() {
       trainer_ ? job_.step_seconds : std::max(job_.step_seconds, job_.startup_seconds));
   const bool is_first = !trainer_;
   if (is_first)
-    trainer_ =
-        std::make_unique<Trainer>(settings_, device_, *group_, state_, staging_, workarounds_);
+    trainer_ = std::make_unique<Trainer>(settings_, device_, *group_, state_, workarounds_);
   const Progress next{.step = state_.progress.step + 1,
                       .position = state_.progress.position + settings_.global_batch};
   Votes votes = checkpoints_->Vote(IsEvaluationScheduled(settings_, next, dataset_size_));
@@ -210,10 +260,8 @@ Votes Session::TakeStep() {
                   TimeOf(result, stall_before + took, stall_before + checkpoints_->TakeStall()));
   // The last generation may have hosted more replicas. Doing this sooner would slow a recovery.
   if (is_first) device_.Trim();
-  for (const std::string& name : result.nondeterministic) {
-    runtime_.Notify(EventKind::kSameBitsEnded,
-                    "the operator " + name + " has no deterministic kernel");
-  }
+  for (const std::string& name : result.nondeterministic) EndSameBitsFor(name);
+  step_metrics_ = result.metrics;
   if (straggler && generation_.rank == 0) {
     runtime_.Notify(
         EventKind::kWarning,
@@ -240,8 +288,14 @@ void Session::EvaluateIfDue() {
   if (!IsEvaluationDue(settings_, state_.progress, dataset_size_)) return;
   const auto set_activity = [this] { runtime_.SetActivity("evaluating", job_.step_seconds); };
   set_activity();
-  const Metrics metrics = Evaluate(settings_, device_, *group_, state_, set_activity);
+  const Metrics metrics = [&] {
+    const DeterminismScope determinism(settings_, workarounds_.relaxed_determinism);
+    return Evaluate(settings_, device_, *group_, state_, set_activity);
+  }();
   set_activity();
+  for (const auto& [name, value] : metrics) {
+    if (step_metrics_.contains(name)) RefuseMetricName(name);
+  }
   state_.changing = true;
   for (const auto& [name, value] : metrics) state_.progress.metrics[name] = value;
   state_.progress.evaluated = true;
@@ -263,6 +317,7 @@ JobProgress Session::CurrentProgress() const {
 }
 
 void Session::HandleOutOfMemory(const std::string& cause) {
+  ran_out_of_memory_ = true;
   const int64_t step = state_.progress.step + 1;
   if (!trainer_ || state_.changing || !trainer_->has_waiting_replicas() ||
       std::exchange(workarounds_.parking, true)) {

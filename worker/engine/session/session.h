@@ -40,6 +40,9 @@ class Session {
   void EvaluateIfDue();
   JobProgress CurrentProgress() const;
   bool Finished() const;
+  // Whether a new generation may get past the error. If so, it asks for one.
+  bool Recover(const std::exception& error);
+  void EndSameBitsFor(const std::string& nondeterministic_operator);
   void HandleOutOfMemory(const std::string& cause);
   void DestroyGroup();
 
@@ -49,7 +52,6 @@ class Session {
   const int64_t dataset_size_;
 
   Settings settings_;
-  Staging staging_;
   ModelState state_;
   Holding holding_ = Holding::kInitialState;
   StateAdapter adapter_;
@@ -58,10 +60,16 @@ class Session {
   Workarounds workarounds_;
   // The size of the group in which it began to park. With more workers it tries without again.
   int parking_since_size_ = 0;
+  bool ran_out_of_memory_ = false;
+  // Of the last step that it took.
+  Metrics step_metrics_;
 
   // Of the current generation.
   Generation generation_;
   std::unique_ptr<Group> group_;
+  const Checkpoints::Gather gather_ = [this](const std::string& mine) {
+    return group_->GatherBytes(mine);
+  };
   std::unique_ptr<Trainer> trainer_;
   Pace pace_;
 };

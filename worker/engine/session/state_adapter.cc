@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "worker/engine/device/fingerprint.h"
 #include "worker/engine/session/tensor_infos.h"
 
 namespace ballast {
@@ -19,8 +20,12 @@ NamedTensors SortedByName(NamedTensors tensors) {
 
 }  // namespace
 
-StateAdapter::StateAdapter(ModelState& state, const Device& device, Staging& staging)
-    : state_(state), device_(device), load_staging_(staging), save_staging_(device) {
+StateAdapter::StateAdapter(ModelState& state, const Settings& settings, const Device& device)
+    : state_(state),
+      settings_(settings),
+      device_(device),
+      load_staging_(device),
+      save_staging_(device) {
   InfosOf(state.Save().tensors);
   for (const auto& [name, tensor] : state.replicas().parameters()) {
     if (tensor.requires_grad()) trained_.insert(std::string(kModelPrefix) + name);
@@ -37,6 +42,12 @@ StateSnapshot StateAdapter::Save() {
   Snapshot snapshot = state_.Save();
   NamedTensors tensors = SortedByName(std::move(snapshot.tensors));
   StateSnapshot saved{InfosOf(tensors), std::move(snapshot.description)};
+  saved.fingerprints = [tensors] {
+    std::vector<uint64_t> fingerprints;
+    fingerprints.reserve(tensors.size());
+    for (const NamedTensor& each : tensors) fingerprints.push_back(Fingerprint(each.tensor));
+    return fingerprints;
+  };
   saved.copy = [this, tensors = std::move(tensors),
                 aside = device_.StepAside()](std::span<const StateSnapshot::Copy> copies) {
     at::init_num_threads();
@@ -80,9 +91,10 @@ void StateAdapter::Write(TensorRange range, std::span<const char> bytes) {
 
 std::vector<std::string> StateAdapter::EndLoad(Progress progress) {
   loading_.clear();
-  std::vector<std::string> changes = state_.program().EndLoad(/*from_checkpoint=*/true);
   state_.progress = std::move(progress);
-  return changes;
+  // A changed scheduler is run up to here.
+  state_.Announce(settings_, /*is_main=*/false);
+  return state_.program().EndLoad(/*from_checkpoint=*/true);
 }
 
 }  // namespace ballast

@@ -11,11 +11,12 @@ namespace ballast {
 // Lets the runtime save and restore a ModelState.
 class StateAdapter final : public TrainingState {
  public:
-  // Throws PermanentError for a state that cannot be saved. Loading goes through `staging`.
-  StateAdapter(ModelState& state, const Device& device, Staging& staging);
+  // Throws PermanentError for a state that cannot be saved. `settings` follows the generations.
+  StateAdapter(ModelState& state, const Settings& settings, const Device& device);
 
   const Progress& progress() const override { return state_.progress; }
   int64_t dataset_size() const override { return state_.program().training_data().size(); }
+  bool follows_evaluations() const override { return state_.program().follows_evaluations(); }
   std::vector<std::string> ParameterOrder() const override;
 
   StateSnapshot Save() override;
@@ -30,8 +31,9 @@ class StateAdapter final : public TrainingState {
 
  private:
   ModelState& state_;
+  const Settings& settings_;
   const Device& device_;
-  Staging& load_staging_;
+  Staging load_staging_;
   // A save copies while training goes on.
   Staging save_staging_;
   std::set<std::string> trained_;

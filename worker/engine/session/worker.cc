@@ -1,6 +1,8 @@
 #include "worker/engine/session/worker.h"
 
 #include <ATen/Context.h>
+#include <ATen/Version.h>
+#include <c10/util/hash.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <unistd.h>
 
@@ -29,6 +31,43 @@ std::string TorchVersion() {
   return std::format("{}.{}.{}", version >> 56, (version >> 48) & 0xff, (version >> 40) & 0xff);
 }
 
+// Builds of one version differ in their compilers and libraries, as conda's and PyPI's do.
+std::string TorchBuild() {
+  const std::string config = at::show_config();
+  // The rest describes the machine.
+  const size_t start = std::min(config.find("Build settings"), config.size());
+  return c10::sha1(config.substr(start)).str().substr(0, 8);
+}
+
+// While this lives, the signal asks the worker to leave at a step boundary.
+class LeaveOnSignal {
+ public:
+  // With `once`, the next one does what it did before.
+  LeaveOnSignal(int signal, bool once) : signal_(signal) {
+    struct sigaction action{};
+    action.sa_handler = once ? LeaveOnce : Leave;
+    action.sa_flags = SA_RESTART;
+    sigaction(signal, &action, &before_);
+  }
+  LeaveOnSignal(const LeaveOnSignal&) = delete;
+  LeaveOnSignal& operator=(const LeaveOnSignal&) = delete;
+  ~LeaveOnSignal() { sigaction(signal_, &before_, nullptr); }
+
+ private:
+  static void Leave(int /*signal*/) { asked_to_leave = true; }
+
+  static void LeaveOnce(int signal) {
+    constexpr std::string_view kText =
+        "\nballast: saving after this step. Press Ctrl-C again to stop at once\n";
+    asked_to_leave = true;
+    sigaction(signal, &before_, nullptr);
+    std::ignore = write(STDERR_FILENO, kText.data(), kText.size());
+  }
+
+  static inline struct sigaction before_{};
+  int signal_;
+};
+
 class Worker {
  public:
   using Connect = std::function<std::unique_ptr<Runtime>(std::function<Vitals()>)>;
@@ -44,14 +83,21 @@ class Worker {
   const Runtime& runtime() const { return *runtime_; }
 
   // Returns when it is dismissed: with the outcome, if the job is finished.
-  std::optional<Outcome> Run(const ProgramFactory& make_program, const std::string& spec) {
+  std::optional<Outcome> Run(const ProgramFactory& make_program, const EngineOptions& options) {
     try {
-      JobInfo job = runtime_->Join(spec, device_->Kind() + ", LibTorch " + TorchVersion());
+      JobInfo job =
+          runtime_->Join({.spec = options.spec,
+                          .platform = std::format("{}, LibTorch {} (build {})", device_->Kind(),
+                                                  TorchVersion(), TorchBuild()),
+                          .interpreted = options.interpreted});
       ConfigureTorch(job.settings);
       runtime_->SetActivity("loading its data", kForever);  // The coordinator times start-up.
       program_ = make_program(job.settings, *device_);
       if (program_->training_data().size() < 1) throw PermanentError("the training data is empty");
-      session_.emplace(*program_, *device_, *runtime_, std::move(job)).Run();
+      session_.emplace(*program_, *device_, *runtime_, std::move(job));
+      std::optional<LeaveOnSignal> interrupt;
+      if (options.save_on_interrupt) interrupt.emplace(SIGINT, /*once=*/true);
+      session_->Run();
     } catch (const Dismissed&) {
       sampler_ = {};  // The program may now exit in the ordinary way, which tears down the device.
       if (session_) return session_->outcome();
@@ -92,16 +138,15 @@ std::unique_ptr<Device> OpenDevice(const EngineOptions& options, bool gpu) {
 }  // namespace
 
 Outcome RunInCluster(const ProgramFactory& make_program, const EngineOptions& options) {
-  std::signal(SIGTERM, [](int) { asked_to_leave = true; });
+  const LeaveOnSignal terminate(SIGTERM, /*once=*/false);
   std::signal(SIGPIPE, SIG_IGN);
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   static Worker* worker = nullptr;
   try {
     if (worker != nullptr) throw PermanentError("a job trains once. Submit a job for each run");
-    // The device comes first: it sets variables, which is safe only before gRPC has its threads.
     worker = new Worker(OpenDevice(options, GetEnv(kDeviceVariable) == "gpu"),
                         runtime::ConnectToCluster);
-    if (std::optional<Outcome> outcome = worker->Run(make_program, options.spec)) {
+    if (std::optional<Outcome> outcome = worker->Run(make_program, options)) {
       return *std::move(outcome);
     }
   } catch (const Orphaned& error) {
@@ -116,12 +161,14 @@ Outcome RunInCluster(const ProgramFactory& make_program, const EngineOptions& op
 
 Outcome RunAlone(const ProgramFactory& make_program, const EngineOptions& options,
                  const std::vector<std::string>& command) {
+  asked_to_leave = false;
   Worker worker(OpenDevice(options, at::hasCUDA()), [&](std::function<Vitals()> vitals) {
     return runtime::StartLocalJob(std::move(vitals), command);
   });
-  std::optional<Outcome> outcome = worker.Run(make_program, options.spec);
+  std::optional<Outcome> outcome = worker.Run(make_program, options);
   const std::string failure = worker.runtime().LocalFailure();
-  if (!outcome || !failure.empty()) throw std::runtime_error(failure);
+  if (!failure.empty()) throw std::runtime_error(failure);
+  if (asked_to_leave || !outcome) throw Interrupted();
   return *std::move(outcome);
 }
 

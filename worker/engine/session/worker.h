@@ -20,7 +20,13 @@ struct EngineOptions {
   std::string spec;
   // Opens the worker's device, in place of the one that the agent assigned.
   std::function<std::unique_ptr<Device>()> open_device;
+  // See ProgramInfo.
+  bool interpreted = false;
+  // With no cluster: the first Ctrl-C saves the state, and then throws Interrupted.
+  bool save_on_interrupt = false;
 };
+
+class Interrupted : public std::exception {};
 
 // The end of a run.
 struct Outcome {

@@ -6,6 +6,7 @@
 #include "worker/engine/data/loader.h"
 #include "worker/engine/data/seeds.h"
 #include "worker/engine/train/bytes.h"
+#include "worker/engine/train/model_checks.h"
 #include "worker/engine/train/pass_scope.h"
 #include "worker/engine/train/tally.h"
 
@@ -14,6 +15,10 @@ namespace {
 
 // Results pass through the device, so predictions are gathered a few batches at a time.
 constexpr int64_t kTurnsPerGather = 16;
+
+void AddMetric(const std::string& name, double value, Metrics& metrics) {
+  if (!metrics.emplace(name, value).second) RefuseMetricName(name);
+}
 
 class Evaluation {
  public:
@@ -44,12 +49,12 @@ class Evaluation {
     if (state_.program().predicts()) {
       state_.replicas().generators().Seed(SeedOf(samples_));
       for (const auto& [name, value] : state_.program().Score(results))
-        metrics[prefix + name] = value;
+        AddMetric(prefix + name, value, metrics);
       return static_cast<double>(samples_);
     }
     Tally total;
     for (const Tally& tally : DecodeEach<Tally>(results)) total += tally;
-    metrics.merge(total.Means(prefix));
+    for (const auto& [name, value] : total.Means(prefix)) AddMetric(name, value, metrics);
     return total.weight;
   }
 
@@ -68,11 +73,16 @@ class Evaluation {
     const at::NoGradGuard no_grad;
     Lend(weights);
     const auto give_back = c10::make_scope_exit([this] { Lend(state_.weights()); });
+    Replicas& replicas = state_.replicas();
+    const ParameterWatch watch(replicas.parameters(), weights.parameters,
+                               {&replicas.evaluator(), 1},
+                               /*thorough=*/true);
     std::vector<std::string> results;
     std::vector<std::string> mine;
     for (int64_t turn = 0; turn < turns_; ++turn) {
       if (turn < std::ssize(batches_)) mine.push_back(RunOne(turn, weights));
       if (turn + 1 < turns_ && (turn + 1) % kTurnsPerGather != 0) continue;
+      if (turn + 1 == turns_) watch.Check();
       auto all = DecodeEach<std::vector<std::string>>(group_.GatherBytes(Encode(mine)));
       for (size_t i = 0; i < all[0].size(); ++i) {
         for (std::vector<std::string>& worker : all) {
@@ -124,7 +134,7 @@ Metrics Evaluate(const Settings& settings, const Device& device, Group& group, M
     const std::string set = name.empty() ? "" : name + "_";
     Evaluation evaluation(*source, settings, device, group, state, on_progress);
     const double count = evaluation.Score(state.weights(), "eval_" + set, metrics);
-    metrics["eval_" + set + "count"] = count;
+    AddMetric("eval_" + set + "count", count, metrics);
     if (const auto& average = state.average())
       evaluation.Score(*average, "eval_ema_" + set, metrics);
   }

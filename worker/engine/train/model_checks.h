@@ -1,9 +1,9 @@
 // Refusing models whose result would follow the workers.
 #pragma once
 
+#include <span>
 #include <vector>
 
-#include "worker/engine/device/staging.h"
 #include "worker/engine/parallel/replicas.h"
 
 namespace ballast {
@@ -12,19 +12,31 @@ namespace ballast {
 // would change it for those on its own worker only.
 class ParameterWatch {
  public:
-  // Version counters cost nothing but miss writes through `.data`. With `staging`, bytes are
-  // compared too.
-  ParameterWatch(Replicas& replicas, Staging* staging);
+  // `values` are the dense tensors that the replicas share. A version counter misses a write
+  // through
+  // `.data`, so they are read too. Off the CPU that takes only their magnitudes, unless `thorough`.
+  ParameterWatch(const NamedTensors& names, const std::vector<at::Tensor>& values,
+                 std::span<const Replica> replicas, bool thorough);
 
   // Throws PermanentError, naming a parameter that has changed since the constructor.
   void Check() const;
 
  private:
-  std::vector<uint64_t> Fingerprints() const;
+  struct Reading {
+    // By parameter.
+    std::vector<uint64_t> checksums;
+    // For each of `by_norm_`. They stay on the device until they are compared.
+    at::Tensor norms;
+  };
 
-  Replicas& replicas_;
-  Staging* staging_;
-  std::vector<uint64_t> before_;
+  Reading Read() const;
+
+  const NamedTensors& names_;
+  const std::vector<at::Tensor>& values_;
+  const std::span<const Replica> replicas_;
+  const bool thorough_;
+  std::vector<size_t> by_norm_;
+  Reading before_;
 };
 
 }  // namespace ballast

@@ -67,22 +67,26 @@ void ModelState::ResetAverage() {
   if (!weights_.buffers.empty()) at::_foreach_copy_(average_->buffers, weights_.buffers);
 }
 
-void ModelState::Update(const std::vector<at::Tensor>& gradients,
-                        const std::vector<at::Tensor>& buffers, double lr_factor) {
+double ModelState::Update(const std::vector<at::Tensor>& gradients,
+                          const std::vector<at::Tensor>& buffers, double lr_factor) {
+  double rate = 0;
   if (optimizer_) {
     optimizer_->Step(gradients, lr_factor);
+    rate = optimizer_->lr() * lr_factor;
   } else {
     const std::vector<at::Tensor>& lent = replicas_.evaluator().parameters;
     for (size_t i = 0; i < lent.size(); ++i) lent[i].mutable_grad() = gradients[i];
     replicas_.generators().Seed(SeedFor(seed_, Purpose::kUpdate, progress.step));
-    program_.StepOptimizer(lr_factor);
+    rate = program_.StepOptimizer(lr_factor);
     for (const at::Tensor& parameter : lent) parameter.mutable_grad().reset();
     replicas_.CollectParameters();
   }
   if (!buffers.empty()) at::_foreach_copy_(weights_.buffers, buffers);
-  if (!average_) return;
-  UpdateAverage(average_->parameters, weights_.parameters);
-  UpdateAverage(average_->buffers, weights_.buffers);
+  if (average_) {
+    UpdateAverage(average_->parameters, weights_.parameters);
+    UpdateAverage(average_->buffers, weights_.buffers);
+  }
+  return rate;
 }
 
 void ModelState::UpdateAverage(const std::vector<at::Tensor>& average,
@@ -90,9 +94,13 @@ void ModelState::UpdateAverage(const std::vector<at::Tensor>& average,
   std::vector<at::Tensor> averaged;
   std::vector<at::Tensor> latest;
   for (size_t i = 0; i < values.size(); ++i) {
-    if (values[i].is_floating_point()) {
+    // The 8-bit floats have no arithmetic.
+    if (values[i].is_floating_point() && values[i].element_size() > 1) {
       averaged.push_back(average[i]);
       latest.push_back(values[i]);
+    } else if (values[i].is_complex()) {
+      averaged.push_back(at::view_as_real(average[i]));
+      latest.push_back(at::view_as_real(values[i]));
     } else {
       average[i].copy_(values[i]);
     }

@@ -34,9 +34,9 @@ class ModelState {
   // Of the first group, before the schedule's factor.
   double LearningRate() const;
 
-  // One optimizer step, with the buffers that replica 0 ended on.
-  void Update(const std::vector<at::Tensor>& gradients, const std::vector<at::Tensor>& buffers,
-              double lr_factor);
+  // One optimizer step, with the buffers that replica 0 ended on. Returns the first group's rate.
+  double Update(const std::vector<at::Tensor>& gradients, const std::vector<at::Tensor>& buffers,
+                double lr_factor);
 
   // Runs one of the program's callbacks, which may change the state. It returns whether to stop.
   void CallBack(const std::function<bool()>& callback);

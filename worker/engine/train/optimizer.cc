@@ -29,8 +29,9 @@ void CheckPatterns(const OptimizerSettings& settings, const NamedTensors& parame
 }
 
 // The fused kernels go through memory in order, yet on the CPU they first copy a channels-last
-// gradient.
-at::Tensor InMemoryOrder(const at::Tensor& dense) {
+// gradient. They take a complex number as two real ones, as torch.optim does.
+at::Tensor InMemoryOrder(const at::Tensor& tensor) {
+  const at::Tensor dense = tensor.is_complex() ? at::view_as_real(tensor) : tensor;
   return dense.is_contiguous() ? dense : dense.as_strided({dense.numel()}, {1});
 }
 

@@ -5,7 +5,9 @@
 #include <c10/util/Exception.h>
 
 #include <functional>
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "worker/interface/settings.h"
 
@@ -13,6 +15,23 @@ namespace ballast {
 
 // The settings that are the whole process's. Call it before any tensor is made.
 void ConfigureTorch(const Settings& settings);
+
+// While this lives, an operator with no deterministic kernel throws, unless `relaxed`. Only then
+// does fused attention take its deterministic backward pass. It is for passes, which can be redone;
+// elsewhere such an operator runs, and warns.
+class DeterminismScope {
+ public:
+  DeterminismScope(const Settings& settings, bool relaxed);
+  DeterminismScope(const DeterminismScope&) = delete;
+  DeterminismScope& operator=(const DeterminismScope&) = delete;
+  ~DeterminismScope();
+
+ private:
+  bool deterministic_;
+};
+
+// The operator that an error or a warning of Torch's says has no deterministic kernel.
+std::optional<std::string> NondeterministicOperator(std::string_view message);
 
 // Mixed precision on this thread, for a forward pass.
 class AutocastScope {

@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <c10/util/hash.h>
 
+#include "worker/engine/device/fingerprint.h"
+#include "worker/engine/device/staging.h"
 #include "worker/engine/train/bytes.h"
 
 namespace ballast {
@@ -56,7 +58,7 @@ struct Receipt {
 
 }  // namespace
 
-void CopyState(Group& group, int source, bool receive, ModelState& state, Staging& staging,
+void CopyState(Group& group, int source, bool receive, ModelState& state,
                const std::function<void()>& on_progress) {
   const bool send = group.rank() == source;
   // A worker that only looks on holds the same state as the source, so it cuts the same parcels.
@@ -85,7 +87,7 @@ void CopyState(Group& group, int source, bool receive, ModelState& state, Stagin
 
   Receipt mine{.progress = state.progress};
   for (const auto& [name, tensor] : tensors) {
-    if (send || receive) mine.hash = c10::hash_combine(mine.hash, staging.Hash(tensor));
+    if (send || receive) mine.hash = c10::hash_combine(mine.hash, Fingerprint(tensor));
     on_progress();
   }
   const Receipt original = DecodeEach<Receipt>(group.GatherBytes(Encode(mine)))[source];

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "worker/engine/device/staging.h"
+#include "worker/engine/device/group.h"
 #include "worker/engine/train/model_state.h"
 
 namespace ballast {
@@ -11,7 +11,7 @@ namespace ballast {
 // buffer. Every worker of the group must call it. A receiver holds no valid state until it returns,
 // which it does only once its bytes hash as the source's do. `on_progress` is called for each
 // piece.
-void CopyState(Group& group, int source, bool receive, ModelState& state, Staging& staging,
+void CopyState(Group& group, int source, bool receive, ModelState& state,
                const std::function<void()>& on_progress);
 
 // A hash of the state's names, dtypes and shapes. Workers that differ in it cannot copy or train

@@ -2,7 +2,20 @@
 
 #include <ATen/ATen.h>
 
+#include <set>
+
 namespace ballast {
+namespace {
+
+// Ballast's own metrics, and the first columns of their table.
+const std::set<std::string> kReservedNames = {"",           "loss", "lr",   "grad_norm",
+                                              "loss_scale", "step", "time", "workers"};
+
+}  // namespace
+
+void RefuseMetricName(const std::string& name) {
+  throw PermanentError("a metric cannot be named \"" + name + "\", because that name is taken");
+}
 
 Tally& Tally::operator+=(const Tally& other) {
   weight += other.weight;
@@ -29,8 +42,7 @@ void Tallies::Add(int64_t index, const Loss& loss, int64_t samples) {
   add("loss", loss.total);
   add("", loss.weight.defined() ? loss.weight : at::scalar_tensor(samples, at::kDouble));
   for (const auto& [name, value] : loss.metrics) {
-    if (name.empty() || name == "loss")
-      throw PermanentError("a metric cannot be named \"" + name + "\"");
+    if (kReservedNames.contains(name)) RefuseMetricName(name);
     add(name, value);
   }
 }

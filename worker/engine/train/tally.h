@@ -25,6 +25,8 @@ struct Tally {
   }
 };
 
+[[noreturn]] void RefuseMetricName(const std::string& name);
+
 // Collects losses on the device, and reads them all in one copy.
 class Tallies {
  public:

@@ -30,7 +30,8 @@ at::Tensor Norm(const at::Tensor& bucket) {
   if (bucket.is_cpu() && bucket.scalar_type() == at::kFloat) {
     return at::dot(bucket, bucket).to(at::kDouble).sqrt();
   }
-  return at::linalg_vector_norm(bucket).to(at::kDouble);
+  return at::linalg_vector_norm(bucket.is_complex() ? at::view_as_real(bucket) : bucket)
+      .to(at::kDouble);
 }
 
 // The L2 norm of the gradient, and whether BatchNorm's statistics are finite, in one read of the
@@ -69,13 +70,12 @@ struct Trainer::Summary {
 };
 
 Trainer::Trainer(const Settings& settings, const Device& device, Group& group, ModelState& state,
-                 Staging& staging, Workarounds workarounds)
+                 Workarounds workarounds)
     : settings_(settings),
       device_(device),
       workarounds_(workarounds),
       group_(group),
       state_(state),
-      staging_(staging),
       layout_(HostReplicas(settings, group, state.replicas())),
       dataset_size_(state.program().training_data().size()),
       loader_(state.program().training_data(),
@@ -108,6 +108,7 @@ StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update
     const Reducer::Sum sum = reducer_.Finish();
     buffers.Await();
     if (!complete) continue;
+    group_.Confirm();
     before_update();
     Apply(sum, buffers.Await(), tally, result);
     result.data_seconds = Seconds(data_time_).count();
@@ -150,7 +151,9 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Votes votes) {
   reducer_.Reset();
   for (const Replica& replica : state_.replicas().hosted())
     replica.LoadBuffers(state_.weights().buffers);
-  const ParameterWatch watch(state_.replicas(), first_step_ ? &staging_ : nullptr);
+  const ParameterWatch watch(state_.replicas().parameters(), state_.weights().parameters,
+                             state_.replicas().hosted(), /*thorough=*/first_step_);
+  const DeterminismScope determinism(settings_, workarounds_.relaxed_determinism);
 
   Rounds rounds(group_, statistics_.round_capacity(), [this] { reducer_.BeforeRound(); });
   Tallies tallies(layout_.hosted().size());
@@ -234,7 +237,7 @@ void Trainer::Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buff
     if (settings_.clip_grad_norm)
       factor *= std::min(1.0, *settings_.clip_grad_norm / (norm + 1e-6));
     at::_foreach_mul_(sum.buckets, factor);
-    state_.Update(sum.gradients, buffers, lr_factor);
+    result.metrics["lr"] = state_.Update(sum.gradients, buffers, lr_factor);
   }
   Advance(settings_, !result.skipped, progress);
   for (const auto& [name, value] : result.metrics) progress.metrics[name] = value;

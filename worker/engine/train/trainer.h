@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "worker/engine/data/loader.h"
-#include "worker/engine/device/staging.h"
 #include "worker/engine/parallel/reducer.h"
 #include "worker/engine/parallel/statistics.h"
 #include "worker/engine/train/model_state.h"
@@ -30,19 +29,21 @@ struct StepResult {
   std::vector<std::string> nondeterministic;
 };
 
-// Ways round a step that has failed. They change no bits, but have a price, so they start out off.
+// Ways round a step that has failed. They have a price, so they start out off.
 struct Workarounds {
   // See SingleRows.
   bool single_rows = false;
   // See ParkingScope.
   bool parking = false;
+  // See DeterminismScope. It comes with the end of the same-bits promise.
+  bool relaxed_determinism = false;
 };
 
 // Takes steps with one group of workers.
 class Trainer {
  public:
   Trainer(const Settings& settings, const Device& device, Group& group, ModelState& state,
-          Staging& staging, Workarounds workarounds = {});
+          Workarounds workarounds = {});
 
   // Every worker of the group must call it. The state does not change until `before_update` has
   // returned. If it throws, the state is as it was, or is marked as `changing`.
@@ -70,7 +71,6 @@ class Trainer {
   const Workarounds workarounds_;
   Group& group_;
   ModelState& state_;
-  Staging& staging_;
   const Layout layout_;
   const int64_t dataset_size_;
   Turns turns_;

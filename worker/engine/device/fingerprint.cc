@@ -1,0 +1,55 @@
+#include "worker/engine/device/fingerprint.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <random>
+#include <span>
+#include <string_view>
+
+#include "worker/engine/device/staging.h"
+
+namespace ballast {
+namespace {
+
+// The bytes are cut into rows of 32-bit words. The device multiplies each word by its column's key
+// and sums each row, modulo 2^64, which is exact in any order. The host hashes those sums.
+constexpr int64_t kRowWords = 512;
+constexpr int64_t kRowBytes = 4 * kRowWords;
+// A CPU's piece stays in its cache, and a GPU's is worth its launches.
+constexpr int64_t kCpuPieceBytes = 128 << 10;
+constexpr int64_t kGpuPieceBytes = 4 << 20;
+
+// Odd, so that a change in one word always changes the sum.
+at::Tensor MakeKeys() {
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): all workers need the same.
+  at::Tensor keys = at::empty({kRowWords}, at::kLong);
+  for (int64_t& key : std::span(keys.data_ptr<int64_t>(), kRowWords)) {
+    key = static_cast<int64_t>(random() | 1);
+  }
+  return keys;
+}
+
+}  // namespace
+
+uint64_t Fingerprint(const at::Tensor& tensor) {
+  static const at::Tensor* const kKeys = new at::Tensor(MakeKeys());
+  const int64_t total = tensor.numel() * tensor.element_size();
+  const int64_t piece = tensor.is_cpu() ? kCpuPieceBytes : kGpuPieceBytes;
+  const at::Tensor keys = kKeys->to(tensor.device());
+  const at::Tensor sums = at::empty({(total + kRowBytes - 1) / kRowBytes}, keys.options());
+  for (int64_t start = 0; start < total; start += piece) {
+    const int64_t size = std::min(piece, total - start);
+    const int64_t rows = (size + kRowBytes - 1) / kRowBytes;
+    const at::Tensor bytes = at::empty({rows * kRowBytes}, keys.options().dtype(at::kByte));
+    CopyOut(tensor, start, bytes.narrow(0, 0, size));
+    if (size < bytes.numel()) bytes.slice(0, size).zero_();
+    const at::Tensor words = bytes.view(at::kInt).view({rows, kRowWords}).to(at::kLong);
+    sums.narrow(0, start / kRowBytes, rows).copy_(words.mul_(keys).sum(1));
+  }
+  const at::Tensor host = sums.cpu();
+  return std::hash<std::string_view>()(
+      {static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
+}
+
+}  // namespace ballast

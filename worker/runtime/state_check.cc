@@ -1,0 +1,92 @@
+#include "worker/runtime/state_check.h"
+
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+#include <map>
+
+#include "checkpoint/checksum.h"
+
+namespace ballast {
+namespace {
+
+using Texts = std::vector<std::string>;
+
+constexpr std::string_view kSeparator("\0", 1);
+
+// By worker.
+std::vector<Texts> GatherLists(const Texts& mine, const Checkpoints::Gather& gather) {
+  std::vector<Texts> lists;
+  for (const std::string& each : gather(absl::StrJoin(mine, kSeparator))) {
+    lists.push_back(absl::StrSplit(each, kSeparator));
+  }
+  return lists;
+}
+
+bool AgreeAt(const std::vector<Texts>& lists, size_t index) {
+  return std::ranges::all_of(lists,
+                             [&](const Texts& each) { return each[index] == lists[0][index]; });
+}
+
+// Each list has a name and a fingerprint for each tensor.
+std::string FirstDifference(const std::vector<Texts>& lists, const Membership& membership) {
+  std::map<std::string, Texts> by_name;
+  for (size_t rank = 0; rank < lists.size(); ++rank) {
+    for (size_t i = 0; i + 1 < lists[rank].size(); i += 2) {
+      by_name.try_emplace(lists[rank][i], lists.size()).first->second[rank] = lists[rank][i + 1];
+    }
+  }
+  // The moving average and the optimizer's state only follow the model.
+  std::vector<std::pair<std::string, Texts>> tensors(by_name.begin(), by_name.end());
+  std::ranges::stable_partition(tensors,
+                                [](const auto& each) { return each.first.starts_with("model/"); });
+  for (const auto& [name, values] : tensors) {
+    const std::string& usual = *std::ranges::max_element(
+        values, {}, [&](const std::string& each) { return std::ranges::count(values, each); });
+    std::vector<int> others;
+    for (int rank = 0; rank < membership.size(); ++rank) {
+      if (values[rank] != usual) others.push_back(membership.generation.members(rank));
+    }
+    if (others.empty()) continue;
+    return absl::StrFormat("%s on worker %s differs from the rest", name,
+                           absl::StrJoin(others, ", "));
+  }
+  return "the tensors differ";
+}
+
+}  // namespace
+
+void CompareStates(const StateSnapshot& snapshot, int64_t step, const Membership& membership,
+                   const Checkpoints::Gather& gather, CoordinatorClient& coordinator) {
+  if (membership.size() == 1) return;
+  const std::vector<uint64_t> fingerprints = snapshot.fingerprints();
+  Texts tensors;
+  for (size_t i = 0; i < fingerprints.size(); ++i) {
+    tensors.push_back(snapshot.tensors[i].name);
+    tensors.push_back(absl::StrCat(snapshot.tensors[i].Type(), fingerprints[i]));
+  }
+  Texts summary = {Checksum(absl::StrJoin(tensors, kSeparator)), Checksum(snapshot.description)};
+  std::ranges::move(coordinator.same_bits_ended_by(), std::back_inserter(summary));
+  const std::vector<Texts> summaries = GatherLists(summary, gather);
+  if (!AgreeAt(summaries, 0)) {
+    throw PermanentError(absl::StrFormat(
+        "the workers' states are not the same after step %d: %s. Nothing more was saved. Either "
+        "the program changes the state on some workers only, as under `is_main`, or a device "
+        "computes wrongly; then drain its node, and resume the job from its last checkpoint",
+        step, FirstDifference(GatherLists(tensors, gather), membership)));
+  }
+  if (!AgreeAt(summaries, 1)) {
+    coordinator.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
+                       "a value in `state`, the optimizer or the scheduler differs between "
+                       "workers. Checkpoints hold the first worker's");
+  }
+  for (const Texts& each : summaries) {
+    for (size_t i = 2; i < each.size(); ++i) {
+      coordinator.Notify(v1::EVENT_KIND_SAME_BITS_ENDED, each[i]);
+    }
+  }
+}
+
+}  // namespace ballast

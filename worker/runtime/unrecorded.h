@@ -1,0 +1,18 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <vector>
+
+#include "ballast/v1/worker_service.pb.h"
+#include "checkpoint/catalog.h"
+
+namespace ballast {
+
+// The saves in the job's folder, whole or not, that are further on than any that the coordinator
+// had recorded when it formed the generation. By step.
+absl::StatusOr<std::vector<SaveId>> ListUnrecorded(const v1::Generation& generation,
+                                                   const std::string& folder);
+
+}  // namespace ballast
