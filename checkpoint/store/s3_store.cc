@@ -3,6 +3,7 @@
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
+#include <absl/synchronization/mutex.h>
 #include <aws/core/Aws.h>
 #include <aws/core/auth/AWSCredentialsProviderChain.h>
 #include <aws/core/client/DefaultRetryStrategy.h>
@@ -13,6 +14,7 @@
 #include <aws/s3/model/CreateMultipartUploadRequest.h>
 #include <aws/s3/model/DeleteObjectRequest.h>
 #include <aws/s3/model/GetObjectRequest.h>
+#include <aws/s3/model/HeadBucketRequest.h>
 #include <aws/s3/model/HeadObjectRequest.h>
 #include <aws/s3/model/ListMultipartUploadsRequest.h>
 #include <aws/s3/model/ListObjectsV2Request.h>
@@ -21,6 +23,7 @@
 #include <openssl/x509.h>
 #include <unistd.h>
 
+#include <map>
 #include <set>
 
 #include "checkpoint/store/store.h"
@@ -51,7 +54,9 @@ std::string CaFile() {
   return "";
 }
 
-Aws::S3::S3Client* NewClient() {
+using Client = Aws::S3::S3Client;
+
+Aws::S3::S3ClientConfiguration Configure() {
   // The SDK is never shut down: a process may exit while a request is stuck.
   static const Aws::SDKOptions kOptions;
   Aws::InitAPI(kOptions);
@@ -73,13 +78,75 @@ Aws::S3::S3Client* NewClient() {
       Aws::Client::RequestChecksumCalculation::WHEN_REQUIRED;
   config.checksumConfig.responseChecksumValidation =
       Aws::Client::ResponseChecksumValidation::WHEN_REQUIRED;
-  return new Aws::S3::S3Client(std::make_shared<Aws::Auth::DefaultAWSCredentialsProviderChain>(),
-                               /*endpointProvider=*/nullptr, config);
+  return config;
 }
 
-const Aws::S3::S3Client& Client() {
-  static const Aws::S3::S3Client* const kClient = NewClient();
-  return *kClient;
+// Finds each bucket's region, and keeps a client for each region. Thread-safe.
+class Clients {
+ public:
+  // Makes a request in the region where the bucket is thought to be, at first the configured one.
+  // If the service names another, makes it again there.
+  template <typename Outcome, typename Request>
+  Outcome Send(Outcome (Client::*method)(const Request&) const, const Request& request) {
+    const std::string& bucket = request.GetBucket();
+    const Client& first = For(bucket);
+    Outcome outcome = (first.*method)(request);
+    if (outcome.IsSuccess()) return outcome;
+    const std::string region = RegionNamedIn(outcome.GetError(), first, bucket);
+    if (region.empty()) return outcome;
+    const Client& second = For(bucket, region);
+    if (&second == &first) return outcome;
+    return (second.*method)(request);
+  }
+
+ private:
+  // Empty unless the error may come of asking in the wrong region.
+  static std::string RegionNamedIn(const Aws::S3::S3Error& error, const Client& client,
+                                   const std::string& bucket) {
+    using enum Aws::Http::HttpResponseCode;
+    const auto header = [](const Aws::S3::S3Error& each) {
+      const auto found = each.GetResponseHeaders().find("x-amz-bucket-region");
+      return found == each.GetResponseHeaders().end() ? "" : found->second;
+    };
+    const auto code = error.GetResponseCode();
+    if (code != MOVED_PERMANENTLY && code != TEMPORARY_REDIRECT && code != BAD_REQUEST) return "";
+    if (std::string region = header(error); !region.empty()) return region;
+    // The answer to this names the region even if it is a refusal.
+    const auto head = client.HeadBucket(s3::HeadBucketRequest().WithBucket(bucket));
+    return head.IsSuccess() ? head.GetResult().GetBucketRegion() : header(head.GetError());
+  }
+
+  // With a `region`, remembers it as the bucket's.
+  const Client& For(const std::string& bucket, const std::string& region = "") {
+    const absl::MutexLock lock(mutex_);
+    std::string& known = regions_.try_emplace(bucket, config_.region).first->second;
+    if (!region.empty()) known = region;
+    std::unique_ptr<Client>& client = clients_[known];
+    if (client == nullptr) {
+      Aws::S3::S3ClientConfiguration config = config_;
+      config.region = known;
+      client = std::make_unique<Client>(credentials_, /*endpointProvider=*/nullptr, config);
+    }
+    return *client;
+  }
+
+  // First, because it starts the SDK.
+  const Aws::S3::S3ClientConfiguration config_ = Configure();
+  const std::shared_ptr<Aws::Auth::AWSCredentialsProvider> credentials_ =
+      std::make_shared<Aws::Auth::DefaultAWSCredentialsProviderChain>();
+  absl::Mutex mutex_;
+  std::map<std::string, std::string> regions_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::unique_ptr<Client>> clients_ ABSL_GUARDED_BY(mutex_);
+};
+
+Clients& SharedClients() {
+  static auto* const kClients = new Clients;
+  return *kClients;
+}
+
+template <typename Outcome, typename Request>
+Outcome Send(Outcome (Client::*method)(const Request&) const, const Request& request) {
+  return SharedClients().Send(method, request);
 }
 
 // A range of the pieces, end to end, as a request's body. Only one that spans pieces is copied.
@@ -120,10 +187,10 @@ class S3Store final : public Store {
       auto request = About<s3::PutObjectRequest>(name);
       request.SetBody(std::make_shared<Body>(pieces, 0, size));
       request.SetDataSentEventHandler([&](auto...) { on_progress(); });
-      return Check(Client().PutObject(request), "write", name);
+      return Check(Send(&Client::PutObject, request), "write", name);
     }
     const auto begun =
-        Client().CreateMultipartUpload(About<s3::CreateMultipartUploadRequest>(name));
+        Send(&Client::CreateMultipartUpload, About<s3::CreateMultipartUploadRequest>(name));
     RETURN_IF_ERROR(Check(begun, "write", name));
     const std::string& upload = begun.GetResult().GetUploadId();
     absl::Status status = PutParts(name, upload, pieces, size, on_progress);
@@ -135,7 +202,7 @@ class S3Store final : public Store {
     if (into.empty()) return Size(name).status();
     auto request = About<s3::GetObjectRequest>(name);
     request.SetRange(absl::StrCat("bytes=", offset, "-", offset + std::ssize(into) - 1));
-    const auto outcome = Client().GetObject(request);
+    const auto outcome = Send(&Client::GetObject, request);
     RETURN_IF_ERROR(Check(outcome, "read", name));
     const int64_t length = outcome.GetResult().GetContentLength();
     if (length < std::ssize(into)) return absl::DataLossError(UriOf(name) + " is cut short");
@@ -147,7 +214,7 @@ class S3Store final : public Store {
   }
 
   absl::StatusOr<int64_t> Size(std::string_view name) override {
-    const auto outcome = Client().HeadObject(About<s3::HeadObjectRequest>(name));
+    const auto outcome = Send(&Client::HeadObject, About<s3::HeadObjectRequest>(name));
     RETURN_IF_ERROR(Check(outcome, "read", name));
     return outcome.GetResult().GetContentLength();
   }
@@ -160,7 +227,7 @@ class S3Store final : public Store {
       names.emplace(absl::StripSuffix(absl::StripPrefix(key, prefix_), "/"));
     };
     for (bool more = true; more;) {
-      const auto page = Client().ListObjectsV2(request);
+      const auto page = Send(&Client::ListObjectsV2, request);
       RETURN_IF_ERROR(Check(page, "list", ""));
       for (const s3::Object& each : page.GetResult().GetContents()) add(each.GetKey());
       for (const s3::CommonPrefix& each : page.GetResult().GetCommonPrefixes())
@@ -174,7 +241,7 @@ class S3Store final : public Store {
 
   absl::Status Delete(std::string_view name) override {
     const absl::Status status =
-        Check(Client().DeleteObject(About<s3::DeleteObjectRequest>(name)), "delete", name);
+        Check(Send(&Client::DeleteObject, About<s3::DeleteObjectRequest>(name)), "delete", name);
     return absl::IsNotFound(status) ? absl::OkStatus() : status;
   }
 
@@ -184,7 +251,7 @@ class S3Store final : public Store {
     // MinIO takes a prefix here for an object's whole name.
     if (Endpoint().empty()) request.SetPrefix(prefix_);
     for (bool more = true; more;) {
-      const auto page = Client().ListMultipartUploads(request);
+      const auto page = Send(&Client::ListMultipartUploads, request);
       RETURN_IF_ERROR(Check(page, "list the uploads in", ""));
       for (const s3::MultipartUpload& upload : page.GetResult().GetUploads()) {
         if (!upload.GetKey().starts_with(prefix_)) continue;
@@ -249,20 +316,20 @@ class S3Store final : public Store {
       const int64_t start = index * kPartBytes;
       request.SetBody(std::make_shared<Body>(pieces, start, std::min(kPartBytes, size - start)));
       request.SetDataSentEventHandler([&](auto...) { on_progress(); });
-      const auto outcome = Client().UploadPart(request);
+      const auto outcome = Send(&Client::UploadPart, request);
       parts[index].WithPartNumber(number).WithETag(outcome.GetResult().GetETag());
       return Check(outcome, "write", name);
     }));
     auto request = About<s3::CompleteMultipartUploadRequest>(name);
     request.WithUploadId(upload).WithMultipartUpload(
         s3::CompletedMultipartUpload().WithParts(std::move(parts)));
-    return Check(Client().CompleteMultipartUpload(request), "write", name);
+    return Check(Send(&Client::CompleteMultipartUpload, request), "write", name);
   }
 
   absl::Status Abort(std::string_view name, const std::string& upload) const {
     const absl::Status status =
-        Check(Client().AbortMultipartUpload(
-                  About<s3::AbortMultipartUploadRequest>(name).WithUploadId(upload)),
+        Check(Send(&Client::AbortMultipartUpload,
+                   About<s3::AbortMultipartUploadRequest>(name).WithUploadId(upload)),
               "abort the upload of", name);
     return absl::IsNotFound(status) ? absl::OkStatus() : status;
   }

@@ -33,13 +33,25 @@ def healthy(s3):
     s3.parts = "pass"
     s3.parts_held.clear()
     s3.uploads.clear()
-    s3.slow = None
+    s3.slow = s3.region = None
+    s3.refusals = 0
 
 
 def test_the_store_contract(s3):
     env = os.environ | s3.env | {"STORE_UNDER_TEST": "s3://bucket/contract"}
     subprocess.run(["client_test", "--gtest_filter=StoreContract.*"], env=env, check=True)
     assert s3.ended["POST"] >= 2
+
+
+@pytest.mark.parametrize(("refusal", "region"), [(301, None), (400, None), (301, "us-west-2")])
+@pytest.mark.parametrize("first", ["GivesBackAnyRange", "TellsWhatIsMissing", "ListsItsOwn"])
+def test_the_buckets_region_is_learnt_from_the_service(s3, tmp_path, refusal, region, first):
+    s3.region, s3.refusal = "eu-west-3", refusal
+    env = {k: v for k, v in (os.environ | s3.env).items() if not k.endswith("_REGION")}
+    env |= {"STORE_UNDER_TEST": "s3://bucket/contract", "AWS_CONFIG_FILE": str(tmp_path / "none")}
+    env |= {"AWS_REGION": region} if region else {}
+    subprocess.run(["client_test", f"--gtest_filter=StoreContract.{first}*"], env=env, check=True)
+    assert s3.refusals in (1, 2)
 
 
 def test_a_job_saves_keeps_resumes_and_exports_there(cluster, s3, new_cluster, tmp_path):

@@ -47,12 +47,24 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def refuse_region(self):
+        """A 301 names the region in a header. A 400 may do so only for the bucket itself."""
+        s3 = self.server.s3
+        s3.refusals += 1
+        body = f"<Error><Code>WrongRegion</Code><Region>{s3.region}</Region></Error>".encode()
+        headers = {"Content-Length": str(len(body))}
+        if s3.refusal == 301 or (self.command, self.path.strip("/")) == ("HEAD", "bucket"):
+            headers["x-amz-bucket-region"] = s3.region
+        self.answer(s3.refusal, headers.items(), b"" if self.command == "HEAD" else body)
+
     def forward(self):
         s3 = self.server.s3
         size = int(self.headers.get("Content-Length", 0))
         slow = s3.slow and s3.slow.takes(self.path, size)
         body = s3.slow.read(self.rfile, size) if slow else self.rfile.read(size)
         query = {k: v[0] for k, v in parse_qs(urlsplit(self.path).query).items()}
+        if s3.region and f"/{s3.region}/s3/" not in self.headers["Authorization"]:
+            return self.refuse_region()
         if any(
             h.lower().startswith(("x-amz-copy", "x-amz-trailer", "x-amz-checksum-"))
             for h in self.headers
@@ -128,6 +140,8 @@ class S3:
         # What becomes of a multipart upload's parts: "pass", "fail" or "hang".
         self.parts = "pass"
         self.slow = None
+        # The bucket's region, and the status and count of the answers to requests for another.
+        self.region, self.refusal, self.refusals = None, 301, 0
         self.parts_held, self.closing = threading.Event(), threading.Event()
         # The part sizes of the unfinished uploads, and how many were completed and aborted.
         self.uploads, self.ended = {}, {"POST": 0, "DELETE": 0}
