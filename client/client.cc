@@ -14,9 +14,6 @@
 namespace ballast {
 namespace {
 
-constexpr absl::Duration kPatience = absl::Minutes(10);
-constexpr absl::Duration kRetryPeriod = absl::Milliseconds(200);
-
 template <typename Request>
 Request About(const std::string& job) {
   Request request;
@@ -35,8 +32,8 @@ Client Client::FromEnvironment() {
   return Client(Connection(server, TokenFromEnvironment().value_or("")));
 }
 
-absl::Status Client::Explain(const absl::Status& status) const {
-  const std::string& address = connection_.address();
+absl::Status ExplainFailure(const absl::Status& status, const std::string& address,
+                            const Transport& transport) {
   if (absl::IsUnauthenticated(status)) {
     RETURN_IF_ERROR(
         Annotate(TokenFromEnvironment().status(), absl::StrCat("$", kTokenFileVariable)));
@@ -47,7 +44,6 @@ absl::Status Client::Explain(const absl::Status& status) const {
   const std::string what =
       absl::StrCat(absl::IsDeadlineExceeded(status) ? "no answer from" : "cannot reach",
                    " the coordinator at ", address);
-  const Transport& transport = connection_.transport();
   if (!transport.UsesTls(address)) {
     return {status.code(),
             absl::StrFormat("%s. Start a local one with `ballast up`, or check $%s%s", what,
@@ -61,6 +57,10 @@ absl::Status Client::Explain(const absl::Status& status) const {
       status.code(),
       absl::StrFormat("%s over TLS. Check $%s and $%s, and that the certificate names %s (%s)",
                       what, kServerVariable, kCaFileVariable, HostOf(address), status.message())};
+}
+
+absl::Status Client::Explain(const absl::Status& status) const {
+  return ExplainFailure(status, connection_.address(), connection_.transport());
 }
 
 template <typename Request, typename Response, typename Service>
@@ -100,8 +100,9 @@ absl::Status Client::Reconnecting(absl::FunctionRef<grpc::Status()> attempt) con
   while (true) {
     const absl::Status status = FromGrpc(attempt());
     if (!IsTransient(status)) return Explain(status);
-    absl::SleepFor(kRetryPeriod);
-    if (!connection_.channel()->WaitForConnected(absl::ToChronoTime(absl::Now() + kPatience))) {
+    absl::SleepFor(kClientRetryPeriod);
+    if (!connection_.channel()->WaitForConnected(
+            absl::ToChronoTime(absl::Now() + kClientPatience))) {
       return Explain(status);
     }
   }
@@ -124,12 +125,7 @@ absl::Status Client::SendWorkdir(v1::JobSpec& spec, std::string archive) const {
 absl::StatusOr<v1::SubmitJobResponse> Client::Submit(v1::SubmitJobRequest request) const {
   RETURN_IF_ERROR(SendWorkdir(*request.mutable_spec()));
   if (request.request_id().empty()) request.set_request_id(RandomHex(32));
-  absl::StatusOr<v1::SubmitJobResponse> response = Call(&Stub::SubmitJob, request);
-  for (int retry = 0; retry < 3 && absl::IsUnavailable(response.status()); ++retry) {
-    absl::SleepFor(kRetryPeriod);
-    response = Call(&Stub::SubmitJob, request);
-  }
-  return response;
+  return Call(&Stub::SubmitJob, request);
 }
 
 absl::StatusOr<v1::ResumeJobResponse> Client::Resume(v1::ResumeJobRequest request) const {
@@ -152,7 +148,7 @@ absl::StatusOr<v1::Job> Client::Cancel(const std::string& job) const {
 }
 
 absl::StatusOr<v1::DeleteJobResponse> Client::Delete(const std::string& job) const {
-  return Call(&Stub::DeleteJob, About<v1::DeleteJobRequest>(job), kPatience);
+  return Call(&Stub::DeleteJob, About<v1::DeleteJobRequest>(job), kClientPatience);
 }
 
 absl::StatusOr<v1::ListJobsResponse> Client::PageOfJobs(const v1::ListJobsRequest& request) const {

@@ -13,6 +13,15 @@
 
 namespace ballast {
 
+// How long a call that waits for a job allows for an absent coordinator, and its pause before it
+// tries again. The Python client reads these, and uses ExplainFailure too.
+inline constexpr absl::Duration kClientPatience = absl::Minutes(10);
+inline constexpr absl::Duration kClientRetryPeriod = absl::Milliseconds(200);
+
+// Rewrites the status of a call to the coordinator so that it says what to check.
+absl::Status ExplainFailure(const absl::Status& status, const std::string& address,
+                            const Transport& transport);
+
 // The C++ client of a coordinator. See job_service.proto for what each call means. Lists come
 // whole, and errors are fit to show. Thread-safe.
 class Client {

@@ -7,6 +7,9 @@
 
 #include <memory>
 #include <string>
+#include <utility>
+#include <variant>
+#include <vector>
 
 namespace ballast {
 
@@ -14,6 +17,15 @@ namespace ballast {
 inline constexpr absl::Duration kPollTime = absl::Seconds(5);
 inline constexpr absl::Duration kCallTimeout = absl::Seconds(10);
 inline constexpr int kMaxMessageBytes = 16 << 20;
+// A client pings after this much silence during a call, and allows as long again for the answer.
+inline constexpr absl::Duration kKeepaliveTime = absl::Seconds(10);
+
+// gRPC's settings for every channel to the coordinator, in C++ and in Python.
+using ChannelOption = std::pair<std::string, std::variant<int, std::string>>;
+std::vector<ChannelOption> ChannelOptions();
+
+// The headers that carry the token.
+std::vector<std::pair<std::string, std::string>> CallMetadata(const std::string& token);
 
 absl::Status FromGrpc(const grpc::Status& status);
 grpc::Status ToGrpc(const absl::Status& status);

@@ -86,7 +86,9 @@ absl::Status Server::ServeGrpc(const ServerOptions& options) {
   for (const auto& service : services_) builder.RegisterService(service.get());
   // By default a second server could bind the same port, and get half of the calls.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000);
+  // A client that pings more often than this is cut off.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             static_cast<int>(absl::ToInt64Milliseconds(kKeepaliveTime / 2)));
   // Frees the streams of a laptop that has gone to sleep.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60000);
   // With the usual 2, nearly every call of a busy cluster starts and ends a thread.

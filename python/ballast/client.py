@@ -1,8 +1,12 @@
-"""The CLI's verbs over gRPC. Results are the messages of proto/ballast/v1. It needs no torch."""
+"""The CLI's verbs over gRPC. Results are the messages of proto/ballast/v1. It needs no torch.
+
+Timeouts, retries, keepalive and the texts of errors are the C++ client's, through `_native`.
+"""
 
 import contextlib
 import json
 import os
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,10 +30,6 @@ from ballast.v1 import token_service_pb2 as tokens
 
 Spec = spec_pb2.JobSpec | Mapping[str, Any] | str | os.PathLike[str]
 Workers = int | str
-
-_CALL_SECONDS = 10
-_PATIENCE_SECONDS = 600
-_PIECE_BYTES = 1 << 20
 
 
 def _edited(
@@ -74,11 +74,12 @@ class Client:
         self.address = address or default_address
         # The local cluster's token is not for another server.
         token = token or (_native.token_from_environment() if address else default_token)
-        self._metadata = [("authorization", f"Bearer {token}")]
-        options = [("grpc.max_receive_message_length", 16 << 20), ("grpc.enable_http_proxy", 0)]
-        roots = _native.tls_roots(self.address, os.fspath(ca_file or ""))
-        self._tls = roots is not None
-        if self._tls:
+        self._metadata = _native.call_metadata(token)
+        self._ca_file = os.fspath(ca_file or "")
+        self._closed = False
+        options = _native.channel_options()
+        roots = _native.tls_roots(self.address, self._ca_file)
+        if roots is not None:
             credentials = grpc.ssl_channel_credentials(roots or None)
             self._channel = grpc.secure_channel(self.address, credentials, options)
         else:
@@ -94,6 +95,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        self._closed = True
         self._channel.close()
 
     def submit(
@@ -147,14 +149,17 @@ class Client:
 
     def pause(self, job: str) -> job_pb2.Job:
         """Returns once the job is saved and its slots are free."""
-        return self._job(self._jobs.PauseJob, api.PauseJobRequest(job=job), timeout=None)
+        request = api.PauseJobRequest(job=self.status(job).id)
+        return cast(job_pb2.Job, self._call_patiently(self._jobs.PauseJob, request).job)
 
     def cancel(self, job: str) -> job_pb2.Job:
         return self._rest(self._job(self._jobs.CancelJob, api.CancelJobRequest(job=job)).id)
 
     def delete(self, job: str, checkpoints: bool = False) -> job_pb2.Job:
         """Forgets a job that is at rest. Its checkpoints go too only if asked."""
-        gone = self._call(self._jobs.DeleteJob, api.DeleteJobRequest(job=job), _PATIENCE_SECONDS)
+        gone = self._call(
+            self._jobs.DeleteJob, api.DeleteJobRequest(job=job), _native.PATIENCE_SECONDS
+        )
         if checkpoints:
             _native.delete_saves(gone.checkpoint_folder, list(gone.borrowed))
         return cast(job_pb2.Job, gone.job)
@@ -206,8 +211,10 @@ class Client:
         return self._pages(self._jobs.ListNodes, api.ListNodesRequest(), "nodes")
 
     def drain(self, node: str, undo: bool = False) -> node_pb2.Node:
+        # A coordinator that was never there is not waited for.
+        self._call(self._jobs.ListNodes, api.ListNodesRequest())
         request = api.DrainNodeRequest(node=node, undo=undo)
-        return cast(node_pb2.Node, self._call(self._jobs.DrainNode, request, timeout=None).node)
+        return cast(node_pb2.Node, self._call_patiently(self._jobs.DrainNode, request).node)
 
     def create_token(
         self,
@@ -239,38 +246,37 @@ class Client:
             spec.workdir_digest = self._upload(_native.pack_workdir(spec.workdir))
 
     def _upload(self, archive: bytes) -> str:
+        size = _native.WORKDIR_PIECE_BYTES
         pieces = (
-            workdir_service_pb2.PutWorkdirRequest(data=archive[start : start + _PIECE_BYTES])
-            for start in range(0, len(archive), _PIECE_BYTES)
+            workdir_service_pb2.PutWorkdirRequest(data=archive[start : start + size])
+            for start in range(0, len(archive), size)
         )
-        return str(self._call(self._workdirs.PutWorkdir, pieces, _PATIENCE_SECONDS).digest)
+        return str(self._call(self._workdirs.PutWorkdir, pieces, _native.PATIENCE_SECONDS).digest)
 
     def _rest(self, job: str) -> job_pb2.Job:
         for news in self.watch(job):
             latest = news.job
         return latest
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            message = error.details()
-            if error.code() == grpc.StatusCode.UNAVAILABLE:
-                hint = f" over TLS: {message}" if self._tls else ". Start one with `ballast up`"
-                message = f"cannot reach the coordinator at {self.address}{hint}"
-            raise Error(message, error.code().name) from None
+    def _explained(self, error: grpc.RpcError) -> Error:
+        code = error.code()
+        if self._closed:
+            return Error("the client was closed", code.name)
+        details = error.details() or ""
+        return Error(
+            _native.explain_failure(code.value[0], details, self.address, self._ca_file), code.name
+        )
 
     def _call(
-        self, method: Callable[..., Any], request: object, timeout: float | None = _CALL_SECONDS
+        self, method: Callable[..., Any], request: object, timeout: float = _native.CALL_SECONDS
     ) -> Any:
-        with self._explained():
+        try:
             return method(request, timeout=timeout, metadata=self._metadata)
+        except grpc.RpcError as error:
+            raise self._explained(error) from None
 
-    def _job(
-        self, method: Callable[..., Any], request: object, timeout: float | None = _CALL_SECONDS
-    ) -> job_pb2.Job:
-        return cast(job_pb2.Job, self._call(method, request, timeout).job)
+    def _job(self, method: Callable[..., Any], request: object) -> job_pb2.Job:
+        return cast(job_pb2.Job, self._call(method, request).job)
 
     def _pages(self, method: Callable[..., Any], request: Any, field: str) -> Sequence[Any]:
         items = []
@@ -282,17 +288,34 @@ class Client:
             if not request.page_token:
                 return items
 
+    def _reconnect(self, error: grpc.RpcError) -> None:
+        """Returns once a call that has failed is worth making again. Otherwise raises."""
+        if _native.is_transient(error.code().value[0]) and not self._closed:
+            time.sleep(_native.RETRY_SECONDS)
+            ready = grpc.channel_ready_future(self._channel)
+            deadline = time.monotonic() + _native.PATIENCE_SECONDS
+            try:
+                # Closing the channel does not end the future.
+                while time.monotonic() < deadline and not self._closed:
+                    with contextlib.suppress(grpc.FutureTimeoutError):
+                        ready.result(_native.RETRY_SECONDS)
+                        return
+            finally:
+                ready.cancel()
+        raise self._explained(error) from None
+
+    def _call_patiently(self, method: Callable[..., Any], request: object) -> Any:
+        while True:
+            try:
+                return method(request, metadata=self._metadata)
+            except grpc.RpcError as error:
+                self._reconnect(error)
+
     def _stream(self, method: Callable[..., Any], request: object) -> Iterator[Any]:
         """If the coordinator goes away, waits for it and sends the request as it then is."""
         while True:
             try:
-                with self._explained():
-                    yield from method(request, metadata=self._metadata)
+                yield from method(request, metadata=self._metadata)
                 return
-            except Error as error:
-                if error.code != "UNAVAILABLE":
-                    raise
-                try:
-                    grpc.channel_ready_future(self._channel).result(_PATIENCE_SECONDS)
-                except grpc.FutureTimeoutError:
-                    raise error from None
+            except grpc.RpcError as error:
+                self._reconnect(error)

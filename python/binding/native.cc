@@ -9,6 +9,7 @@
 #include "client/submission.h"
 #include "common/text.h"
 #include "workdir/archive.h"
+#include "workdir/transfer.h"
 
 namespace ballast {
 namespace {
@@ -43,7 +44,29 @@ py::bytes Validated(const JobFile& file) {
   return ValueOf([&] { return file.Validated(); }).SerializeAsString();
 }
 
+Transport TransportWith(const std::string& ca_file) {
+  return ca_file.empty() ? Transport::FromEnvironment() : Transport{.ca_file = ca_file};
+}
+
+// The Python client makes its own calls, by the C++ client's rules.
+void DefineCallPolicy(py::module_& module) {
+  module.attr("CALL_SECONDS") = absl::ToDoubleSeconds(kCallTimeout);
+  module.attr("PATIENCE_SECONDS") = absl::ToDoubleSeconds(kClientPatience);
+  module.attr("RETRY_SECONDS") = absl::ToDoubleSeconds(kClientRetryPeriod);
+  module.attr("WORKDIR_PIECE_BYTES") = kWorkdirPieceBytes;
+  module.def("channel_options", ChannelOptions);
+  module.def("call_metadata", CallMetadata);
+  module.def("is_transient",
+             [](int code) { return IsTransient({static_cast<absl::StatusCode>(code), ""}); });
+  module.def("explain_failure", [](int code, const std::string& message, const std::string& address,
+                                   const std::string& ca_file) {
+    const absl::Status status(static_cast<absl::StatusCode>(code), message);
+    return ValidUtf8(ExplainFailure(status, address, TransportWith(ca_file)).message());
+  });
+}
+
 void Define(py::module_& module) {
+  DefineCallPolicy(module);
   module.def("load_spec", [](const std::string& path) {
     v1::JobSpec named;
     named.set_name(std::filesystem::path(path).stem().string());
@@ -70,8 +93,7 @@ void Define(py::module_& module) {
   module.def(
       "tls_roots",
       [](const std::string& address, const std::string& ca_file) -> std::optional<py::bytes> {
-        Transport transport = Transport::FromEnvironment();
-        if (!ca_file.empty()) transport = {.ca_file = ca_file};
+        const Transport transport = TransportWith(ca_file);
         if (!transport.UsesTls(address)) return std::nullopt;
         if (transport.ca_file.empty()) return py::bytes();
         return py::bytes(ValueOf([&] { return ReadPem(transport.ca_file); }));
