@@ -21,6 +21,13 @@ struct Berth {
 using Pool = std::vector<Berth*>;
 using Pools = absl::InlinedVector<const Pool*, 2>;
 
+// A cap on the slots that some tenants hold together, in whatever pools.
+struct Quota {
+  int limit = 0;
+  // Kept by Allocate.
+  std::vector<Berth*> held;
+};
+
 struct Tenant {
   int priority = 0;
   // Lower is earlier in the queue.
@@ -32,8 +39,10 @@ struct Tenant {
   bool frozen = false;
   // It takes slots from one of these only.
   Pools pools;
-  // Oldest first. Allocate changes these, and their `owner`.
+  // Oldest first. Allocate changes these, and their `owner`. One that is in no pool counts while
+  // the tenant has it, and goes to nobody else.
   std::vector<Berth*> berths;
+  Quota* quota = nullptr;
 };
 
 // By priority, and then by place in the queue.
@@ -45,6 +54,9 @@ bool Outranks(const Tenant* a, const Tenant* b);
 // A minimum is taken from free slots, then from slots that buy their job no speed, then from what
 // jobs of no higher priority have above their own minimum, and last by evicting jobs that rank
 // lower. A later job may so start in slots that an earlier one cannot use yet, and never delays it.
+//
+// Room in a quota is taken from the tenants that share it by the same rules, and only for a move
+// that the pool can supply too. A quota that is exceeded is first met by shrinking, then evicting.
 //
 // Every move is to a job that ranks higher, has fewer slots or gains speed where the other loses
 // none, so a second pass changes nothing.

@@ -27,6 +27,9 @@ using Labels = std::map<std::string, std::string>;
 struct Place : Berth {
   const v1::Node* host = nullptr;
   const v1::Slot* slot = nullptr;
+
+  // A worker that has started NCCL may stay, and no other can.
+  bool closed() const { return slot->device() == v1::DEVICE_GPU && !host->nccl_fault().empty(); }
 };
 
 struct Claim : Tenant {
@@ -35,6 +38,9 @@ struct Claim : Tenant {
   std::vector<Place*> places;
   // Its owner's other jobs leave it too little of their token's slots.
   bool over_cap = false;
+
+  // Its minimum alone is over its owner's cap.
+  bool impossible() const { return quota != nullptr && min > quota->limit; }
 };
 
 size_t LargestPool(const Claim& claim) {
@@ -43,28 +49,38 @@ size_t LargestPool(const Claim& claim) {
   return most;
 }
 
-// Shares one owner's slots among their jobs: minimums first, and then the rest. Jobs that run go
-// before those that wait, which may well be waiting for slots that stopping these would not give.
-void ShareCap(int cap, std::vector<Claim*>& claims) {
+// Finds which of one owner's jobs wait for the cap. Jobs ahead that wait for the cluster count as
+// if they ran, so that a long queue's reasons do not change whenever the cluster fills or empties.
+void MarkOverCap(int cap, std::vector<Claim*>& claims) {
   std::ranges::sort(claims, Outranks);
-  std::ranges::stable_partition(claims, [](const Claim* each) { return !each->berths.empty(); });
-  std::erase_if(claims, [](const Claim* each) {
-    return each->berths.empty() && std::cmp_less(LargestPool(*each), each->min);
-  });
+  // What jobs of the priority at hand hold above their minimum. Only lower ones cannot take it.
+  int surplus = 0;
+  const Claim* previous = nullptr;
   for (Claim* claim : claims) {
-    claim->over_cap = claim->min > cap;
-    if (!claim->over_cap) cap -= claim->min;
+    if (previous != nullptr && previous->priority > claim->priority)
+      cap -= std::exchange(surplus, 0);
+    previous = claim;
+    if (claim->berths.empty() && std::cmp_less(LargestPool(*claim), claim->min)) continue;
+    claim->over_cap = claim->berths.empty() && claim->min > cap;
+    if (claim->over_cap) continue;
+    cap -= claim->min;
+    surplus += std::max(0, static_cast<int>(claim->berths.size()) - claim->min);
   }
-  for (Claim* claim : claims) {
-    if (claim->over_cap) {
-      claim->max = 0;
-      claim->frozen = true;
-    } else {
-      claim->max = std::clamp(static_cast<int>(LargestPool(*claim)), claim->min,
-                              std::min(claim->max, claim->min + cap));
-      cap -= claim->max - claim->min;
-    }
-  }
+}
+
+// Whether a further worker would need NCCL to start where it cannot. A script restarts to grow, and
+// a worker that has been alone has had no use for NCCL yet.
+bool CannotGrow(const Claim& claim) {
+  const v1::Generation& generation = claim.job->generation();
+  return (IsPlainScript(claim.job->spec()) ||
+          (generation.members_size() == 1 && !generation.recovery())) &&
+         std::ranges::any_of(claim.berths, [](const Berth* berth) {
+           return static_cast<const Place*>(berth)->closed();
+         });
+}
+
+std::string NcclFault(const v1::Node& node) {
+  return absl::StrCat("NCCL cannot start on ", node.name(), ": ", node.nccl_fault());
 }
 
 std::string PoolName(const v1::Slot& slot, bool mix_models) {
@@ -96,13 +112,16 @@ class Pass {
       for (const auto& [rank, job] : queue | std::views::take(visible)) AddClaim(*job, {});
       if (queue.size() > visible) last_seen.push_back(&claims_.back());
     }
-    ApplyCaps();
     std::vector<Tenant*> tenants;
     tenants.reserve(claims_.size());
     for (Claim& claim : claims_) tenants.push_back(&claim);
     Allocate(std::move(tenants));
+    for (auto& [owner, cap] : caps_) MarkOverCap(cap.quota.limit, cap.claims);
     for (const Claim* claim : last_seen) {
-      if (!claim->berths.empty() || WaitReason(*claim) != claim->job->wait_reason()) return false;
+      if (!claim->berths.empty() || claim->impossible() ||
+          WaitReason(*claim) != claim->job->wait_reason()) {
+        return false;
+      }
     }
     for (const Claim& claim : claims_) {
       bool satisfied = false;
@@ -116,7 +135,7 @@ class Pass {
   }
 
  private:
-  // A cap is shared among all the jobs that fit under it.
+  // MarkOverCap must see all the jobs that fit under a cap.
   size_t Visible(const Queues::Queue& queue, size_t depth) const {
     const int cap = SlotCap(draft_.cluster(), queue.begin()->second->owner()).value_or(0);
     return std::min(queue.size(), depth + cap);
@@ -168,7 +187,12 @@ class Pass {
             const auto label = labels.find(wanted.first);
             return label != labels.end() && label->second == wanted.second;
           })) {
-        entry->second[PoolName(*place.slot, spec.mix_gpu_models())].push_back(&place);
+        Pool& pool = entry->second[PoolName(*place.slot, spec.mix_gpu_models())];
+        if (place.closed()) {
+          closed_nodes_.try_emplace(&pool, place.host);
+        } else {
+          pool.push_back(&place);
+        }
       }
     }
     return entry->second;
@@ -208,24 +232,21 @@ class Pass {
     claim.berths.reserve(claim.places.size());
     for (int i = 0; i < job.workers_size(); ++i) {
       Place* place = claim.places[i];
-      if (place == nullptr || !IsStaying(job.workers(i)) || claim.pools.empty()) continue;
+      const WorkerRecord& worker = job.workers(i);
+      if (place == nullptr || !IsStaying(worker) || claim.pools.empty()) continue;
+      if (place->closed() && worker.state() != v1::WORKER_STATE_MEMBER) continue;
       place->owner = &claim;
       claim.berths.push_back(place);
     }
-  }
-
-  void ApplyCaps() {
-    std::map<std::string, std::vector<Claim*>> by_owner;
-    for (const auto& [name, record] : draft_.cluster().tokens()) {
-      if (record.token().has_max_slots()) by_owner[name];
+    if (CannotGrow(claim)) {
+      claim.max = std::clamp(static_cast<int>(claim.berths.size()), claim.min, claim.max);
     }
-    if (by_owner.empty()) return;
-    for (Claim& claim : claims_) {
-      const auto capped = by_owner.find(claim.job->owner());
-      if (capped != by_owner.end()) capped->second.push_back(&claim);
-    }
-    for (auto& [owner, claims] : by_owner) {
-      ShareCap(draft_.cluster().token(owner)->token().max_slots(), claims);
+    if (const std::optional<int> limit = SlotCap(draft_.cluster(), job.owner())) {
+      Cap& cap = caps_[job.owner()];
+      cap.quota.limit = *limit;
+      cap.claims.push_back(&claim);
+      claim.quota = &cap.quota;
+      claim.max = claim.impossible() ? 0 : std::min(claim.max, *limit);
     }
   }
 
@@ -235,9 +256,10 @@ class Pass {
     };
     if (std::ranges::all_of(claim.places, is_own)) return;
     std::vector<int> leavers;
-    std::string reason = claim.max < MostWorkers(*claim.job) && !IsPlainScript(claim.job->spec())
-                             ? "to fit the slots that its owner's token allows"
-                             : "to fit the job's worker range";
+    std::string reason =
+        claim.quota != nullptr && std::ssize(claim.berths) < MostWorkers(*claim.job)
+            ? "to fit the slots that its owner's token allows"
+            : "to fit the job's worker range";
     for (int i = 0; i < std::ssize(claim.places); ++i) {
       const WorkerRecord& worker = claim.job->workers(i);
       const Place* place = claim.places[i];
@@ -245,6 +267,8 @@ class Pass {
       leavers.push_back(worker.id());
       if (place == nullptr) {
         reason = absl::StrCat("because ", worker.node(), " is being drained");
+      } else if (place->closed() && worker.state() != v1::WORKER_STATE_MEMBER) {
+        reason = "because " + NcclFault(*place->host);
       } else if (place->owner != nullptr) {
         reason = "for job " + static_cast<const Claim*>(place->owner)->job->spec().name();
       }
@@ -256,6 +280,14 @@ class Pass {
                   absl::StrFormat("giving up %s %s", Count(std::ssize(leavers), "slot"), reason));
   }
 
+  // How many workers can be placed for the job now. Slots that are still being given up count
+  // against a cap too.
+  int64_t Placeable(const Claim& claim) {
+    const int64_t free = std::ranges::count(claim.berths, false, &Berth::occupied);
+    if (claim.quota == nullptr) return free;
+    return std::clamp<int64_t>(claim.quota->limit - held_[claim.job->owner()], 0, free);
+  }
+
   // Returns whether the job now has its minimum.
   bool PlaceWorkers(const Claim& claim) {
     const auto staying = std::ranges::count_if(draft_.Current(*claim.job).workers(), IsStaying);
@@ -263,14 +295,9 @@ class Pass {
     for (const Berth* berth : claim.berths) {
       if (!berth->occupied) free.push_back(static_cast<const Place*>(berth));
     }
-    if (free.empty()) return staying >= claim.min;
-    // Slots that are still being given up count against a cap too.
-    int& held = held_[claim.job->owner()];
-    if (const std::optional<int> cap = SlotCap(draft_.cluster(), claim.job->owner())) {
-      free.resize(std::clamp<int64_t>(*cap - held, 0, std::ssize(free)));
-    }
+    free.resize(Placeable(claim));
     if (staying + std::ssize(free) < claim.min) return false;
-    held += static_cast<int>(free.size());
+    held_[claim.job->owner()] += static_cast<int>(free.size());
     for (const Place* place : free) {
       JobRecord& job = draft_.Edit(*claim.job);
       job.set_pool(PoolName(*place->slot, job.spec().mix_gpu_models()));
@@ -288,7 +315,7 @@ class Pass {
   // A script's group starts whole, so it stops in order to grow, and waits for all its slots.
   bool PlaceScript(const Claim& claim) {
     const auto& workers = draft_.Current(*claim.job).workers();
-    const auto free = std::ranges::count(claim.berths, false, &Berth::occupied);
+    const int64_t free = Placeable(claim);
     if (workers.empty()) return free == std::ssize(claim.berths) && PlaceWorkers(claim);
     if (!std::ranges::all_of(workers, IsStaying)) return false;
     if (free > 0 && free + workers.size() == std::ssize(claim.berths) &&
@@ -317,6 +344,7 @@ class Pass {
 
   // It names nothing that changes from pass to pass, so a long queue causes no writes.
   std::string WaitReason(const Claim& claim) {
+    if (claim.impossible()) return WhyOverCap(draft_.cluster(), *claim.job);
     if (claim.over_cap) {
       return absl::StrCat("needs more slots than ", claim.job->owner(), "'s token has left");
     }
@@ -325,23 +353,46 @@ class Pass {
     const size_t most = LargestPool(claim);
     const std::string needs = Count(claim.min, "slot");
     if (!claim.berths.empty()) return absl::StrCat("needs ", needs, ", which are being freed");
-    if (std::cmp_less(most, claim.min)) {
-      return absl::StrFormat("needs %s, and the cluster has only %d that it can use", needs, most);
+    std::string reason =
+        std::cmp_less(most, claim.min)
+            ? absl::StrFormat("needs %s, and the cluster has only %d that it can use", needs, most)
+            : absl::StrCat("needs ", needs, ", which are held by jobs that are ahead of it");
+    for (const Pool* pool : claim.pools) {
+      const auto closed = closed_nodes_.find(pool);
+      if (closed != closed_nodes_.end())
+        return absl::StrCat(reason, ". ", NcclFault(*closed->second));
     }
-    return absl::StrCat("needs ", needs, ", which are held by jobs that are ahead of it");
+    return reason;
   }
 
   void Explain(const Claim& claim, bool satisfied) {
     const std::string reason = satisfied ? "" : WaitReason(claim);
-    if (reason != claim.job->wait_reason()) draft_.Edit(*claim.job).set_wait_reason(reason);
+    if (claim.impossible() && claim.job->workers().empty()) {
+      // Its cap was lowered, and it has saved. No end of another job could let it start.
+      JobRecord& job = draft_.Edit(*claim.job);
+      job.mutable_failure()->Clear();
+      job.mutable_failure()->set_cause(reason);
+      EndJob(job, v1::JOB_STATE_FAILED, reason, draft_.now());
+    } else if (reason != claim.job->wait_reason()) {
+      draft_.Edit(*claim.job).set_wait_reason(reason);
+    }
   }
+
+  struct Cap {
+    Quota quota;
+    std::vector<Claim*> claims;
+  };
 
   Draft& draft_;
   // Others point into this and into `claims_`, so each has all its room from the start.
   std::vector<Place> places_;
   std::unordered_map<std::string_view, std::span<Place>> by_node_;
   std::map<std::pair<Labels, bool>, std::map<std::string, Pool>> pools_;
+  // For a pool that lacks a node's GPUs because NCCL cannot start there, the first such node.
+  std::map<const Pool*, const v1::Node*> closed_nodes_;
   std::vector<Claim> claims_;
+  // By owner.
+  std::map<std::string, Cap> caps_;
   // By owner, the slots that their jobs have workers on.
   std::map<std::string, int> held_;
 };

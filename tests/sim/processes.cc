@@ -8,6 +8,7 @@
 #include "common/proto.h"
 #include "server/core/job.h"
 #include "server/core/views.h"
+#include "tests/sim/invariants.h"
 #include "tests/sim/world.h"
 
 namespace ballast::sim {
@@ -37,6 +38,7 @@ Worker* World::FindWorker(const ProcessKey& key) {
 
 void World::End(Agent& agent, const ProcessKey& key, int signal) {
   v1::Process process;
+  process.set_pid(1);
   process.mutable_exit()->set_signal(signal);
   process.set_reaped(true);
   agent.roster.Update(key, process);
@@ -47,31 +49,46 @@ void World::RunAgent(Agent& agent) {
   v1::ReportNodeRequest report;
   *report.mutable_node() = agent.node;
   report.set_incarnation(agent.incarnation);
-  for (const v1::Process& process : agent.roster.Processes()) *report.add_processes() = process;
+  for (v1::Process& process : agent.roster.Processes()) {
+    process.set_master_port(1);
+    *report.add_processes() = std::move(process);
+  }
   Send([this, report] { Process(report).IgnoreError(); });
 
   const int64_t call = ++agent.poll;
   Send([this, &agent, call, incarnation = agent.incarnation] {
     const auto wanted = ViewAssignments(*cluster_, agent.node.name(), incarnation);
     if (!coordinator_up_ || !wanted.ok()) return;
-    Send([&agent, call, incarnation, wanted] {
+    Send([this, &agent, call, incarnation, wanted] {
       if (agent.incarnation != incarnation || agent.poll != call) return;
       ++agent.poll;
       const Roster::Actions actions = agent.roster.Reconcile(*wanted);
       for (const ProcessKey& key : actions.kill) End(agent, key, SIGKILL);
-      for (const v1::Assignment& each : actions.start) {
-        for (const auto& [key, other] : agent.workers) {
-          if (other.slot == each.slot()) throw std::logic_error("no slot runs two workers");
-        }
-        agent.workers[KeyOf(each.key())] = {each.key(), each.slot()};
-      }
+      for (const ProcessKey& key : actions.terminate) End(agent, key, SIGTERM);
+      for (const v1::Assignment& each : actions.start) Start(agent, each);
     });
   });
   for (auto next = agent.workers.begin(); next != agent.workers.end();)
     RunWorker(agent, (next++)->second);
 }
 
+void World::Start(Agent& agent, const v1::Assignment& assignment) {
+  for (const auto& [key, other] : agent.workers) {
+    Require(other.slot != assignment.slot(), "no slot runs two workers");
+  }
+  Worker& worker = agent.workers[KeyOf(assignment.key())] = {assignment.key(), assignment.slot()};
+  if (!assignment.has_script()) return;
+  worker.script_ticks = 1 + Pick(kSteps);
+  v1::Process process;
+  process.set_pid(1);
+  agent.roster.Update(KeyOf(assignment.key()), process);
+}
+
 void World::RunWorker(Agent& agent, Worker& worker) {
+  if (worker.script_ticks) {
+    if (--*worker.script_ticks == 0) End(agent, KeyOf(worker.key), 0);
+    return;
+  }
   if (worker.frozen) return;
   const v1::Generation& offered = worker.directive.generation();
   const bool newer = offered.number() > worker.generation.number();

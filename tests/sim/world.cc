@@ -7,21 +7,15 @@
 #include "common/proto.h"
 #include "common/status.h"
 #include "server/core/job.h"
+#include "tests/sim/invariants.h"
 #include "tests/support/helpers.h"
 
 namespace ballast::sim {
 namespace {
 
 constexpr absl::Duration kTick = absl::Milliseconds(250);
-constexpr int kJobs = 4;
-
-void Require(bool holds, const std::string& invariant) {
-  if (!holds) throw std::logic_error(invariant);
-}
-
-int64_t SavedStep(const JobRecord& job) {
-  return job.checkpoints().empty() ? -1 : job.checkpoints().rbegin()->step();
-}
+constexpr int kJobs = 5;
+constexpr char kCappedOwner[] = "capped";
 
 }  // namespace
 
@@ -32,11 +26,12 @@ std::map<std::string, int>& World::Fired() {
 
 World::World(int seed) : random_(seed) {
   RestartCoordinator();
+  SetCap();
   for (const char* name : {"a", "b", "c"}) {
     v1::Node& node = agents_[name].node;
     node.set_name(name);
     node.set_state(v1::NODE_STATE_READY);
-    for (int i = 1 + Pick(2); i > 0; --i) node.add_slots()->set_id(absl::StrCat("cpu", i));
+    for (int i = 1 + Pick(3); i > 0; --i) node.add_slots()->set_id(absl::StrCat("cpu", i));
   }
 }
 
@@ -56,42 +51,17 @@ void World::Send(const std::function<void()>& delivery) {
 absl::Status World::Process(const ClusterEvent& event) {
   if (!coordinator_up_) return absl::UnavailableError("down");
   ASSIGN_OR_RETURN(const Change change, Decide(*cluster_, event, now_));
-  CheckChange(event, change);
+  CheckChange(*cluster_, event, change);
+  if (std::holds_alternative<Tick>(event) && !change.durable()) CheckProgress(*cluster_, now_);
   for (const auto& [id, job] : change.jobs) saved_.jobs[id] = job;
   for (const auto& [name, node] : change.nodes) saved_.nodes[name] = node;
+  for (const auto& [name, token] : change.tokens) saved_.tokens[name] = token;
   cluster_->Apply(change);
   if (std::holds_alternative<Submit>(event)) accepted_.insert(change.subject);
-  CheckSlots();
+  CheckSlots(*cluster_);
   for (const std::string& id : accepted_)
     Require(cluster_->job(id) != nullptr, "accepted jobs survive");
   return absl::OkStatus();
-}
-
-void World::CheckChange(const ClusterEvent& event, const Change& change) const {
-  for (const auto& [id, after] : change.jobs) {
-    const JobRecord* before = cluster_->job(id);
-    if (before == nullptr) continue;
-    Require(IsActive(*before) || after.state() == before->state() ||
-                before->state() == v1::JOB_STATE_PAUSED,
-            "finished jobs stay finished");
-    Require(after.generation().number() >= before->generation().number(), "generations only rise");
-    Require(SavedStep(after) >= SavedStep(*before), "an acknowledged checkpoint survives");
-    Require(after.state() != v1::JOB_STATE_SUCCEEDED || SavedStep(after) == kSteps,
-            "success is saved");
-    if (SavedStep(after) == SavedStep(*before)) continue;
-    const auto* commit = std::get_if<v1::CommitCheckpointRequest>(&event);
-    Require(commit != nullptr && Contains(before->generation().members(), commit->key().worker()),
-            "only the current generation commits");
-  }
-}
-
-void World::CheckSlots() const {
-  std::set<std::pair<std::string_view, std::string_view>> given;
-  for (const auto& [serial, job] : cluster_->jobs()) {
-    for (const WorkerRecord& worker : job->workers()) {
-      Require(given.emplace(worker.node(), worker.slot()).second, "no slot is given twice");
-    }
-  }
 }
 
 void World::RestartCoordinator() {
@@ -100,6 +70,14 @@ void World::RestartCoordinator() {
   cluster_->Apply(saved_);
   coordinator_up_ = true;
   Must(Process(Restart{}));
+}
+
+// Never below a job's minimum, so that every job can finish.
+void World::SetCap() {
+  const std::string name = absl::StrFormat("name: '%s' ", kCappedOwner);
+  Process(FromText<v1::RevokeTokenRequest>(name)).IgnoreError();
+  const std::string token = absl::StrCat(name, "role: ROLE_USER max_slots: ", 3 + Pick(3));
+  Process(AddToken{FromText<v1::Token>(token), "hash"}).IgnoreError();
 }
 
 void World::Disturb() {
@@ -130,13 +108,20 @@ void World::Interfere() {
     Send([this, event] { Process(event).IgnoreError(); });
   };
   if (Fires("submit", 5)) {
+    const std::string program =
+        Pick(3) == 0
+            ? absl::StrCat("launch: ", Pick(2) == 0 ? "LAUNCH_TORCHRUN" : "LAUNCH_PER_NODE")
+            : absl::StrFormat(
+                  "training { replicas: 4 global_batch: 8 steps: %d optimizer { kind: 2 } }",
+                  kSteps);
+    const int priority = Pick(2);
     ask(Submit{FromText<v1::SubmitJobRequest>(absl::StrFormat(
                    "request_id: '%s' spec { command: 'x' %s priority: %d max_restarts: 1000 "
-                   "timeouts { startup_seconds: 20 } training { "
-                   "replicas: 4 global_batch: 8 steps: %d optimizer { kind: 2 } } }",
-                   job, range, Pick(2), kSteps)),
-               job});
+                   "timeouts { startup_seconds: 20 } %s }",
+                   job, range, priority, program)),
+               job, Pick(3) == 0 ? kAdminName : kCappedOwner});
   }
+  if (Fires("new cap", 50)) SetCap();
   if (Fires("resize", 15)) ask(FromText<v1::ResizeJobRequest>(about + range));
   if (Fires("cancel", 150)) ask(FromText<v1::CancelJobRequest>(about));
   if (Fires("pause", 25)) ask(FromText<v1::PauseJobRequest>(about));

@@ -29,6 +29,8 @@ struct Worker {
   bool parked = false;
   bool frozen = false;
   bool dismissed = false;
+  // For a plain script, which tells the coordinator nothing: the ticks of work that it has left.
+  std::optional<int> script_ticks;
   int64_t poll = 0;
 };
 
@@ -63,14 +65,14 @@ class World {
   bool Fires(const char* fault, int one_in);
   void Send(const std::function<void()>& delivery);
   absl::Status Process(const ClusterEvent& event);
-  void CheckChange(const ClusterEvent& event, const Change& change) const;
-  void CheckSlots() const;
   void RestartCoordinator();
+  void SetCap();
   void Disturb();
   void Interfere();
 
   // processes.cc: agents and workers.
   void RunAgent(Agent& agent);
+  void Start(Agent& agent, const v1::Assignment& assignment);
   void RunWorker(Agent& agent, Worker& worker);
   void Talk(Worker& worker);
   void Train(Worker& worker);
