@@ -28,6 +28,9 @@ RUN python3 -m venv /opt/venv \
  && useradd --uid 10001 --user-group --create-home ballast
 RUN --mount=type=bind,from=build,source=/src/dist,target=/dist \
     pip install --no-cache-dir /dist/ballast-*.whl
+# GKE mounts the driver here, and tells neither the loader nor the shell.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
 ENV HOME=/home/ballast
 WORKDIR /home/ballast
 USER 10001:10001

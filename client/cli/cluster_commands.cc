@@ -11,6 +11,18 @@
 #include "common/text.h"
 
 namespace ballast::cli {
+namespace {
+
+std::string StateOf(const v1::Node& node, const v1::Slot& slot) {
+  if (!slot.fault().empty()) return "withdrawn: " + slot.fault();
+  if (slot.device() == v1::DEVICE_GPU && node.state() == v1::NODE_STATE_READY &&
+      !node.nccl_fault().empty()) {
+    return "no new workers, as NCCL cannot start: " + node.nccl_fault();
+  }
+  return ShortName(node.state());
+}
+
+}  // namespace
 
 absl::Status Up(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::LocalClusterInfo info, LocalCluster().Up(arguments.cpu_slots));
@@ -40,10 +52,8 @@ absl::Status Nodes(const Arguments& arguments) {
                                      ? "-"
                                      : absl::StrCat(HumanBytes(slot.memory_used_bytes()), " of ",
                                                     HumanBytes(slot.memory_total_bytes()));
-      table.Add({node.name(),
-                 slot.fault().empty() ? ShortName(node.state()) : "withdrawn: " + slot.fault(),
-                 slot.id(), memory, slot.job_id().empty() ? "-" : slot.job_id(),
-                 std::exchange(labels, "")});
+      table.Add({node.name(), StateOf(node, slot), slot.id(), memory,
+                 slot.job_id().empty() ? "-" : slot.job_id(), std::exchange(labels, "")});
     }
   }
   table.Print();

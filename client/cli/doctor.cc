@@ -65,6 +65,9 @@ class Examination {
       return;
     }
     Add("driver", v1::VERDICT_OK, "it answers, with " + Count(node.slots_size(), "GPU"));
+    if (!node.nccl_fault().empty()) {
+      Add("nccl", v1::VERDICT_FAILED, "it cannot start on this machine: " + node.nccl_fault());
+    }
     for (const v1::Slot& gpu : node.slots()) {
       const std::string what = absl::StrCat(gpu.id(), ", ", gpu.model(), ": ");
       if (!gpu.fault().empty()) {

@@ -19,11 +19,12 @@ constexpr absl::Duration kRetryPeriod = absl::Milliseconds(100);
 }  // namespace
 
 Agent::Agent(Connection connection, v1::Node node, std::unique_ptr<Inventory> inventory,
-             std::filesystem::path state)
+             std::filesystem::path state, std::string interface)
     : connection_(std::move(connection)),
       stub_(v1::AgentService::NewStub(connection_.channel())),
       inventory_(std::move(inventory)),
       state_(std::move(state)),
+      interface_(std::move(interface)),
       node_(std::move(node)) {
   node_.set_state(v1::NODE_STATE_READY);
   node_.set_agent_pid(getpid());
@@ -108,7 +109,7 @@ void Agent::Start(v1::Assignment assignment) {
     if (port.ok()) assignment.mutable_script()->set_master_port(port->number);
   }
   GuardedProcess::Options options =
-      PlanLaunch(assignment, {connection_, *inventory_, state_, node_.address()});
+      PlanLaunch(assignment, {connection_, *inventory_, state_, node_.address(), interface_});
   options.preparations.emplace_back([status = port.status()] { return status; });
 
   LOG(INFO) << "starting worker " << key.second << " of job " << key.first << " on "

@@ -23,8 +23,9 @@ namespace ballast {
 class Agent {
  public:
   // `node` has the name, address and labels. Logs and slot locks are kept under `state`.
+  // `interface` is the network interface for workers' collectives, or empty.
   Agent(Connection connection, v1::Node node, std::unique_ptr<Inventory> inventory,
-        std::filesystem::path state);
+        std::filesystem::path state, std::string interface);
 
   // Kills what still runs, and tells the coordinator that the node is gone.
   ~Agent();
@@ -59,6 +60,7 @@ class Agent {
   const std::unique_ptr<v1::AgentService::Stub> stub_;
   const std::unique_ptr<Inventory> inventory_;
   const std::filesystem::path state_;
+  const std::string interface_;
   const int64_t incarnation_ = absl::ToUnixMicros(absl::Now());
 
   // For the thread that reports.

@@ -6,16 +6,20 @@
 #include <unistd.h>
 
 #include <array>
+#include <set>
 #include <thread>
 
+#include "common/get_env.h"
 #include "common/proto.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "common/worker_env.h"
 
 namespace ballast {
 namespace {
 
 constexpr char kVisibleDevices[] = "CUDA_VISIBLE_DEVICES";
+constexpr char kContainerDevices[] = "NVIDIA_VISIBLE_DEVICES";
 constexpr char kModelLabel[] = "gpu_model";
 // These report a fault of the program, not of the GPU. NVIDIA's device plugin ignores the same
 // ones.
@@ -42,18 +46,56 @@ absl::StatusOr<std::vector<Nvml::Gpu>> Visible(const std::vector<Nvml::Gpu>& all
   return visible;
 }
 
+// How many GPUs the container's runtime was asked for. Words such as "all" give no count.
+int64_t CountGivenToContainer() {
+  const std::vector<std::string> entries = absl::StrSplit(GetEnv(kContainerDevices), ',');
+  return std::ranges::count_if(std::set(entries.begin(), entries.end()), [](const auto& entry) {
+    return entry.starts_with("GPU-") ||
+           (!entry.empty() && std::ranges::all_of(entry, absl::ascii_isdigit));
+  });
+}
+
+// `list` is CUDA_VISIBLE_DEVICES, or null.
+absl::StatusOr<std::vector<Nvml::Gpu>> GivenGpus(const Nvml* nvml, const char* list) {
+  const int64_t shown = nvml == nullptr ? 0 : nvml->count();
+  if (const int64_t given = CountGivenToContainer(); given > shown) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        kContainerDevices, " names ", Count(given, "GPU"), ", and the driver shows ", shown));
+  }
+  return Visible(nvml == nullptr ? std::vector<Nvml::Gpu>() : nvml->gpus(), list);
+}
+
+absl::Status WithDriverHint(const absl::Status& shortage, const absl::Status& driver) {
+  if (driver.ok()) return shortage;
+  return absl::FailedPreconditionError(
+      absl::StrCat(shortage.message(), ". No NVIDIA driver was found (", driver.message(),
+                   "). Put its libraries on LD_LIBRARY_PATH, or to use no GPU set ",
+                   kVisibleDevices, " to nothing"));
+}
+
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Inventory>> Inventory::Discover(std::optional<int> cpu_slots) {
+absl::StatusOr<std::unique_ptr<Inventory>> Inventory::Discover(std::optional<int> cpu_slots,
+                                                               int min_gpus) {
   auto self = std::make_unique<Inventory>();
   const char* list = std::getenv(kVisibleDevices);
+  absl::Status driver;
+  // A broken or missing driver must not turn a GPU node into a CPU node without a word.
   if (list == nullptr || *list != '\0') {
     absl::StatusOr<std::unique_ptr<Nvml>> nvml = Nvml::Open();
-    // A broken driver must not turn a GPU node into a CPU node without a word.
-    if (!absl::IsNotFound(nvml.status())) {
+    driver = nvml.status();
+    if (!absl::IsNotFound(driver)) {
       ASSIGN_OR_RETURN(self->nvml_, std::move(nvml));
-      ASSIGN_OR_RETURN(self->gpus_, Visible(self->nvml_->gpus(), list));
     }
+    absl::StatusOr<std::vector<Nvml::Gpu>> gpus = GivenGpus(self->nvml_.get(), list);
+    if (!gpus.ok()) return WithDriverHint(gpus.status(), driver);
+    self->gpus_ = *std::move(gpus);
+  }
+  if (std::ssize(self->gpus_) < min_gpus) {
+    return WithDriverHint(absl::FailedPreconditionError(
+                              absl::StrCat("--min-gpus is ", min_gpus, ", and the agent can use ",
+                                           Count(std::ssize(self->gpus_), "GPU"))),
+                          driver);
   }
   self->cpu_slots_ =
       cpu_slots.value_or(self->gpus_.empty() ? std::thread::hardware_concurrency() : 0);
@@ -83,6 +125,8 @@ void Inventory::Describe(v1::Node& node) {
     }
     if (faults_.contains(gpu.handle)) slot.set_fault(faults_[gpu.handle]);
   }
+  // As it starts, NCCL opens every GPU that the driver shows, whatever CUDA_VISIBLE_DEVICES says.
+  if (!gpus_.empty()) node.set_nccl_fault(nvml_->FindBrokenGpu());
   for (int i = 0; i < cpu_slots_; ++i) {
     v1::Slot& slot = *node.add_slots();
     slot.set_id(absl::StrCat("cpu", i));

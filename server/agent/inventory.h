@@ -19,11 +19,13 @@ namespace ballast {
 // CPU slots. Thread-safe.
 class Inventory {
  public:
-  // Without a count, a machine with no GPU gets one CPU slot per core.
-  static absl::StatusOr<std::unique_ptr<Inventory>> Discover(std::optional<int> cpu_slots);
+  // Without a count, a machine with no GPU gets one CPU slot per core. Fails if there are fewer
+  // GPUs than `min_gpus`, or than CUDA_VISIBLE_DEVICES or NVIDIA_VISIBLE_DEVICES names.
+  static absl::StatusOr<std::unique_ptr<Inventory>> Discover(std::optional<int> cpu_slots,
+                                                             int min_gpus = 0);
 
-  // Adds the slots, as they are now, and the GPU model's label. A GPU that has been lost or has
-  // shown a fatal Xid stays withdrawn for the agent's life.
+  // Adds the slots, as they are now, the GPU model's label and any `nccl_fault`. A GPU that has
+  // been lost or has shown a fatal Xid stays withdrawn for the agent's life.
   void Describe(v1::Node& node);
 
   // By process group, the GPUs on which its processes hold memory.

@@ -1,5 +1,6 @@
 #include "server/agent/launch.h"
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_replace.h>
 #include <pwd.h>
 #include <unistd.h>
@@ -62,6 +63,32 @@ void AddLibraryVariables(Environment& environment) {
   }
 }
 
+// NCCL reads these files, but a variable would override them.
+bool NcclFilesSet(std::string_view name, const Environment& environment) {
+  std::vector<fs::path> files = {"/etc/nccl.conf"};
+  if (environment.contains("NCCL_CONF_FILE")) {
+    files.emplace_back(environment.at("NCCL_CONF_FILE"));
+  } else if (environment.contains("HOME")) {
+    files.push_back(fs::path(environment.at("HOME")) / ".nccl.conf");
+  }
+  return std::ranges::any_of(files, [&](const fs::path& file) {
+    std::error_code error;
+    return fs::is_regular_file(file, error) &&
+           absl::StrContains("\n" + ReadFile(file, 1 << 20).value_or(""),
+                             absl::StrCat("\n", name, "="));
+  });
+}
+
+// NCCL, and a script's Gloo, take no address, and would each pick an interface of their own.
+void ChooseInterface(const std::string& interface, bool is_script, Environment& environment) {
+  if (interface.empty()) return;
+  if (is_script) environment.try_emplace("GLOO_SOCKET_IFNAME", interface);
+  constexpr char kName[] = "NCCL_SOCKET_IFNAME";
+  if (environment[kDeviceVariable] != "gpu" || NcclFilesSet(kName, environment)) return;
+  // Without the "=", eth1 would match eth10 too. NCCL would read an alias's ":1" as a port.
+  environment.try_emplace(kName, "=" + interface.substr(0, interface.find(':')));
+}
+
 void ConnectWorker(const v1::Assignment& assignment, const Host& host,
                    GuardedProcess::Options& options) {
   Environment& environment = options.environment;
@@ -110,6 +137,7 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
   absl::StrAppend(&path, path.empty() ? "" : ":", ProgramFolder().string());
   environment[kJobVariable] = key.job_id();
   environment[kNodeAddressVariable] = host.address;
+  ChooseInterface(host.interface, assignment.has_script(), environment);
   if (!assignment.workdir_digest().empty()) {
     UseWorkdir(assignment, host, options);
   } else {

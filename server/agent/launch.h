@@ -15,6 +15,8 @@ struct Host {
   const Inventory& inventory;
   std::filesystem::path state;
   std::string address;
+  // The network interface that has that address. Empty if it is not known.
+  std::string interface;
 };
 
 // How to run an assignment: its environment, its files, and what must be fetched first.

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 
+#include "common/address.h"
 #include "common/daemon.h"
 #include "common/status.h"
 #include "common/version.h"
@@ -26,6 +27,7 @@ struct Flags {
   Transport transport = Transport::FromEnvironment();
   std::vector<std::string> labels;
   std::optional<int> cpu_slots;
+  int min_gpus = 0;
   double grace = 120;
 };
 
@@ -41,6 +43,16 @@ bool StopSignalled(absl::Duration within = absl::Milliseconds(20)) {
   return sigtimedwait(&signals, nullptr, &period) > 0;
 }
 
+// Empty to leave the choice to NCCL and Gloo.
+std::string InterfaceForWorkers(const Flags& flags, const std::string& address) {
+  // The route to a coordinator on this machine says nothing of where other nodes are.
+  if (flags.address.empty() && IsLocal(flags.server)) return "";
+  const absl::StatusOr<std::string> name = InterfaceWithAddress(address);
+  LOG_IF(WARNING, !name.ok()) << name.status().message()
+                              << ", so NCCL will choose one, unless NCCL_SOCKET_IFNAME is set";
+  return name.value_or("");
+}
+
 absl::Status Serve(const Flags& flags) {
   const std::filesystem::path state = std::filesystem::absolute(flags.state);
   RETURN_IF_ERROR(MakeFolders(state, 0700));
@@ -50,7 +62,8 @@ absl::Status Serve(const Flags& flags) {
     RETURN_IF_ERROR(ReadPem(transport.ca_file).status());
     transport.ca_file = std::filesystem::absolute(transport.ca_file);  // Workers read it too.
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<Inventory> inventory, Inventory::Discover(flags.cpu_slots));
+  ASSIGN_OR_RETURN(std::unique_ptr<Inventory> inventory,
+                   Inventory::Discover(flags.cpu_slots, flags.min_gpus));
   v1::Node node;
   node.set_name(flags.name);
   node.set_address(flags.address);
@@ -67,7 +80,7 @@ absl::Status Serve(const Flags& flags) {
   }
 
   Agent agent(Connection(flags.server, std::move(token), transport), node, std::move(inventory),
-              state);
+              state, InterfaceForWorkers(flags, node.address()));
   while (!StopSignalled()) RETURN_IF_ERROR(agent.status());
   LOG(INFO) << "draining; a second signal kills the workers";
   agent.Drain();
@@ -105,6 +118,9 @@ int main(int argc, char** argv) {
   app.add_option("--label", flags.labels, "NAME=VALUE, for jobs' node_selector");
   app.add_option("--cpu-slots", flags.cpu_slots,
                  "CPU workers (default: one per core, or none with GPUs)")
+      ->check(CLI::Range(0, 4096));
+  app.add_option("--min-gpus", flags.min_gpus, "Fail to start with fewer usable GPUs than this")
+      ->envname("BALLAST_MIN_GPUS")
       ->check(CLI::Range(0, 4096));
   app.add_option("--grace", flags.grace, "Seconds that workers get to leave after SIGTERM")
       ->check(CLI::NonNegativeNumber);

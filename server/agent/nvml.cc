@@ -54,13 +54,13 @@ absl::Status Nvml::Check(int code, std::string_view what) const {
 
 absl::StatusOr<std::unique_ptr<Nvml>> Nvml::Open() {
   void* library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_NODELETE);
-  if (library == nullptr) return absl::NotFoundError("there is no NVIDIA driver");
+  if (library == nullptr) return absl::NotFoundError(dlerror());
   std::unique_ptr<Nvml> self(new Nvml(library));
   RETURN_IF_ERROR(self->Check(self->Call("nvmlInit_v2"), "start"));
-  unsigned count = 0;
-  RETURN_IF_ERROR(self->Check(self->Call("nvmlDeviceGetCount_v2", &count), "count the GPUs"));
+  RETURN_IF_ERROR(
+      self->Check(self->Call("nvmlDeviceGetCount_v2", &self->count_), "count the GPUs"));
   if (self->Call("nvmlEventSetCreate", &self->events_) != kSuccess) self->events_ = nullptr;
-  for (unsigned index = 0; index < count; ++index) {
+  for (unsigned index = 0; index < self->count_; ++index) {
     absl::StatusOr<Gpu> gpu = self->OpenGpu(index);
     LOG_IF(WARNING, !gpu.ok()) << "not using GPU " << index << ": " << gpu.status().message();
     if (gpu.ok()) self->gpus_.push_back(*std::move(gpu));
@@ -94,6 +94,20 @@ absl::StatusOr<Nvml::Gpu> Nvml::OpenGpu(unsigned index) const {
     LOG(WARNING) << "Xid errors on " << gpu.uuid << " cannot be watched";
   }
   return gpu;
+}
+
+std::string Nvml::FindBrokenGpu() const {
+  for (unsigned index = 0; index < count_; ++index) {
+    Handle gpu = nullptr;
+    const int opened = Call("nvmlDeviceGetHandleByIndex_v2", index, &gpu);
+    if (opened == kGpuLost || (opened == kSuccess && absl::IsDataLoss(MemoryOf(gpu).status()))) {
+      return absl::StrCat("GPU ", index, " is lost");
+    }
+    if (opened != kSuccess) {
+      return std::string(Check(opened, absl::StrCat("open GPU ", index)).message());
+    }
+  }
+  return "";
 }
 
 absl::StatusOr<Nvml::Memory> Nvml::MemoryOf(Handle gpu) const {

@@ -42,6 +42,12 @@ class Nvml {
   // Without those that cannot be opened or are in MIG mode, on which NCCL does not run.
   const std::vector<Gpu>& gpus() const { return gpus_; }
 
+  // Of all that the driver shows, usable or not.
+  unsigned count() const { return count_; }
+
+  // Names the first of them that is lost or cannot be opened, as in "GPU 3 is lost". Or empty.
+  std::string FindBrokenGpu() const;
+
   // Fails with DATA_LOSS if the GPU is lost.
   absl::StatusOr<Memory> MemoryOf(Handle gpu) const;
   std::vector<int> ProcessesOn(Handle gpu) const;
@@ -59,6 +65,7 @@ class Nvml {
 
   void* library_;
   void* events_ = nullptr;
+  unsigned count_ = 0;
   std::vector<Gpu> gpus_;
 };
 

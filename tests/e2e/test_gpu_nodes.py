@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.cluster import digest, members, probe
+from support.cluster import digest, members, probe, until
 from support.gpus import Machine, on_gpus
 
 
@@ -30,17 +30,44 @@ def test_gpus_are_found_by_uuid_with_their_memory(empty, tmp_path):
     assert slots(empty, "b") == ["GPU-fake-2", "GPU-fake-0"]
 
 
-@pytest.mark.parametrize(("visible", "cause"), [("0,7", '"7"'), ("0", "version mismatch")])
-def test_an_agent_that_cannot_find_its_gpus_says_so(empty, tmp_path, visible, cause):
-    machine = Machine(tmp_path / "m", ["Model A"])
-    if cause == "version mismatch":
-        (machine.folder / "gpus").unlink()
-    words = ["--server", empty.info["address"], "--token-file", empty.info["token_file"]]
-    env = empty.env | machine.env | {"CUDA_VISIBLE_DEVICES": visible}
-    command = ["ballast-agent", *words, "--state", tmp_path / "state"]
-    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+def refusal(cluster, folder, **environment):
+    """What an agent says as it fails to start. None unsets a variable."""
+    words = ["--server", cluster.info["address"], "--token-file", cluster.info["token_file"]]
+    env = {name: value for name, value in (cluster.env | environment).items() if value is not None}
+    command = ["ballast-agent", *words, "--state", folder / "state"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=10)
     assert result.returncode == 1
-    assert cause in result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "0,7"}, '"7"'),
+        ({"FAKE_NVML": "/nowhere"}, "version mismatch"),
+        ({"BALLAST_MIN_GPUS": "2"}, "--min-gpus is 2, and the agent can use 1 GPU"),
+        ({"NVIDIA_VISIBLE_DEVICES": "GPU-a,GPU-b"}, "names 2 GPUs, and the driver shows 1"),
+    ],
+)
+def test_an_agent_that_cannot_find_its_gpus_says_so(empty, tmp_path, given, cause):
+    machine = Machine(tmp_path / "m", ["Model A"])
+    assert cause in refusal(empty, tmp_path, **machine.env | given)
+
+
+@pytest.mark.skipif(Path("/proc/driver/nvidia").exists(), reason="this machine has a driver")
+@pytest.mark.parametrize(
+    "variable", ["BALLAST_MIN_GPUS", "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"]
+)
+def test_an_agent_that_is_given_a_gpu_and_finds_no_driver_says_so(empty, tmp_path, variable):
+    said = refusal(empty, tmp_path, **{"CUDA_VISIBLE_DEVICES": None} | {variable: "1"})
+    assert "libnvidia-ml.so.1" in said
+    assert "LD_LIBRARY_PATH" in said
+
+
+def test_settings_that_name_no_gpu_ask_for_none(empty):
+    # NVIDIA's base images say "all", wherever they run.
+    empty.add_node("a", "--cpu-slots", 1, NVIDIA_VISIBLE_DEVICES="all", CUDA_VISIBLE_DEVICES="-1")
+    assert slots(empty, "a") == ["cpu0"]
 
 
 def test_device_gpu_on_a_cluster_without_one_says_so(cluster):
@@ -94,6 +121,7 @@ def test_a_lost_gpu_or_a_fatal_xid_withdraws_the_slot_and_costs_no_restart(empty
     faults_shown = [slot["fault"] for slot in empty.nodes()["a"]["slots"]]
     assert faults_shown == ["the GPU is lost", "", "Xid 79", ""]
     paused = empty.json("pause", job)
+    empty.add_node("b", **Machine(tmp_path / "b", ["Model A"]).env)
     assert digest(paused) == digest(empty.train(spec(steps=paused["step"])))
 
 
@@ -136,3 +164,48 @@ def test_a_worker_starts_with_the_variables_that_its_libraries_read(empty, tmp_p
     assert cpu["THP_MEM_ALLOC_ENABLE"] == "1"
     script = worker_environment(empty, device="gpu", launch="torchrun")
     assert "TORCH_NCCL_BLOCKING_WAIT" not in cpu | script
+
+
+@pytest.mark.parametrize(
+    ("flags", "chosen"),
+    [
+        (["--address", "127.0.0.1"], "lo"),
+        # As behind NAT. The job sends nothing.
+        (["--address", "192.0.2.7"], None),
+        # The route to a coordinator on this machine says nothing of where other nodes are.
+        ([], None),
+    ],
+)
+def test_collectives_use_the_interface_that_has_the_agents_address(empty, tmp_path, flags, chosen):
+    empty.add_node("a", *flags, **Machine(tmp_path / "m", ["Model A"]).env)
+    script = worker_environment(empty, launch="torchrun")
+    assert script.get("GLOO_SOCKET_IFNAME") == chosen
+    for each in (script, worker_environment(empty)):
+        assert each.get("NCCL_SOCKET_IFNAME") == (chosen and f"={chosen}")
+
+
+def test_the_users_own_interface_stays(empty, tmp_path):
+    empty.add_node("a", "--address", "127.0.0.1", **Machine(tmp_path / "m", ["Model A"]).env)
+    own = {"NCCL_SOCKET_IFNAME": "ib", "GLOO_SOCKET_IFNAME": "ib0"}
+    assert own.items() < worker_environment(empty, launch="torchrun", env=own).items()
+    (tmp_path / ".nccl.conf").write_text("NCCL_DEBUG=WARN\nNCCL_SOCKET_IFNAME=ib\n")
+    assert "NCCL_SOCKET_IFNAME" not in worker_environment(empty, env={"HOME": str(tmp_path)})
+
+
+@pytest.mark.parametrize("lost", [0, 3], ids=["its own", "one that it was not given"])
+def test_a_node_with_a_lost_gpu_gets_no_new_gpu_workers(empty, tmp_path, lost):
+    machine = Machine(tmp_path / "m", ["Model A"] * 4)
+    empty.add_node("a", "--cpu-slots", 1, **machine.env | {"CUDA_VISIBLE_DEVICES": "1,0,2"})
+    script = {"launch": "torchrun", "device": "gpu", "command": ["sleep", "1000"]}
+    old = empty.submit(script)
+    (worker,) = members(empty.await_job(old, members, "the script"))
+    machine.write(f"{lost}.lost")
+    until(lambda: "NCCL cannot start" in empty.cli("nodes").stdout, "the node's fault", timeout=10)
+
+    new = empty.submit(script)
+    reason = f"NCCL cannot start on a: GPU {lost} is lost"
+    empty.await_job(new, lambda s: reason in s["message"], "the reason")
+    empty.train(script | {"device": "cpu", "command": ["true"]})
+    assert [each["id"] for each in members(empty.status(old))] == [worker["id"]]
+    (machine.folder / f"{lost}.lost").unlink()
+    empty.await_job(new, members, "the node to recover")

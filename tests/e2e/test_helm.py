@@ -206,7 +206,7 @@ def test_a_pool_has_its_own_values_over_the_defaults(unused):
     version = re.search(r"VERSION (\S+) LANG", (CHART.parents[2] / "CMakeLists.txt").read_text())[1]
     assert cpu["image"] == f"ballast:{version}"
     gpu, cpu = ({v["name"]: v["value"] for v in c["env"] if "value" in v} for c in (gpu, cpu))
-    assert gpu == {"A": "1", "B": "3", "USER": "ballast"}
+    assert gpu == {"A": "1", "B": "3", "USER": "ballast", "BALLAST_MIN_GPUS": "8"}
     assert cpu == {"A": "1", "B": "2", "USER": "ballast", "NVIDIA_VISIBLE_DEVICES": "void"}
 
 

@@ -8,6 +8,8 @@
 {{- $env := dict "USER" "ballast" }}
 {{- if $pool.gpus }}
 {{- $resources = merge (dict "limits" (dict "nvidia.com/gpu" $pool.gpus)) $resources }}
+{{- /* A variable and not the flag, which the agent of an older image would refuse. */}}
+{{- $_ := set $env "BALLAST_MIN_GPUS" $pool.gpus }}
 {{- else }}
 {{- /* A pod that asks for no GPU may otherwise be shown all of its node's. */}}
 {{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "void" }}
