@@ -147,7 +147,7 @@ def test_selectors_and_gpu_models(empty, tmp_path, faults):
 
 
 def worker_environment(cluster, **spec):
-    """What a worker is started with. `env` is no worker program, so only as a script it succeeds."""
+    """What a worker is started with. `env` succeeds only as a plain script."""
     job = cluster.submit({"command": ["env"], "max_restarts": 0} | spec)
     cluster.cli("wait", job, status=0 if "launch" in spec else 1)
     with cluster.client() as client:

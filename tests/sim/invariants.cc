@@ -1,5 +1,6 @@
 #include "tests/sim/invariants.h"
 
+#include <ranges>
 #include <stdexcept>
 
 #include "common/proto.h"
@@ -119,7 +120,7 @@ void CheckProgress(const Cluster& cluster, absl::Time now) {
       return;
     }
   }
-  for (const auto& [serial, job] : cluster.active_jobs()) {
+  for (const JobRecord* job : cluster.active_jobs() | std::views::values) {
     const int idle = Room(cluster, *job, [](const JobRecord& each) { return each.workers_size(); });
     Require(idle >= 0, "a lowered cap is met");
     if (now < FromTimestamp(job->start_after()) || HasFinishedRank(*job)) continue;
