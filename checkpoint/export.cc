@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/manifest.h"
+#include "checkpoint/torch_types.h"
 #include "common/files.h"
 #include "common/status.h"
 
@@ -23,12 +24,16 @@ absl::StatusOr<int> ExportSafetensors(const CheckpointReader& checkpoint, std::s
   });
   std::vector<TensorInfo> entries;
   for (const v1::TensorEntry* tensor : tensors) {
+    if (const TorchType& type = *FindTorchType(tensor->dtype()); !type.in_newest_safetensors) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          tensor->name(), " is ", type.name, ", which safetensors lacks. Export to a .pt file"));
+    }
     entries.push_back(InfoOf(*tensor));
     entries.back().name.erase(0, prefix.size());
   }
 
   ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(out));
-  RETURN_IF_ERROR(file.Append(EncodeHeader(entries, {{"format", "pt"}})));
+  RETURN_IF_ERROR(file.Append(EncodeHeader(entries, {{"format", "pt"}}, Spelling::kExact)));
   std::string buffer;
   for (const v1::TensorEntry* tensor : tensors) {
     for (const v1::Chunk& chunk : tensor->chunks()) {

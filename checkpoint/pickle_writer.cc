@@ -87,7 +87,7 @@ class Writer {
 
   void Tensor(const PickledTensor& tensor) {
     const TensorInfo& info = tensor.info;
-    const TorchType& type = *std::ranges::find(kTorchTypes, info.dtype, &TorchType::dtype);
+    const TorchType& type = *FindTorchType(info.dtype);
     const bool typed = !type.storage.empty();
     Global("torch._utils", typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3");
     out_ += "((";

@@ -6,6 +6,8 @@
 
 #include <bit>
 
+#include "checkpoint/torch_types.h"
+
 namespace ballast {
 namespace {
 
@@ -14,6 +16,22 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr char kMetadataKey[] = "__metadata__";
 
+TensorInfo Spelt(TensorInfo tensor, Spelling spelling) {
+  const TorchType& type = *FindTorchType(tensor.dtype);
+  if (spelling == Spelling::kPortable && !type.stored_as.empty()) {
+    tensor.dtype = type.stored_as;
+    if (const int parts = type.size / ElementSize(tensor.dtype); parts > 1) {
+      tensor.shape.push_back(parts);
+    }
+  } else if (tensor.dtype == kFloat4Pair) {
+    tensor.dtype = kFloat4;
+    if (tensor.shape.empty()) tensor.shape = {1};
+    // Only an empty tensor can have so long a side.
+    tensor.shape.back() = std::min(tensor.shape.back(), INT64_MAX / 2) * 2;
+  }
+  return tensor;
+}
+
 }  // namespace
 
 std::string TensorInfo::Type() const {
@@ -21,17 +39,17 @@ std::string TensorInfo::Type() const {
 }
 
 int ElementSize(std::string_view dtype) {
-  static const std::map<std::string_view, int> kSizes = {
-      {"BOOL", 1}, {"U8", 1},  {"I8", 1},   {"F8_E5M2", 1}, {"F8_E4M3", 1}, {"U16", 2},
-      {"I16", 2},  {"F16", 2}, {"BF16", 2}, {"U32", 4},     {"I32", 4},     {"F32", 4},
-      {"U64", 8},  {"I64", 8}, {"F64", 8},  {"C64", 8}};
-  const auto found = kSizes.find(dtype);
-  return found == kSizes.end() ? 0 : found->second;
+  const TorchType* type = FindTorchType(dtype);
+  return type == nullptr ? 0 : type->size;
 }
 
 absl::StatusOr<int64_t> ByteSize(const TensorInfo& tensor) {
   int64_t bytes = ElementSize(tensor.dtype);
-  bool valid = bytes > 0;
+  if (bytes == 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("tensor ", tensor.name, " has the unknown dtype ", tensor.dtype));
+  }
+  bool valid = true;
   for (const int64_t dimension : tensor.shape) {
     valid = valid && dimension >= 0 && !__builtin_mul_overflow(bytes, dimension, &bytes);
   }
@@ -42,13 +60,15 @@ absl::StatusOr<int64_t> ByteSize(const TensorInfo& tensor) {
   return bytes;
 }
 
-std::string EncodeHeader(std::span<const TensorInfo> tensors, const Metadata& metadata) {
+std::string EncodeHeader(std::span<const TensorInfo> tensors, const Metadata& metadata,
+                         Spelling spelling) {
   nlohmann::json header = {{kMetadataKey, metadata}};
   int64_t offset = 0;
   for (const TensorInfo& tensor : tensors) {
     const int64_t end = offset + *ByteSize(tensor);
+    const TensorInfo entry = Spelt(tensor, spelling);
     header[tensor.name] = {
-        {"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {offset, end}}};
+        {"dtype", entry.dtype}, {"shape", entry.shape}, {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string json = header.dump();

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "checkpoint/manifest.h"
+#include "checkpoint/torch_types.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -83,7 +84,12 @@ absl::StatusOr<bool> SameBytes(const StoredTensor& a, const StoredTensor& b) {
   return hashes[0] == hashes[1];
 }
 
-bool IsFloating(const std::string& dtype) { return dtype[0] == 'F' || dtype == "BF16"; }
+bool Converts(const TensorInfo& from, const TensorInfo& to) {
+  const TorchType* source = FindTorchType(from.dtype);
+  const TorchType* target = FindTorchType(to.dtype);
+  return source != nullptr && target != nullptr && source->kind == target->kind &&
+         (source == target || source->kind != TorchType::Kind::kOpaque);
+}
 
 class Matcher {
  public:
@@ -216,8 +222,7 @@ class Matcher {
       if (chosen_[i] == nullptr) continue;
       const TensorInfo& have = chosen_[i]->info;
       const TensorInfo& want = targets_[i].info;
-      if (have.shape != want.shape || IsFloating(have.dtype) != IsFloating(want.dtype) ||
-          (have.dtype == "C64") != (want.dtype == "C64")) {
+      if (have.shape != want.shape || !Converts(have, want)) {
         problems_.push_back(absl::StrCat(want.name, " is ", have.Type(), " in the file and ",
                                          want.Type(), " in the model"));
       } else if (have.dtype != want.dtype) {

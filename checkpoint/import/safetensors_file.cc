@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/json.h"
+#include "checkpoint/torch_types.h"
 #include "common/status.h"
 
 namespace ballast {
@@ -30,6 +31,14 @@ absl::StatusOr<Entry> ParseEntry(const std::string& name, const json& fields) {
     return absl::DataLossError("its header has a bad entry for " + name.substr(0, 200));
   }
   Entry entry{{name, fields["dtype"], fields["shape"]}, fields["data_offsets"]};
+  if (entry.info.dtype == kFloat4) {
+    if (entry.info.shape.empty() || entry.info.shape.back() % 2 != 0) {
+      return absl::InvalidArgumentError(absl::StrCat(name, " is ", entry.info.Type(),
+                                                     ", and PyTorch holds such values in pairs"));
+    }
+    entry.info.dtype = kFloat4Pair;
+    entry.info.shape.back() /= 2;
+  }
   ASSIGN_OR_RETURN(const int64_t size, ByteSize(entry.info));
   if (entry.range.first < 0 || entry.range.second < 0 ||
       entry.range.second - entry.range.first != size) {

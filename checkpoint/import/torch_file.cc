@@ -243,9 +243,7 @@ absl::StatusOr<StorageId> ParseStorageId(const Value& persistent) {
   const std::string_view type = persistent.Argument(1)->text;
   const std::string_view name = type.substr(type.rfind('.') + 1);
   if (name == "UntypedStorage") id.dtype = "U8";
-  for (const TorchType& each : kTorchTypes) {
-    if (!name.empty() && each.storage == name) id.dtype = each.dtype;
-  }
+  if (const TorchType* known = FindTorchType(name, &TorchType::storage)) id.dtype = known->dtype;
   if (id.dtype.empty()) {
     return absl::InvalidArgumentError(
         absl::StrCat("is a ", type.substr(0, 100), ", which Ballast cannot store"));
