@@ -91,6 +91,20 @@ bool Converts(const TensorInfo& from, const TensorInfo& to) {
          (source == target || source->kind != TorchType::Kind::kOpaque);
 }
 
+// What torch.nn.utils.weight_norm called a tensor of parametrizations.weight_norm, or "". PyTorch
+// loads no other parametrization from its old names.
+std::string OldWeightNormName(std::string_view name) {
+  std::vector<std::string> parts = absl::StrSplit(name, '.');
+  const bool magnitude = parts.back() == "original0";
+  if (parts.size() < 3 || parts[parts.size() - 3] != "parametrizations" ||
+      (!magnitude && parts.back() != "original1")) {
+    return "";
+  }
+  parts[parts.size() - 3] = parts[parts.size() - 2] + (magnitude ? "_g" : "_v");
+  parts.resize(parts.size() - 2);
+  return absl::StrJoin(parts, ".");
+}
+
 class Matcher {
  public:
   Matcher(std::span<const Target> targets, const v1::InitFrom& rules,
@@ -136,8 +150,10 @@ class Matcher {
     for (const auto& [name, tensor] : names) plain.insert(PlainName(name));
     std::pair<int, int> fit;
     for (const Target& target : targets_) {
-      fit.first += static_cast<int>(names.count(target.info.name));
-      fit.second += static_cast<int>(plain.count(PlainName(target.info.name)));
+      for (const std::string& name : {target.info.name, OldWeightNormName(target.info.name)}) {
+        fit.first += static_cast<int>(names.count(name));
+        fit.second += static_cast<int>(plain.count(PlainName(name)));
+      }
     }
     return fit;
   }
@@ -181,8 +197,14 @@ class Matcher {
     for (const auto& [name, tensor] : free_) by_plain_name.emplace(PlainName(name), name);
     for (const Target& target : targets_) wanted.insert(PlainName(target.info.name));
     std::vector<std::string> unwrapped;
+    std::vector<std::string> old_names;
     for (size_t i = 0; i < targets_.size(); ++i) {
       std::string name = targets_[i].info.name;
+      if (const std::string old = OldWeightNormName(name);
+          !old.empty() && !by_plain_name.contains(PlainName(name)) &&
+          by_plain_name.contains(PlainName(old))) {
+        name = old_names.emplace_back(old);
+      }
       const std::string plain = PlainName(name);
       if (!free_.contains(name) && by_plain_name.contains(plain)) {
         if (by_plain_name.count(plain) > 1 || wanted.count(plain) > 1) {
@@ -195,6 +217,7 @@ class Matcher {
       if (const auto found = free_.extract(name)) chosen_[i] = found.mapped();
     }
     Note("left out wrappers' names in", unwrapped);
+    Note("took weight_norm's old names", old_names);
     return absl::OkStatus();
   }
 
