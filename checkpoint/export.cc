@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/extra_state.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/torch_types.h"
 #include "common/files.h"
@@ -11,6 +12,11 @@ namespace ballast {
 
 absl::StatusOr<int> ExportSafetensors(const CheckpointReader& checkpoint, std::string_view prefix,
                                       const std::filesystem::path& out) {
+  if (const ExtraStates extra = ExtraStatesOf(checkpoint.manifest(), prefix); !extra.empty()) {
+    return absl::FailedPreconditionError(
+        extra.begin()->first +
+        " is no tensor, so safetensors cannot hold it. Export to a .pt file");
+  }
   std::vector<const v1::TensorEntry*> tensors;
   for (const v1::TensorEntry& tensor : checkpoint.manifest().tensors()) {
     if (tensor.name().starts_with(prefix)) tensors.push_back(&tensor);

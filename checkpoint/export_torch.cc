@@ -106,8 +106,9 @@ absl::StatusOr<int> ExportTorch(const CheckpointReader& checkpoint, std::string_
                       return {InfoOf(*tensor), absl::StrCat(tensors.size() - 1)};
                     });
   } catch (const std::exception& problem) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("cannot export the optimizer of ", checkpoint.uri(), ": ", problem.what()));
+    return absl::FailedPreconditionError(absl::StrCat("cannot export ",
+                                                      with_optimizer ? "the optimizer of " : "",
+                                                      checkpoint.uri(), ": ", problem.what()));
   }
   if (tensors.empty()) {
     return absl::NotFoundError(

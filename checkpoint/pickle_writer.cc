@@ -1,5 +1,6 @@
 #include "checkpoint/pickle_writer.h"
 
+#include <absl/strings/escaping.h>
 #include <absl/strings/str_cat.h>
 #include <nlohmann/json.hpp>
 
@@ -49,17 +50,46 @@ class Writer {
     } else if (value.contains("tuple")) {
       Sequence("(", value["tuple"], 't', depth);
     } else if (value.contains("set")) {
+      Global("builtins", "set");
       Sequence("](", value["set"], 'e', depth);
+      out_ += "\x85R";
     } else if (value.contains("dict")) {
-      out_ += "}(";
-      for (const json& entry : value["dict"]) {
-        Put(entry.at(0), depth + 1);
-        Put(entry.at(1), depth + 1);
-      }
-      out_ += 'u';
+      Dict(value, depth);
+    } else if (value.contains("bytes")) {
+      Bytes(value["bytes"]);
+    } else if (value.value("torch", "") == "dtype" &&
+               FindTorchType(value.at("value").get<std::string>(), &TorchType::name) != nullptr) {
+      Global("torch", value["value"].get<std::string>());
     } else {
       Put(value.at("value"), depth + 1);
     }
+  }
+
+  void Dict(const json& value, int depth) {
+    const std::string type = value.value("type", "");
+    const bool special = type == "OrderedDict" || type == "Counter";
+    if (special) Global("collections", type);
+    out_ += "}(";
+    for (const json& entry : value["dict"]) {
+      Put(entry.at(0), depth + 1);
+      Put(entry.at(1), depth + 1);
+    }
+    out_ += special ? "u\x85R" : "u";
+  }
+
+  // Protocol 2 has them as text to be encoded.
+  void Bytes(const std::string& base64) {
+    std::string bytes;
+    if (!absl::Base64Unescape(base64, &bytes)) throw std::invalid_argument("it has damaged bytes");
+    std::string text;
+    for (const unsigned char byte : bytes) {
+      if (byte >= 0x80) text += static_cast<char>(0xc0 | (byte >> 6));
+      text += static_cast<char>(byte >= 0x80 ? byte & 0xbf : byte);
+    }
+    Global("_codecs", "encode");
+    Text(text);
+    Text("latin1");
+    out_ += "\x86R";
   }
 
   void Sequence(std::string_view open, const json& items, char close, int depth) {

@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/extra_state.h"
 #include "checkpoint/json.h"
 #include "checkpoint/manifest.h"
 
@@ -21,6 +22,26 @@ json Dict(const json& fields) {
   json dict = EmptyDict();
   for (const auto& [key, value] : fields.items()) Set(dict, key, value);
   return dict;
+}
+
+json TensorsUnder(const v1::Manifest& manifest, std::string_view prefix) {
+  json dict = EmptyDict();
+  const auto& tensors = manifest.tensors();
+  for (auto each =
+           std::partition_point(tensors.begin(), tensors.end(),
+                                [&](const v1::TensorEntry& t) { return t.name() < prefix; });
+       each != tensors.end() && each->name().starts_with(prefix); ++each) {
+    Set(dict, each->name().substr(prefix.size()), {{"tensor", each->name()}});
+  }
+  return dict;
+}
+
+void PrefixTensors(const std::string& prefix, json& value) {
+  if (value.contains("tensor")) {
+    value["tensor"] = prefix + value["tensor"].get<std::string>();
+  } else if (value.is_structured()) {
+    for (json& item : value) PrefixTensors(prefix, item);
+  }
 }
 
 json GroupSettings(const v1::Optimizer& optimizer, const v1::ParameterGroup& group,
@@ -63,7 +84,7 @@ json DescribeSpecOptimizer(const v1::Manifest& manifest) {
       });
     });
     described["groups"][group - groups.begin()]["parameters"].push_back(name);
-    json state = StateDict(manifest, std::string(kOptimizerPrefix) + name + "/");
+    json state = TensorsUnder(manifest, std::string(kOptimizerPrefix) + name + "/");
     if (!state["dict"].empty()) described["state"][name] = std::move(state);
   }
   if (described["groups"].back()["parameters"].empty())
@@ -91,13 +112,11 @@ json OptimizerStateDict(const json& described) {
 }  // namespace
 
 json StateDict(const v1::Manifest& manifest, std::string_view prefix) {
-  json dict = EmptyDict();
-  const auto& tensors = manifest.tensors();
-  for (auto each =
-           std::partition_point(tensors.begin(), tensors.end(),
-                                [&](const v1::TensorEntry& t) { return t.name() < prefix; });
-       each != tensors.end() && each->name().starts_with(prefix); ++each) {
-    Set(dict, each->name().substr(prefix.size()), {{"tensor", each->name()}});
+  json dict = TensorsUnder(manifest, prefix);
+  for (const auto& [name, text] : ExtraStatesOf(manifest, prefix)) {
+    json value = json::parse(text);
+    PrefixTensors(ExtraTensorPrefix(name), value);
+    Set(dict, name.substr(prefix.size()), std::move(value));
   }
   return dict;
 }

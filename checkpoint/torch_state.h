@@ -9,7 +9,7 @@
 
 namespace ballast {
 
-// The tensors under `prefix`.
+// The tensors and the extra state under `prefix`.
 nlohmann::json StateDict(const v1::Manifest& manifest, std::string_view prefix);
 
 // See ExportTorch. Throws if the checkpoint does not say how its optimizer was made.

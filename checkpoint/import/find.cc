@@ -3,12 +3,14 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
 #include <absl/strings/strip.h>
 #include <nlohmann/json.hpp>
 
 #include <filesystem>
 #include <set>
 
+#include "checkpoint/extra_state.h"
 #include "checkpoint/import/layouts.h"
 #include "checkpoint/import/safetensors_file.h"
 #include "checkpoint/json.h"
@@ -49,6 +51,11 @@ std::string WhatItIs(std::string_view start) {
   return "it is neither a torch.save file nor safetensors";
 }
 
+absl::Status RefuseKey(const std::string& key, std::string_view what) {
+  if (key.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(what, " has no parts for `key` to choose"));
+}
+
 absl::StatusOr<Blob> OpenBlob(const Folder& folder, const std::string& name) {
   ASSIGN_OR_RETURN(const int64_t size, folder->Size(name));
   return Blob{size, [folder, name](int64_t start, std::span<char> into) {
@@ -76,6 +83,7 @@ absl::StatusOr<Found> ReadShards(const Folder& folder, const std::string& index_
     absl::StatusOr<Found> some = ReadWeightsFile(blob, "");
     RETURN_IF_ERROR(Annotate(some.status(), shard));
     std::ranges::move(some->weights, std::back_inserter(all.weights));
+    std::ranges::move(some->left_out, std::back_inserter(all.left_out));
   }
   if (all.weights.size() != index["weight_map"].size()) {
     return absl::DataLossError("its shards hold other tensors than " + index_name + " lists");
@@ -87,7 +95,10 @@ absl::StatusOr<Found> ReadShards(const Folder& folder, const std::string& index_
 
 absl::StatusOr<Found> ReadNamed(const Folder& folder, const std::string& name,
                                 const std::string& key) {
-  if (name.ends_with(".index.json")) return ReadShards(folder, name);
+  if (name.ends_with(".index.json")) {
+    RETURN_IF_ERROR(RefuseKey(key, "a state dict in shards"));
+    return ReadShards(folder, name);
+  }
   ASSIGN_OR_RETURN(const Blob blob, OpenBlob(folder, name));
   return ReadWeightsFile(blob, key);
 }
@@ -126,8 +137,30 @@ absl::Status AddNumberedSiblings(const Folder& folder, std::string_view name, Fo
   if (averages.size() != 1) return absl::OkStatus();
   ASSIGN_OR_RETURN(Found average, ReadNamed(folder, averages[0], ""));
   found.ema = std::move(average.weights);
+  for (const std::string& part : average.left_out) {
+    found.left_out.push_back(absl::StrCat(part, " in ", averages[0]));
+  }
   found.notes.push_back("moving average in " + averages[0]);
   return absl::OkStatus();
+}
+
+// Takes each entry's tensors out of `rest`.
+void AddExtraStates(const v1::Manifest& manifest, std::string_view prefix,
+                    std::map<std::string, StoredTensor>& rest, StoredTensors& into) {
+  for (const auto& [name, json] : ExtraStatesOf(manifest, prefix)) {
+    const auto extra = std::make_shared<ExtraState>(json);
+    const std::string own = ExtraTensorPrefix(name);
+    for (auto each = rest.lower_bound(own); each != rest.end() && each->first.starts_with(own);
+         each = rest.erase(each)) {
+      extra->tensors.emplace_back(std::move(each->second)).info.name.erase(0, own.size());
+    }
+    into.push_back({.info = {name.substr(prefix.size())}, .extra = extra});
+  }
+}
+
+// "state/teacher/fc.weight" is a part of "state/teacher".
+std::string PartOf(const std::string& name) {
+  return name.substr(0, name.find('/', name.find('/') + 1));
 }
 
 absl::StatusOr<Found> ReadCheckpoint(const std::string& uri) {
@@ -135,6 +168,7 @@ absl::StatusOr<Found> ReadCheckpoint(const std::string& uri) {
   const auto reader = std::make_shared<CheckpointReader>(std::move(opened));
   Found found{.step = reader->manifest().progress().step()};
   std::map<std::string, StoredTensors> optimizer;
+  std::map<std::string, StoredTensor> rest;
   for (const v1::TensorEntry& entry : reader->manifest().tensors()) {
     StoredTensor tensor{InfoOf(entry), [reader, &entry](int64_t start, std::span<char> into) {
                           return reader->ReadChunk(
@@ -151,8 +185,15 @@ absl::StatusOr<Found> ReadCheckpoint(const std::string& uri) {
       name.remove_prefix(name.find('/') + 1);
     }
     tensor.info.name = name;
-    if (into != nullptr) into->push_back(std::move(tensor));
+    if (into != nullptr) {
+      into->push_back(std::move(tensor));
+    } else {
+      rest.emplace(name, std::move(tensor));
+    }
   }
+  AddExtraStates(reader->manifest(), kModelPrefix, rest, found.weights);
+  AddExtraStates(reader->manifest(), kEmaPrefix, rest, found.ema);
+  for (const auto& [name, tensor] : rest) found.left_out.push_back(PartOf(name));
   if (!optimizer.empty()) found.optimizer.emplace_back();
   for (auto& [name, state] : optimizer) found.optimizer[0].push_back({name, std::move(state)});
   found.notes = {absl::StrCat("a Ballast checkpoint of step ", *found.step)};
@@ -161,7 +202,10 @@ absl::StatusOr<Found> ReadCheckpoint(const std::string& uri) {
 
 absl::StatusOr<Found> ReadFolder(const std::string& uri, const std::vector<std::string>& names,
                                  const std::string& key) {
-  if (Contains(names, kManifestName)) return ReadCheckpoint(uri);
+  if (Contains(names, kManifestName)) {
+    RETURN_IF_ERROR(RefuseKey(key, "a Ballast checkpoint"));
+    return ReadCheckpoint(uri);
+  }
   if (Contains(names, ".metadata")) {
     return absl::InvalidArgumentError(
         absl::StrCat("it is a PyTorch distributed checkpoint. Convert it: python -m "
@@ -201,11 +245,26 @@ absl::StatusOr<Found> ReadAnything(const v1::InitFrom& from) {
   return found;
 }
 
-absl::Status Choose(bool ema, Found& found) {
-  if (ema && found.ema.empty()) return absl::NotFoundError("it has no moving average");
-  if (ema) found.weights = found.ema;
+void NoteLeftOut(Found& found) {
+  std::vector<std::string> names;
+  for (const std::string& name : found.left_out) {
+    if (Contains(names, name)) continue;
+    names.push_back(names.size() < kMostLeftOutNames ? name : "and more");
+    if (names.size() > kMostLeftOutNames) break;
+  }
+  if (!names.empty()) found.notes.push_back("left out: " + absl::StrJoin(names, ", "));
+}
+
+absl::Status Choose(const v1::InitFrom& from, Found& found) {
+  if (from.ema() && found.ema.empty()) {
+    return absl::NotFoundError(
+        absl::StrCat("it has no moving average", from.key().empty() ? "" : " of ", from.key()));
+  }
+  if (from.ema()) found.weights = found.ema;
+  NoteLeftOut(found);
   if (!found.ema.empty()) {
-    found.notes.emplace_back(ema ? "took the moving average as the weights"
+    found.notes.emplace_back(from.ema() || found.only_average
+                                 ? "took the moving average as the weights"
                                  : "took the raw weights; `ema` takes the average");
   }
   if (found.weights.empty()) return absl::NotFoundError("it has no tensors");
@@ -231,18 +290,16 @@ absl::StatusOr<Found> ReadWeightsFile(const Blob& blob, const std::string& key) 
   if (start.size() < 9 || start[7] != '\0' || start[8] != '{') {
     return absl::InvalidArgumentError(WhatItIs(start));
   }
-  if (!key.empty())
-    return absl::InvalidArgumentError("safetensors has no parts for `key` to choose");
-  Found found;
-  ASSIGN_OR_RETURN(found.weights, ReadSafetensors(blob));
+  RETURN_IF_ERROR(RefuseKey(key, "safetensors"));
+  ASSIGN_OR_RETURN(Found found, ReadSafetensors(blob));
   found.notes = {"weights: " + Count(std::ssize(found.weights), "tensor")};
   return found;
 }
 
 absl::StatusOr<Found> FindWeights(const v1::InitFrom& from) {
   absl::StatusOr<Found> found = ReadAnything(from);
-  RETURN_IF_ERROR(Annotate(found.ok() ? Choose(from.ema(), *found) : found.status(),
-                           "cannot load " + from.path()));
+  RETURN_IF_ERROR(
+      Annotate(found.ok() ? Choose(from, *found) : found.status(), "cannot load " + from.path()));
   return found;
 }
 

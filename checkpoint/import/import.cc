@@ -3,9 +3,11 @@
 #include <map>
 
 #include "checkpoint/catalog.h"
+#include "checkpoint/extra_state.h"
 #include "checkpoint/import/find.h"
 #include "checkpoint/import/match.h"
 #include "checkpoint/import/optimizer_state.h"
+#include "checkpoint/import/safetensors_file.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/writer.h"
 #include "common/status.h"
@@ -43,6 +45,29 @@ absl::Status AddOptimizer(Found& found, Sources& sources) {
   if (state.ok()) return AddPlain(*state, kOptimizerPrefix, sources);
   found.notes.push_back(absl::StrCat("left out the optimizer state: ", state.status().message()));
   return absl::OkStatus();
+}
+
+// Puts each extra state's tensors in its place, and returns the JSON of them all.
+absl::StatusOr<std::string> SplitExtraStates(Sources& sources, std::vector<std::string>& notes) {
+  ExtraStates states;
+  Sources tensors;
+  for (auto& [name, source] : sources) {
+    if (source.extra == nullptr) {
+      tensors.emplace(name, std::move(source));
+    } else if (const auto& json = source.extra->json; !json.ok()) {
+      notes.push_back(
+          absl::StrCat("left out ", source.info.name, ": it ", json.status().message()));
+    } else {
+      states[name] = *json;
+      for (const StoredTensor& each : source.extra->tensors) {
+        tensors.emplace(ExtraTensorPrefix(name) + each.info.name, each);
+      }
+    }
+  }
+  sources = std::move(tensors);
+  std::string text = EncodeExtraStates(states);
+  if (std::ssize(text) <= kMaxJsonBytes) return text;
+  return absl::InvalidArgumentError("its extra state is past the limit of 100 MB");
 }
 
 absl::StatusOr<v1::Manifest> Write(const Sources& sources, const v1::Manifest& details,
@@ -89,11 +114,14 @@ absl::StatusOr<v1::ImportReport> Import(const v1::InitFrom& from, const std::str
                                        PlainName(each.info.name), ", and so on"));
     break;
   }
-  if (!from.ema()) {
-    RETURN_IF_ERROR(AddPlain(found.ema, kEmaPrefix, sources));
+  if (!from.ema()) RETURN_IF_ERROR(AddPlain(found.ema, kEmaPrefix, sources));
+  if (!from.ema() && !found.only_average) {
     RETURN_IF_ERROR(AddOptimizer(found, sources));
+  } else if (!found.optimizer.empty()) {
+    found.notes.emplace_back("left out the optimizer state, which goes with the raw weights");
   }
   v1::Manifest details;
+  ASSIGN_OR_RETURN(*details.mutable_program_state(), SplitExtraStates(sources, found.notes));
   details.mutable_progress()->set_step(found.step.value_or(0));
   const absl::StatusOr<v1::Manifest> manifest = Write(sources, details, *store, progress);
   if (!manifest.ok()) {

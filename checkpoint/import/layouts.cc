@@ -6,6 +6,7 @@
 #include <ranges>
 #include <set>
 
+#include "checkpoint/import/match.h"
 #include "checkpoint/import/torch_tensor.h"
 #include "checkpoint/import/walker.h"
 #include "common/status.h"
@@ -28,21 +29,32 @@ absl::Status Ambiguous(const std::vector<std::string>& keys) {
       "it has weights in each of ", absl::StrJoin(keys, ", "), ". Choose one with `key`"));
 }
 
+// Whether it is among the entries of a state dict, and so holds no state dict itself.
+bool IsEntry(const std::pair<const Value*, const Value*>& entry) {
+  return IsTensor(*entry.second) || IsExtraState(entry.first->text);
+}
+
+// The counters of torch's AveragedModel and of mmengine's.
+bool IsCounter(const StoredTensor& tensor) {
+  return tensor.info.name == "n_averaged" || tensor.info.name == "steps";
+}
+
+bool IsAverageOf(const StoredTensors& average, const StoredTensors& weights) {
+  std::set<std::pair<std::string, std::vector<int64_t>>> shapes;
+  for (const StoredTensor& each : weights)
+    shapes.emplace(PlainName(each.info.name), each.info.shape);
+  return std::ranges::all_of(average, [&](const StoredTensor& each) {
+    return IsCounter(each) || shapes.contains({PlainName(each.info.name), each.info.shape});
+  });
+}
+
 class Layout {
  public:
   explicit Layout(const std::shared_ptr<TorchFile>& file) : root_(file->root()), walker_(file) {}
 
   absl::StatusOr<Found> Read(const std::string& key) && {
     found_.ordered = true;
-    if (key.empty()) {
-      RETURN_IF_ERROR(FindWeights());
-    } else {
-      RETURN_IF_ERROR(Take(key, "weights", found_.weights));
-      if (found_.weights.empty()) return NothingAt(key);
-      if (const std::string ema = EmaKey(); !ema.empty() && ema != key) {
-        RETURN_IF_ERROR(Take(ema, "moving average", found_.ema));
-      }
-    }
+    RETURN_IF_ERROR(key.empty() ? FindWeights() : FindAt(key));
     NoteIfUnread("the optimizer state", FindOptimizer());
     for (const std::string_view name : kStepKeys) {
       ASSIGN_OR_RETURN(const Value* step, walker_.At(name));
@@ -53,11 +65,17 @@ class Layout {
       used_.emplace(name);
       found_.notes.push_back(absl::StrCat("step ", step->integer, " in ", name));
     }
-    NoteLeftOut();
+    RETURN_IF_ERROR(ListLeftOut());
     return std::move(found_);
   }
 
  private:
+  // Where the raw weights and the average are. Either may be empty.
+  struct Places {
+    std::string raw;
+    std::string ema;
+  };
+
   absl::Status NothingAt(const std::string& key) const {
     std::vector<std::string> keys;
     for (const auto& [name, value] : root_.entries) {
@@ -73,23 +91,72 @@ class Layout {
       found_.notes.push_back(absl::StrCat("left out ", what, ": ", status.message()));
   }
 
-  std::string EmaKey() {
+  // Given the usual key that the file has, if any.
+  Places PlacesWith(const std::string& usual) {
     const absl::StatusOr<std::string> key = OneOf(kEmaKeys);
     NoteIfUnread("the moving average", key.status());
-    return key.value_or("");
+    const std::string ema = key.value_or("");
+    // Lightning and mmengine put the average where the weights usually are.
+    if (usual == "state_dict") {
+      if (root_.Get("current_model_state") != nullptr) return {"current_model_state", usual};
+      if (ema == "ema_state_dict" && root_.Get("meta") != nullptr) return {ema, usual};
+    }
+    return {usual, ema};
   }
 
-  absl::Status Take(std::string_view key, std::string_view what, StoredTensors& into) {
-    ASSIGN_OR_RETURN(into, walker_.TensorsAt(key));
-    // The counters of torch's AveragedModel and of mmengine's.
-    if (!key.empty() && (what != "weights" || key == "ema_state_dict")) {
-      std::erase_if(into, [](const auto& each) {
-        return each.info.name == "n_averaged" || each.info.name == "steps";
-      });
+  absl::Status Take(const std::string& key, std::string_view what, StoredTensors& into) {
+    ASSIGN_OR_RETURN(Walker::Contents contents, walker_.ContentsAt(key));
+    into.clear();
+    const bool has_counter = what != "weights" || key == "ema_state_dict";
+    for (StoredTensor& each : contents.tensors) {
+      if (has_counter && IsCounter(each)) {
+        contents.others.push_back(each.info.name);
+      } else {
+        into.push_back(std::move(each));
+      }
     }
-    used_.emplace(key.substr(0, key.find('.')));
-    found_.notes.push_back(absl::StrCat(what, ": ", Count(std::ssize(into), "tensor"),
-                                        key.empty() ? "" : " in ", key));
+    for (const std::string& name : contents.others) {
+      found_.left_out.push_back(key.empty() ? name : absl::StrCat(key, ".", name));
+    }
+    used_.insert(key);
+    const auto tensors = std::ranges::count(into, nullptr, &StoredTensor::extra);
+    found_.notes.push_back(
+        absl::StrCat(what, ": ", Count(tensors, "tensor"), key.empty() ? "" : " in ", key));
+    return absl::OkStatus();
+  }
+
+  void UseAverageAsWeights() {
+    found_.weights = found_.ema;
+    found_.only_average = true;
+  }
+
+  absl::Status FindAt(const std::string& key) {
+    // The others may be ambiguous or unreadable, which is what `key` is for.
+    const bool has_state_dict = OneOf({"state_dict"}).value_or("") == "state_dict";
+    const Places places =
+        PlacesWith(has_state_dict ? "state_dict" : OneOf(kWeightKeys).value_or(""));
+    const std::string top = key.substr(0, key.find('.'));
+    if (top == places.ema || (top != places.raw && std::ranges::count(kEmaKeys, top) > 0)) {
+      RETURN_IF_ERROR(Take(key, "moving average", found_.ema));
+      UseAverageAsWeights();
+    } else {
+      RETURN_IF_ERROR(Take(key, "weights", found_.weights));
+      NoteIfUnread("the moving average", FindAverageOf(key, places));
+    }
+    return found_.weights.empty() ? NothingAt(key) : absl::OkStatus();
+  }
+
+  // A file of several networks may have the average of another one.
+  absl::Status FindAverageOf(const std::string& key, const Places& places) {
+    if (places.ema.empty()) return absl::OkStatus();
+    const std::string inner = key.substr(std::min(key.find('.'), key.size()));
+    for (const std::string& place : {places.ema + inner, places.ema}) {
+      ASSIGN_OR_RETURN(const Walker::Contents average, walker_.ContentsAt(place));
+      if (!average.tensors.empty() &&
+          (key == places.raw || IsAverageOf(average.tensors, found_.weights))) {
+        return Take(place, "moving average", found_.ema);
+      }
+    }
     return absl::OkStatus();
   }
 
@@ -98,8 +165,8 @@ class Layout {
     std::vector<std::string> present;
     for (const std::string_view key : keys) {
       if (root_.Get(key) == nullptr || IsTensor(*root_.Get(key))) continue;
-      ASSIGN_OR_RETURN(const StoredTensors tensors, walker_.TensorsAt(key));
-      if (!tensors.empty()) present.emplace_back(key);
+      ASSIGN_OR_RETURN(const Walker::Contents contents, walker_.ContentsAt(key));
+      if (!contents.tensors.empty()) present.emplace_back(key);
     }
     if (present.size() < 2) return present.empty() ? "" : present[0];
     return Ambiguous(present);
@@ -109,9 +176,9 @@ class Layout {
   absl::StatusOr<std::vector<std::string>> OtherContainers() {
     std::vector<std::string> keys;
     for (const auto& [name, value] : root_.entries | std::views::take(100)) {
-      if (IsTensor(*value) || std::ranges::count(kEmaKeys, name->text) > 0) continue;
-      ASSIGN_OR_RETURN(const StoredTensors tensors, walker_.TensorsAt(KeyText(*name)));
-      if (!tensors.empty()) keys.push_back(KeyText(*name));
+      if (IsEntry({name, value}) || std::ranges::count(kEmaKeys, name->text) > 0) continue;
+      ASSIGN_OR_RETURN(const Walker::Contents contents, walker_.ContentsAt(KeyText(*name)));
+      if (!contents.tensors.empty()) keys.push_back(KeyText(*name));
     }
     return keys;
   }
@@ -119,27 +186,19 @@ class Layout {
   absl::Status FindUnderOtherKey() {
     ASSIGN_OR_RETURN(const std::vector<std::string> keys, OtherContainers());
     if (found_.ema.empty()) {
-      const bool flat = std::ranges::any_of(
-          root_.entries, [](const auto& each) { return IsTensor(*each.second); });
+      const bool flat = std::ranges::any_of(root_.entries, IsEntry);
       return Take(keys.size() == 1 && !flat ? keys[0] : "", "weights", found_.weights);
     }
     if (keys.size() == 1) return Take(keys[0], "weights", found_.weights);
     if (!keys.empty()) return Ambiguous(keys);
-    found_.weights = found_.ema;
-    found_.only_average = true;
+    UseAverageAsWeights();
     found_.notes.emplace_back("it has no raw weights, so the average stands for them");
     return absl::OkStatus();
   }
 
   absl::Status FindWeights() {
-    ASSIGN_OR_RETURN(std::string raw, OneOf(kWeightKeys));
-    std::string ema = EmaKey();
-    // Lightning and mmengine put the average where the weights usually are.
-    if (raw == "state_dict" && root_.Get("current_model_state") != nullptr) {
-      ema = std::exchange(raw, "current_model_state");
-    } else if (ema == "ema_state_dict" && root_.Get("meta") != nullptr && raw == "state_dict") {
-      std::swap(raw, ema);
-    }
+    ASSIGN_OR_RETURN(const std::string usual, OneOf(kWeightKeys));
+    const auto [raw, ema] = PlacesWith(usual);
     if (!ema.empty()) RETURN_IF_ERROR(Take(ema, "moving average", found_.ema));
     return raw.empty() ? FindUnderOtherKey() : Take(raw, "weights", found_.weights);
   }
@@ -160,15 +219,12 @@ class Layout {
     return absl::OkStatus();
   }
 
-  void NoteLeftOut() {
-    const bool whole = used_.contains("");
-    std::vector<std::string> rest;
-    for (const auto& [name, value] : root_.entries) {
-      const bool taken = whole && (IsTensor(*value) || !value->entries.empty());
-      if (!taken && !used_.contains(KeyText(*name)) && rest.size() < 20)
-        rest.push_back(KeyText(*name));
-    }
-    if (!rest.empty()) found_.notes.push_back("left out: " + absl::StrJoin(rest, ", "));
+  absl::Status ListLeftOut() {
+    std::erase_if(found_.left_out, [&](const std::string& name) { return used_.contains(name); });
+    if (used_.contains("")) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::vector<std::string> rest, walker_.Besides(used_));
+    found_.left_out.insert(found_.left_out.begin(), rest.begin(), rest.end());
+    return absl::OkStatus();
   }
 
   const Value& root_;

@@ -8,7 +8,8 @@
 
 namespace ballast {
 
-// With a `key`, such as "generator" or "nets.0", the weights are what is there.
+// With a `key`, such as "generator" or "nets.0", the weights are what is there, even if that is
+// the moving average.
 absl::StatusOr<Found> ReadLayout(const std::shared_ptr<TorchFile>& file, const std::string& key);
 
 // For a file that is an optimizer's state dict and nothing else.

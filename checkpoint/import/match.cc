@@ -69,7 +69,7 @@ std::string Listed(std::vector<std::string> items, std::string_view separator) {
 }
 
 absl::StatusOr<bool> SameBytes(const StoredTensor& a, const StoredTensor& b) {
-  if (a.info.Type() != b.info.Type()) return false;
+  if (a.extra != nullptr || a.info.Type() != b.info.Type()) return false;
   // A reader may hold one storage at a time, so one tensor is read after the other.
   std::array<std::vector<size_t>, 2> hashes;
   std::string chunk;
@@ -245,7 +245,15 @@ class Matcher {
       if (chosen_[i] == nullptr) continue;
       const TensorInfo& have = chosen_[i]->info;
       const TensorInfo& want = targets_[i].info;
-      if (have.shape != want.shape || !Converts(have, want)) {
+      if (const ExtraState* extra = chosen_[i]->extra.get(); extra != nullptr) {
+        if (!want.dtype.empty()) {
+          problems_.push_back(want.name + " is a tensor in the model and none in the file");
+        } else if (!extra->json.ok()) {
+          problems_.push_back(absl::StrCat(have.name, " ", extra->json.status().message()));
+        }
+      } else if (want.dtype.empty()) {
+        continue;
+      } else if (have.shape != want.shape || !Converts(have, want)) {
         problems_.push_back(absl::StrCat(want.name, " is ", have.Type(), " in the file and ",
                                          want.Type(), " in the model"));
       } else if (have.dtype != want.dtype) {
@@ -257,7 +265,9 @@ class Matcher {
 
   void CheckLeftovers() {
     std::vector<std::string> extra;
-    for (const auto& [name, tensor] : free_) extra.push_back(name);
+    std::vector<std::string> unwanted;
+    for (const auto& [name, tensor] : free_) (tensor->extra ? unwanted : extra).push_back(name);
+    Note("left out extra state that the model does not take", unwanted);
     std::vector<std::string> fresh;
     for (size_t i = 0; i < targets_.size(); ++i) {
       const std::string& name = targets_[i].info.name;

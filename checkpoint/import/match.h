@@ -14,6 +14,7 @@ namespace ballast {
 std::string PlainName(std::string_view name);
 
 struct Target {
+  // With no dtype, it is a module's extra state, which any value fits.
   TensorInfo info;
   // The index of the first target that is the same tensor, which may be its own.
   size_t first = 0;

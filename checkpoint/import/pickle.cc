@@ -5,12 +5,14 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
+#include <bit>
 #include <cstring>
 
 namespace ballast::pickle {
 namespace {
 
 using enum Value::Kind;
+using enum Value::Variant;
 
 // The stack machine of Lib/pickletools.py. After an error it yields harmless values until it stops.
 class Machine {
@@ -59,14 +61,12 @@ class Machine {
   }
 
   int64_t Decimal() {
-    std::string_view digits = Line();
-    if (digits.ends_with('L')) digits.remove_suffix(1);
     int64_t value = 0;
-    return absl::SimpleAtoi(digits, &value) ? value : 0;
+    return absl::SimpleAtoi(Line(), &value) ? value : 0;
   }
 
-  Value& Push(Value::Kind kind) {
-    stack_.push_back(&arena_.emplace_back(kind));
+  Value& Push(Value::Kind kind, Value::Variant variant = kUsual) {
+    stack_.push_back(&arena_.emplace_back(kind, variant));
     return arena_.back();
   }
 
@@ -104,11 +104,29 @@ class Machine {
     const std::string_view bytes = Take(size);
     int64_t value = !bytes.empty() && static_cast<signed char>(bytes.back()) < 0 ? -1 : 0;
     bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
-    Push(kInteger).integer = value;
+    Push(kInteger, size > sizeof value ? kInexact : kUsual).integer = value;
   }
 
-  void PushText(std::string_view text) { Push(kText).text = text; }
-  void PushList(std::vector<const Value*> items) { Push(kList).items = std::move(items); }
+  // Before protocol 2, True and False are "01" and "00".
+  void PushDecimal() {
+    std::string_view digits = Line();
+    if (digits.ends_with('L')) digits.remove_suffix(1);
+    Value& value = Push(kInteger, digits == "01" || digits == "00" ? kBool : kUsual);
+    if (!absl::SimpleAtoi(digits, &value.integer)) value = {kInteger, kInexact};
+  }
+
+  void PushDecimalFloat() {
+    Value& value = Push(kFloat);
+    if (!absl::SimpleAtod(Line(), &value.real)) value.variant = kInexact;
+  }
+
+  void PushText(std::string_view text, Value::Variant variant = kUsual) {
+    Push(kText, variant).text = text;
+  }
+
+  void PushList(std::vector<const Value*> items, Value::Variant variant) {
+    Push(kList, variant).items = std::move(items);
+  }
 
   void Append(const std::vector<const Value*>& items) {
     std::ranges::copy(items, std::back_inserter(Top()->items));
@@ -143,19 +161,23 @@ class Machine {
   bool Scalar(unsigned char code) {
     switch (code) {
       case 'N': Push(kNone); break;
-      case 0x88: case 0x89: Push(kInteger).integer = code == 0x88 ? 1 : 0; break;  // True, False
-      case 'I': case 'L': Push(kInteger).integer = Decimal(); break;
+      case 0x88: case 0x89: Push(kInteger, kBool).integer = code == 0x88 ? 1 : 0; break;
+      case 'I': case 'L': PushDecimal(); break;
       case 'K': Push(kInteger).integer = static_cast<int64_t>(Unsigned(1)); break;
       case 'M': Push(kInteger).integer = static_cast<int64_t>(Unsigned(2)); break;
       case 'J': PushSigned(4); break;
       case 0x8a: PushSigned(Unsigned(1)); break;
       case 0x8b: PushSigned(Unsigned(4)); break;
-      case 'F': Line(); Push(kFloat); break;
-      case 'G': Take(8); Push(kFloat); break;
-      case 'S': case 'V': PushText(Line()); break;
-      case 'U': case 'C': case 0x8c: PushText(Take(Unsigned(1))); break;
-      case 'T': case 'B': case 'X': PushText(Take(Unsigned(4))); break;
-      case 0x8d: case 0x8e: case 0x96: PushText(Take(Unsigned(8))); break;
+      case 'F': PushDecimalFloat(); break;
+      case 'G': Push(kFloat).real = std::bit_cast<double>(__builtin_bswap64(Unsigned(8))); break;
+      case 'S': case 'V': PushText(Line(), kInexact); break;
+      case 'U': case 0x8c: PushText(Take(Unsigned(1))); break;
+      case 'T': case 'X': PushText(Take(Unsigned(4))); break;
+      case 0x8d: PushText(Take(Unsigned(8))); break;
+      case 'C': PushText(Take(Unsigned(1)), kBytes); break;
+      case 'B': PushText(Take(Unsigned(4)), kBytes); break;
+      case 0x8e: PushText(Take(Unsigned(8)), kBytes); break;
+      case 0x96: PushText(Take(Unsigned(8)), kInexact); break;
       default: return false;
     }
     return true;
@@ -163,10 +185,14 @@ class Machine {
 
   bool Container(unsigned char code) {
     switch (code) {
-      case ')': case ']': case 0x8f: Push(kList); break;
+      case ']': Push(kList); break;
+      case ')': Push(kList, kTuple); break;
+      case 0x8f: Push(kList, kSet); break;
       case '}': Push(kDict); break;
-      case 't': case 'l': case 0x91: PushList(PopToMark()); break;
-      case 0x85: case 0x86: case 0x87: PushList(PopCount(code - 0x84)); break;
+      case 'l': PushList(PopToMark(), kUsual); break;
+      case 't': PushList(PopToMark(), kTuple); break;
+      case 0x91: PushList(PopToMark(), kInexact); break;
+      case 0x85: case 0x86: case 0x87: PushList(PopCount(code - 0x84), kTuple); break;
       case 'a': Append(PopCount(1)); break;
       case 'e': case 0x90: Append(PopToMark()); break;
       case 's': SetItems(PopCount(2)); break;

@@ -30,8 +30,21 @@ struct Value {
     kPersistent,  // `arguments` is its id.
   };
 
+  // Tells apart the Python types that share a kind.
+  enum class Variant : uint8_t {
+    kUsual,
+    kBool,
+    kBytes,
+    kTuple,
+    kSet,
+    // Not kept whole: a wide integer, protocol 0's escaped text, a frozenset or a bytearray.
+    kInexact,
+  };
+
   Kind kind = Kind::kNone;
+  Variant variant = Variant::kUsual;
   int64_t integer = 0;
+  double real = 0;
   std::string text;
   std::vector<const Value*> items;
   std::vector<std::pair<const Value*, const Value*>> entries;

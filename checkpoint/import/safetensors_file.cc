@@ -49,7 +49,7 @@ absl::StatusOr<Entry> ParseEntry(const std::string& name, const json& fields) {
 
 }  // namespace
 
-absl::StatusOr<StoredTensors> ReadSafetensors(const Blob& blob) {
+absl::StatusOr<Found> ReadSafetensors(const Blob& blob) {
   uint64_t length = 0;
   if (blob.size < int64_t{sizeof length}) return CutOff();
   RETURN_IF_ERROR(blob.read(0, {reinterpret_cast<char*>(&length), sizeof length}));
@@ -61,26 +61,32 @@ absl::StatusOr<StoredTensors> ReadSafetensors(const Blob& blob) {
   RETURN_IF_ERROR(blob.read(sizeof length, text));
   ASSIGN_OR_RETURN(const json header, ParseJsonObject(text));
 
+  Found found;
   std::vector<Entry> entries;
   for (const auto& [name, fields] : header.items()) {
-    if (name == "__metadata__") continue;
-    ASSIGN_OR_RETURN(entries.emplace_back(), ParseEntry(name, fields));
+    if (name != "__metadata__") {
+      ASSIGN_OR_RETURN(entries.emplace_back(), ParseEntry(name, fields));
+      continue;
+    }
+    for (const auto& [key, value] : fields.items()) {
+      if (key != "format") found.left_out.push_back(absl::StrCat(name, ".", key.substr(0, 200)));
+    }
   }
   std::ranges::stable_sort(entries, {}, &Entry::range);
-  StoredTensors tensors;
   int64_t covered = 0;
   for (Entry& entry : entries) {
     if (entry.range.first != covered)
       return absl::DataLossError("its tensors overlap or leave gaps");
     covered = entry.range.second;
     if (covered > blob.size - data) return CutOff();
-    tensors.push_back({std::move(entry.info), [read = blob.read, base = data + entry.range.first](
-                                                  int64_t start, std::span<char> into) {
-                         return read(base + start, into);
-                       }});
+    found.weights.push_back(
+        {std::move(entry.info),
+         [read = blob.read, base = data + entry.range.first](int64_t start, std::span<char> into) {
+           return read(base + start, into);
+         }});
   }
   if (covered < blob.size - data) return absl::DataLossError("it has bytes after its last tensor");
-  return tensors;
+  return found;
 }
 
 }  // namespace ballast

@@ -10,6 +10,6 @@ namespace ballast {
 inline constexpr int64_t kMaxJsonBytes = 100'000'000;
 
 // Checks that the tensors cover the data exactly.
-absl::StatusOr<StoredTensors> ReadSafetensors(const Blob& blob);
+absl::StatusOr<Found> ReadSafetensors(const Blob& blob);
 
 }  // namespace ballast

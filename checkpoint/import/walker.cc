@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "checkpoint/import/plain_value.h"
 #include "checkpoint/import/torch_tensor.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -12,6 +13,18 @@ namespace ballast {
 namespace {
 
 constexpr int kMaxDepth = 100;
+
+std::string Join(const std::string& path, const std::string& key) {
+  return path.empty() ? key : absl::StrCat(path, ".", key);
+}
+
+// Nothing is lost with None, an empty container, or a module with no tensors.
+bool IsBlank(const pickle::Value& childless) {
+  using enum pickle::Value::Kind;
+  return childless.kind == kNone || childless.kind == kList || childless.kind == kDict ||
+         childless.Callee() == "collections.OrderedDict" ||
+         (childless.state != nullptr && childless.state->Get("_modules") != nullptr);
+}
 
 }  // namespace
 
@@ -24,6 +37,14 @@ std::string KeyText(const Value& key) {
 
 bool IsOptimizer(const Value& value) {
   return value.Get("state") != nullptr && value.Get("param_groups") != nullptr;
+}
+
+bool IsExtraState(std::string_view key) {
+  return key == "_extra_state" || key.ends_with("._extra_state");
+}
+
+bool IsWithin(std::string_view path, std::string_view outer) {
+  return path.starts_with(outer) && (path.size() == outer.size() || path[outer.size()] == '.');
 }
 
 absl::StatusOr<Walker::Children> Walker::ChildrenOf(const Value& value) {
@@ -50,9 +71,8 @@ absl::StatusOr<const Value*> Walker::At(std::string_view path) {
   const Value* value = &file_->root();
   while (!path.empty()) {
     ASSIGN_OR_RETURN(const Children children, ChildrenOf(*value));
-    const auto child = std::ranges::find_if(children, [&](const auto& each) {
-      return path == each.first || path.starts_with(each.first + ".");
-    });
+    const auto child = std::ranges::find_if(
+        children, [&](const auto& each) { return IsWithin(path, each.first); });
     if (child == children.end()) return nullptr;
     path.remove_prefix(std::min(path.size(), child->first.size() + 1));
     value = child->second;
@@ -60,11 +80,31 @@ absl::StatusOr<const Value*> Walker::At(std::string_view path) {
   return value;
 }
 
-absl::StatusOr<StoredTensors> Walker::TensorsAt(std::string_view path) {
-  StoredTensors tensors;
+absl::StatusOr<Walker::Contents> Walker::ContentsAt(std::string_view path) {
+  Contents contents;
   ASSIGN_OR_RETURN(const Value* value, At(path));
-  if (value != nullptr) RETURN_IF_ERROR(Collect(*value, "", 0, tensors));
-  return tensors;
+  if (value != nullptr) RETURN_IF_ERROR(Collect(*value, "", 0, contents).status());
+  return contents;
+}
+
+absl::StatusOr<std::vector<std::string>> Walker::Besides(const std::set<std::string>& paths) {
+  std::vector<std::string> rest;
+  std::vector<std::pair<std::string, const Value*>> open = {{"", &file_->root()}};
+  while (!open.empty()) {
+    const auto [parent, value] = std::move(open.back());
+    open.pop_back();
+    ASSIGN_OR_RETURN(const Children children, ChildrenOf(*value));
+    for (const auto& [key, child] : children) {
+      const std::string path = Join(parent, key);
+      if (paths.contains(path)) continue;
+      if (std::ranges::any_of(paths, [&](const auto& each) { return IsWithin(each, path); })) {
+        open.emplace_back(path, child);
+      } else if (rest.size() <= kMostLeftOutNames) {
+        rest.push_back(path);
+      }
+    }
+  }
+  return rest;
 }
 
 absl::StatusOr<OptimizerGroups> Walker::Optimizer(const Value& optimizer) {
@@ -116,26 +156,53 @@ absl::StatusOr<Walker::Children> Walker::Members(const Value& value) {
   return children;
 }
 
-absl::Status Walker::Collect(const Value& value, const std::string& name, int depth,
-                             StoredTensors& tensors) {
+absl::StatusOr<bool> Walker::Collect(const Value& value, const std::string& name, int depth,
+                                     Contents& contents) {
+  auto& [tensors, others] = contents;
   if (depth > kMaxDepth || name.size() > kMaxNameBytes || tensors.size() == kMaxImportedTensors) {
     return absl::InvalidArgumentError(
         "it is past a limit: 100 levels of nesting, 4096 bytes in a name or 1,000,000 tensors");
   }
   RETURN_IF_ERROR(Spend(name.size() / 32));
-  if (IsTensor(value)) {
-    RETURN_IF_ERROR(Spend(32));
-    ASSIGN_OR_RETURN(tensors.emplace_back(),
-                     OpenTensor(file_, value, name.empty() ? "tensor" : name));
-    return absl::OkStatus();
+  if (IsTensor(value) || IsExtraState(name)) {
+    ASSIGN_OR_RETURN(tensors.emplace_back(), IsTensor(value)
+                                                 ? Tensor(value, name.empty() ? "tensor" : name)
+                                                 : Extra(value, name));
+    return false;
   }
-  ASSIGN_OR_RETURN(const Children children, ChildrenOf(value));
-  if (IsOptimizer(value)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(Children children, ChildrenOf(value));
+  if (IsOptimizer(value)) children.clear();
+  bool skipped = IsOptimizer(value) || (children.empty() && !IsBlank(value));
+  const size_t tensors_before = tensors.size();
+  const size_t others_before = others.size();
   for (const auto& [key, child] : children) {
-    RETURN_IF_ERROR(
-        Collect(*child, name.empty() ? key : absl::StrCat(name, ".", key), depth + 1, tensors));
+    ASSIGN_OR_RETURN(const bool some, Collect(*child, Join(name, key), depth + 1, contents));
+    skipped = skipped || some;
   }
-  return absl::OkStatus();
+  // A value without tensors is named as a whole.
+  if (skipped && tensors.size() == tensors_before && others_before <= kMostLeftOutNames) {
+    others.resize(others_before);
+    others.push_back(name);
+  }
+  return skipped;
+}
+
+absl::StatusOr<StoredTensor> Walker::Tensor(const Value& value, const std::string& name) {
+  RETURN_IF_ERROR(Spend(32));
+  return OpenTensor(file_, value, name);
+}
+
+// One that cannot be rebuilt is an error only for a model that wants it.
+absl::StatusOr<StoredTensor> Walker::Extra(const Value& value, const std::string& name) {
+  const auto extra = std::make_shared<ExtraState>();
+  const auto add_tensor = [&](const Value& tensor) -> absl::StatusOr<std::string> {
+    absl::StatusOr<StoredTensor> opened = Tensor(tensor, absl::StrCat(extra->tensors.size()));
+    RETURN_IF_ERROR(Annotate(opened.status(), "holds a tensor that cannot be read"));
+    return extra->tensors.emplace_back(*std::move(opened)).info.name;
+  };
+  extra->json = PlainValueJson(value, {add_tensor, [this](size_t work) { return Spend(work); }});
+  RETURN_IF_ERROR(Spend(32));
+  return StoredTensor{.info = {name}, .extra = extra};
 }
 
 // Old versions count steps in an integer. Any other such value is marked by an empty dtype.
@@ -144,7 +211,8 @@ absl::StatusOr<StoredTensors> Walker::SlotState(const Value& state) {
   StoredTensors tensors;
   for (const auto& [key, value] : children) {
     if (IsTensor(*value)) {
-      RETURN_IF_ERROR(Collect(*value, key, 0, tensors));
+      if (key.size() > kMaxNameBytes) return absl::DataLossError("its optimizer has a bad key");
+      ASSIGN_OR_RETURN(tensors.emplace_back(), Tensor(*value, key));
     } else if (key == "step" && value->kind == Value::Kind::kInteger) {
       tensors.push_back(
           {{key, "F32"},

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 
 #include "checkpoint/import/torch_file.h"
@@ -13,6 +14,12 @@ std::string KeyText(const pickle::Value& key);
 // Whether it is what torch.optim's state_dict returns.
 bool IsOptimizer(const pickle::Value& value);
 
+// Whether the key is one under which a state dict has what get_extra_state returned.
+bool IsExtraState(std::string_view key);
+
+// Whether the dotted `path` is `outer`, or leads through it.
+bool IsWithin(std::string_view path, std::string_view outer);
+
 // Walks a file's values within limits, because a small pickle can stand for an endless tree.
 class Walker {
  public:
@@ -21,8 +28,16 @@ class Walker {
   // Null if there is nothing at the dotted path. A key may have dots itself.
   absl::StatusOr<const pickle::Value*> At(std::string_view path);
 
-  // All that are below the path, but for optimizers', in order and under dotted names.
-  absl::StatusOr<StoredTensors> TensorsAt(std::string_view path);
+  struct Contents {
+    // The tensors, but for optimizers', and the extra state: in order and under dotted names.
+    StoredTensors tensors;
+    // The names of the other values.
+    std::vector<std::string> others;
+  };
+  absl::StatusOr<Contents> ContentsAt(std::string_view path);
+
+  // The paths of the values that neither are at one of `paths` nor lead there.
+  absl::StatusOr<std::vector<std::string>> Besides(const std::set<std::string>& paths);
 
   absl::StatusOr<OptimizerGroups> Optimizer(const pickle::Value& optimizer);
 
@@ -34,8 +49,11 @@ class Walker {
   absl::StatusOr<Children> Members(const Value& value);
   // A module's are what its state dict would have.
   absl::StatusOr<Children> ChildrenOf(const Value& value);
-  absl::Status Collect(const Value& value, const std::string& name, int depth,
-                       StoredTensors& tensors);
+  // Returns whether it met a value that it does not take.
+  absl::StatusOr<bool> Collect(const Value& value, const std::string& name, int depth,
+                               Contents& contents);
+  absl::StatusOr<StoredTensor> Tensor(const Value& value, const std::string& name);
+  absl::StatusOr<StoredTensor> Extra(const Value& value, const std::string& name);
   absl::StatusOr<StoredTensors> SlotState(const Value& state);
 
   std::shared_ptr<TorchFile> file_;

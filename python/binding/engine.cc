@@ -61,10 +61,11 @@ py::tuple Run(const py::function& factory, const std::string& spec,
   return py::make_tuple(outcome.step, outcome.metrics, outcome.checkpoint);
 }
 
-py::list Load(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
-              const std::string& path, bool ema, const std::string& key,
-              const std::vector<std::string>& allow_missing, const std::vector<std::string>& ignore,
-              const std::map<std::string, std::string>& rename) {
+py::tuple Load(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
+               const std::vector<std::string>& extra_states, const std::string& path, bool ema,
+               const std::string& key, const std::vector<std::string>& allow_missing,
+               const std::vector<std::string>& ignore,
+               const std::map<std::string, std::string>& rename) {
   const WeightsSource source{.path = path,
                              .allow_missing = allow_missing,
                              .ignore = ignore,
@@ -73,14 +74,21 @@ py::list Load(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
                              .key = key};
   NamedTensors targets;
   for (const auto& [name, tensor] : tensors) targets.push_back({name, tensor});
+  std::map<std::string, Snapshot> found;
   const std::vector<std::string> notes = InEngine([&] {
     const std::unique_ptr<WeightsFile> file = runtime::OpenWeights(source);
-    LoadWeights(*file, targets);
+    found = LoadWeights(*file, targets, extra_states);
     return file->notes();
   });
   py::list texts;
   for (const std::string& note : notes) texts.append(Text(note));
-  return texts;
+  py::dict states;
+  for (const auto& [name, state] : found) {
+    py::dict named;
+    for (const NamedTensor& each : state.tensors) named[Text(each.name)] = each.tensor;
+    states[Text(name)] = py::make_tuple(state.description, named);
+  }
+  return py::make_tuple(texts, states);
 }
 
 // A saved activation, for saved_tensors_hooks.

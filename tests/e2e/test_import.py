@@ -206,6 +206,7 @@ LAYOUTS = {
         "ema_state_dict": {"steps": torch.tensor(9)} | prefixed("module.", RAW),
         "message_hub": {"loss": argparse.Namespace(history=np.arange(3.0))},
     },
+    "lightning": lambda: {"state_dict": EMA, "current_model_state": RAW},
     "own names": lambda: {"unet": RAW, "ema": EMA},
     "yolo": lambda: {"model": net(1), "ema": net(2), "updates": 5, "optimizer": None},
 }
@@ -224,6 +225,86 @@ def test_raw_and_averaged_weights_are_told_apart_and_no_code_runs(files, layout)
         assert "trap" in said.partition("left out: ")[2]
         assert_same(loaded(path, ema=bool(flags)), state)
     assert not (files.folder / "sprung").exists()
+
+
+PLACES = {
+    "torchvision": ("model", "model_ema"),
+    "timm": ("state_dict", "state_dict_ema"),
+    "mmengine": ("ema_state_dict", "state_dict"),
+    "lightning": ("current_model_state", "state_dict"),
+    "own names": ("unet", "ema"),
+    "yolo": ("model", "ema"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_key_never_swaps_the_raw_weights_and_the_average(files, layout):
+    path, (raw, average) = files.save(LAYOUTS[layout]()), PLACES[layout]
+    assert_same(loaded(path, key=raw), RAW)
+    assert_same(loaded(path, key=raw, ema=True), EMA)
+    assert_same(loaded(path, key=average, ema=True), EMA)
+    tensors, said = files.imported(path, "--key", average)
+    assert_same(tensors, EMA)
+    assert f"moving average: 9 tensors in {average}" in said
+    assert "took the raw" not in said
+
+
+def test_key_is_never_ignored(files):
+    critic = nn.Linear(2, 2)
+    path = files.save({"generator": RAW, "critic": critic.state_dict(), "ema": EMA})
+    assert_same(loaded(path, key="generator", ema=True), EMA)
+    with pytest.raises(ballast.Error, match="no moving average"):
+        loaded(path, key="critic", ema=True)
+    path = files.save({"model": {"a": RAW, "b": EMA}, "ema": {"a": EMA, "b": RAW}})
+    assert_same(loaded(path, key="model.a", ema=True), EMA)
+    files.cli("checkpoint", "import", path, uri := files.new(), "--key", "model.a")
+    with pytest.raises(ballast.Error, match="no parts for `key`"):
+        loaded(uri, key="ema")
+
+
+def test_whatever_is_left_out_is_named(files):
+    def left_out(path, **options):
+        notes = ballast.load(net(), path, **options)
+        return {
+            name
+            for note in notes
+            if note.startswith("left out: ")
+            for name in note.removeprefix("left out: ").split(", ")
+        }
+
+    odd = {"head.scale": 0.5, "config": {"depth": 3, "names": ["a"]}}
+    assert left_out(files.save(RAW | odd)) == {"head.scale", "config"}
+    assert left_out(files.save({"model": RAW | odd})) == {"model.head.scale", "model.config"}
+    assert left_out(files.save({"nets": [RAW, EMA]}), key="nets.0") == {"nets.1"}
+    assert left_out(files.save({"model": net(), "ema": averaged()})) == {"ema.n_averaged"}
+    many = {f"note{i}": i for i in range(30)}
+    assert left_out(files.save({"model": RAW} | many)) == set(many)
+    safetensors.torch.save_file(RAW, path := files.new(), {"format": "pt", "scale": "2"})
+    assert left_out(path) == {"__metadata__.scale"}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_the_old_names_of_weight_norm_load_as_in_pytorch(files, prefix):
+    def make(norm):
+        return nn.Sequential(
+            norm(nn.Conv1d(2, 3, 2, bias=False)), norm(nn.GRU(2, 2), "weight_hh_l0")
+        )
+
+    old = make(nn.utils.weight_norm).state_dict()
+    expected = make(nn.utils.parametrizations.weight_norm)
+    expected.load_state_dict(old)
+    model = make(nn.utils.parametrizations.weight_norm)
+    assert_same(loaded(files.save(prefixed(prefix, old)), model), expected.state_dict())
+
+
+def test_the_old_names_of_spectral_norm_are_refused_as_in_pytorch(files):
+    old = nn.utils.spectral_norm(nn.Linear(2, 3)).state_dict()
+    model = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 3))
+    with pytest.raises(RuntimeError, match="weight_orig"):
+        model.load_state_dict(old)
+    with pytest.raises(ballast.Error, match="weight_orig is not in the model"):
+        ballast.load(model, files.save(old))
 
 
 def test_a_whole_half_precision_module_with_no_raw_weights(files):

@@ -119,6 +119,23 @@ def test_state_that_cannot_be_matched_with_certainty_is_refused(tmp_path, theirs
         fit(init_from={"path": tmp_path / "in.pt", "continue_training": True}, **ours)
 
 
+def test_training_does_not_go_on_from_an_average_that_key_names(tmp_path):
+    model, optimizer = plainly(adam, 3)
+    parts = {"state_dict": make().state_dict(), "ema_state_dict": model.state_dict()}
+    torch.save(parts | {"meta": {"iter": 3}, "optimizer": optimizer.state_dict()}, tmp_path / "in")
+    source = {"path": tmp_path / "in", "continue_training": True}
+    with pytest.raises(ballast.Error, match="`key` names the moving average"):
+        fit(optimizer=adam, init_from=source | {"key": "state_dict"})
+    result = fit(optimizer=adam, init_from=source | {"key": "ema_state_dict"})
+    zoo.assert_close(result.model, plainly(adam, 6)[0])
+
+
+def test_loading_a_checkpoint_names_the_state_that_it_leaves_out():
+    result = fit(steps=1, state={"teacher": torch.nn.Linear(1, 1)})
+    notes = ballast.load(make(), result.checkpoint)
+    assert any("state/teacher" in note.partition("left out: ")[2] for note in notes)
+
+
 class Lit(lightning.LightningModule):
     def __init__(self, path):
         super().__init__()

@@ -38,8 +38,10 @@ bool WeightsFile(const std::string& bytes) {
   std::vector<Parameter> parameters;
   bool whole = true;
   for (const StoredTensor& tensor : found->weights) {
-    std::string values(std::min<int64_t>(*ByteSize(tensor.info), 1 << 16), '\0');
-    whole = tensor.read(0, values).ok() && whole;
+    for (const StoredTensor& each : tensor.extra ? tensor.extra->tensors : StoredTensors{tensor}) {
+      std::string values(std::min<int64_t>(*ByteSize(each.info), 1 << 16), '\0');
+      whole = each.read(0, values).ok() && whole;
+    }
     targets.push_back(
         {{PlainName(tensor.info.name), tensor.info.dtype, tensor.info.shape}, targets.size()});
     parameters.push_back({targets.back().info, tensor.info.name});

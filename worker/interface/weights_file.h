@@ -35,7 +35,16 @@ class WeightsFile {
     std::function<void(const Consume&)> read;
   };
 
+  // What a Python module's get_extra_state returned.
+  struct ExtraState {
+    // In the form of docs/checkpoints.md.
+    std::string json;
+    // Under the names that the JSON gives them.
+    std::vector<Tensor> tensors;
+  };
+
   struct Target {
+    // With no dtype, it is a module's extra state.
     TensorInfo info;
     // The index of the first target that is the same tensor, which may be its own.
     size_t first = 0;
@@ -57,6 +66,9 @@ class WeightsFile {
   // For each target, what fills it, unless it stays as it is or is filled under another name.
   virtual std::vector<std::optional<Tensor>> MatchWeights(const std::vector<Target>& targets) = 0;
   virtual std::vector<std::optional<Tensor>> MatchAverage(const std::vector<Target>& targets) = 0;
+
+  // After MatchWeights: what the file has for a target that is extra state.
+  virtual std::optional<ExtraState> ExtraStateFor(const std::string& target) = 0;
 
   // After MatchWeights. The state is named "PARAMETER/KEY".
   virtual std::vector<Tensor> OptimizerState(const std::vector<Parameter>& parameters) = 0;

@@ -41,8 +41,24 @@ class ImportedWeights final : public WeightsFile {
     return Readable(Choose(found_.ema, targets, same_notes_again));
   }
 
+  std::optional<ExtraState> ExtraStateFor(const std::string& target) override {
+    const StoredTensor* source = sources_.at(target);
+    if (source == nullptr) return std::nullopt;
+    if (source->extra == nullptr) {
+      ExtraState state{R"({"tensor": "0"})", {Readable(*source)}};
+      state.tensors[0].info.name = "0";
+      return state;
+    }
+    ExtraState state{*source->extra->json};
+    for (const StoredTensor& each : source->extra->tensors) state.tensors.push_back(Readable(each));
+    return state;
+  }
+
   std::vector<Tensor> OptimizerState(const std::vector<Parameter>& parameters) override {
-    if (found_.only_average) RefuseToContinue("it has no raw weights");
+    if (found_.only_average) {
+      RefuseToContinue(source_.key.empty() ? "it has no raw weights"
+                                           : "`key` names the moving average, not the raw weights");
+    }
     if (found_.optimizer.empty()) RefuseToContinue("it has no state of a single optimizer");
     const absl::StatusOr<StoredTensors> named =
         NameOptimizerState(found_.optimizer, InStoredOrder(parameters));
@@ -80,7 +96,7 @@ class ImportedWeights final : public WeightsFile {
   std::vector<std::optional<Tensor>> Readable(const std::vector<const StoredTensor*>& chosen) {
     std::vector<std::optional<Tensor>> tensors(chosen.size());
     for (size_t i = 0; i < chosen.size(); ++i) {
-      if (chosen[i] != nullptr) tensors[i] = Readable(*chosen[i]);
+      if (chosen[i] != nullptr && chosen[i]->extra == nullptr) tensors[i] = Readable(*chosen[i]);
     }
     return tensors;
   }

@@ -99,8 +99,24 @@ void FillOptimizer(const WeightsFile& file, const FileTensors& stored, ModelStat
 
 }  // namespace
 
-void LoadWeights(WeightsFile& file, const NamedTensors& targets) {
-  Fill(file.MatchWeights(TargetsOf(targets)), targets, [] {});
+std::map<std::string, Snapshot> LoadWeights(WeightsFile& file, const NamedTensors& targets,
+                                            const std::vector<std::string>& extra_states) {
+  std::vector<WeightsFile::Target> wanted = TargetsOf(targets);
+  for (const std::string& name : extra_states) wanted.push_back({{name}, wanted.size()});
+  Fill(file.MatchWeights(wanted), targets, [] {});
+  std::map<std::string, Snapshot> found;
+  for (const std::string& name : extra_states) {
+    const std::optional<WeightsFile::ExtraState> stored = file.ExtraStateFor(name);
+    if (!stored) continue;
+    Snapshot& state = found[name];
+    state.description = stored->json;
+    for (const WeightsFile::Tensor& each : stored->tensors) {
+      state.tensors.push_back(
+          {each.info.name, at::empty(each.info.shape, ScalarTypeOf(each.info))});
+      ReadInto(each, state.tensors.back().tensor);
+    }
+  }
+  return found;
 }
 
 void InitFrom(WeightsFile& file, const Settings& settings, ModelState& state,

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <string>
+#include <vector>
 
 #include "worker/engine/train/model_state.h"
 #include "worker/interface/weights_file.h"
@@ -11,8 +14,10 @@ namespace ballast {
 // Both add to the file's notes. What does not fit throws PermanentError, before anything is
 // written.
 
-// `targets` are a model's, with a shared tensor under each of its names.
-void LoadWeights(WeightsFile& file, const NamedTensors& targets);
+// `targets` are a model's, with a shared tensor under each of its names. Returns what the file has
+// for the names in `extra_states`, with its tensors on the CPU.
+std::map<std::string, Snapshot> LoadWeights(WeightsFile& file, const NamedTensors& targets,
+                                            const std::vector<std::string>& extra_states = {});
 
 // Fills the state of a job that has no checkpoint yet. `on_progress` is called for each tensor.
 void InitFrom(WeightsFile& file, const Settings& settings, ModelState& state,
