@@ -4,7 +4,8 @@ find_package(libjpeg-turbo CONFIG REQUIRED)
 
 # The stock models are a user of the worker library like any other: they see only task.h.
 ballast_library(ballast_models
-  SOURCES classifier.cc idx.cc image_file.cc image_folder.cc resnet.cc small_models.cc
+  SOURCES classifier.cc idx.cc image_file.cc image_folder.cc image_listing.cc resnet.cc
+          small_models.cc
   DEPS torch ZLIB::ZLIB PNG::PNG libjpeg-turbo::turbojpeg
   HEADERS_OF ballast_torch_headers)
 

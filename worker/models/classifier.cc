@@ -15,7 +15,8 @@ ImageData ReadData(const ClassifierOptions& options) {
   if (!std::filesystem::is_directory(folder, error)) {
     throw PermanentError("--data: there is no folder " + folder.string());
   }
-  return HasIdxFiles(folder) ? ReadIdx(folder) : ReadImageFolder(folder, options.image_size);
+  return HasIdxFiles(folder) ? ReadIdx(folder)
+                             : ReadImageFolder(folder, options.image_size, options.warn);
 }
 
 class Classifier final : public Task {

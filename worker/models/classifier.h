@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "worker/models/image_data.h"
 #include "worker/task.h"
 
 namespace ballast {
@@ -12,6 +13,7 @@ struct ClassifierOptions {
   std::string data;
   double dropout = 0.25;
   int image_size = 224;
+  Warn warn = [](const std::string&) {};
 };
 
 // Image classification with a stock model: cross-entropy loss, and accuracy as a metric.

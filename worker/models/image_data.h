@@ -1,10 +1,15 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <string>
 
 #include "worker/task.h"
 
 namespace ballast {
+
+// Tells the user of something in the data. Any thread may call it.
+using Warn = std::function<void(const std::string& message)>;
 
 struct ImageShape {
   int64_t channels = 0;

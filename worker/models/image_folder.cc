@@ -4,15 +4,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iostream>
+#include <mutex>
 #include <random>
-#include <set>
 
 #include "worker/models/image_file.h"
+#include "worker/models/image_listing.h"
 
 namespace ballast {
 namespace {
-
-namespace fs = std::filesystem;
 
 struct Crop {
   int64_t top = 0;
@@ -45,48 +45,10 @@ Crop RandomCrop(int64_t height, int64_t width, uint64_t seed) {
   return CentreCrop(height, width);
 }
 
-bool IsHidden(const fs::path& path) { return path.filename().string().starts_with('.'); }
-
-// Any picture counts, so that one in a format that cannot be read is named and not left out.
-bool IsImage(const fs::path& path) {
-  static const std::set<std::string> kEndings = {".jpg", ".jpeg", ".png",  ".bmp", ".gif",
-                                                 ".tif", ".tiff", ".webp", ".ppm", ".pgm"};
-  std::string ending = path.extension();
-  for (char& letter : ending)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return kEndings.contains(ending) && !IsHidden(path);
-}
-
-std::vector<std::string> ClassesIn(const fs::path& folder) {
-  std::vector<std::string> classes;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    if (entry.is_directory() && !IsHidden(entry)) classes.push_back(entry.path().filename());
-  }
-  std::ranges::sort(classes);
-  return classes;
-}
-
 class ImageFolder final : public Dataset {
  public:
-  ImageFolder(const fs::path& folder, const std::vector<std::string>& classes, int64_t size,
-              bool augment)
-      : size_(size), augment_(augment) {
-    for (const std::string& name : ClassesIn(folder)) {
-      const auto known = std::ranges::lower_bound(classes, name);
-      if (known == classes.end() || *known != name) {
-        throw PermanentError((folder / name).string() + " is not a class of the training set");
-      }
-      for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder / name)) {
-        if (IsImage(entry) && !entry.is_directory())
-          files_.emplace_back(entry.path(), known - classes.begin());
-      }
-    }
-    if (files_.empty()) {
-      throw PermanentError(folder.string() + " has neither IDX files nor class folders of images");
-    }
-    // Each file system lists in an order of its own.
-    std::ranges::sort(files_);
-  }
+  ImageFolder(std::vector<LabelledFile> files, int64_t size, bool augment, Warn warn)
+      : files_(std::move(files)), size_(size), augment_(augment), warn_(std::move(warn)) {}
 
   int64_t size() const override { return std::ssize(files_); }
 
@@ -94,8 +56,16 @@ class ImageFolder final : public Dataset {
     std::vector<at::Tensor> images;
     std::vector<int64_t> labels;
     for (const Sample& sample : samples) {
-      images.push_back(Transform(ReadImage(files_[sample.index].first), sample.seed));
-      labels.push_back(files_[sample.index].second);
+      const auto& [path, label] = files_[sample.index];
+      const Image image = ReadImage(path);
+      if (image.clipped) {
+        std::call_once(warned_, warn_,
+                       path +
+                           " is 16-bit grey. Its values above 255 become white, as in "
+                           "torchvision's ImageFolder. Convert such images to 8 bits");
+      }
+      images.push_back(Transform(image.pixels, sample.seed));
+      labels.push_back(label);
     }
     const at::Tensor mean = at::tensor({0.485F, 0.456F, 0.406F}).view({3, 1, 1});
     const at::Tensor deviation = at::tensor({0.229F, 0.224F, 0.225F}).view({3, 1, 1});
@@ -114,23 +84,25 @@ class ImageFolder final : public Dataset {
     return crop.flip ? resized.flip(3) : resized;
   }
 
-  // Each file's path and label.
-  std::vector<std::pair<std::string, int64_t>> files_;
+  std::vector<LabelledFile> files_;
   int64_t size_;
   bool augment_;
+  Warn warn_;
+  mutable std::once_flag warned_;
 };
 
 }  // namespace
 
-ImageData ReadImageFolder(const fs::path& root, int64_t size) {
-  const bool split = fs::is_directory(root / "train");
-  const fs::path training = split ? root / "train" : root;
-  const std::vector<std::string> classes = ClassesIn(training);
-  ImageData data{{3, size, size, std::ssize(classes)},
-                 std::make_unique<ImageFolder>(training, classes, size, /*augment=*/true)};
-  for (const char* name : {"val", "test"}) {
-    if (!split || data.evaluation || !fs::is_directory(root / name)) continue;
-    data.evaluation = std::make_unique<ImageFolder>(root / name, classes, size, /*augment=*/false);
+ImageData ReadImageFolder(const std::filesystem::path& root, int64_t size, const Warn& warn) {
+  ImageListing listing = ListImages(root);
+  std::cout << listing.summary + "\n";
+  if (!listing.left_out.empty()) warn(listing.summary + ". Left out: " + listing.left_out);
+  ImageData data{
+      {3, size, size, std::ssize(listing.classes)},
+      std::make_unique<ImageFolder>(std::move(listing.training), size, /*augment=*/true, warn)};
+  if (!listing.evaluation.empty()) {
+    data.evaluation =
+        std::make_unique<ImageFolder>(std::move(listing.evaluation), size, /*augment=*/false, warn);
   }
   return data;
 }

@@ -9,7 +9,7 @@
 #include "worker/models/classifier.h"
 
 int main(int argc, char** argv) {
-  ballast::ClassifierOptions options;
+  ballast::ClassifierOptions options{.warn = ballast::WarnInEvents};
   CLI::App app("Trains a stock image classifier, as the command of a Ballast job.",
                "ballast-train");
   app.option_defaults()->always_capture_default();
