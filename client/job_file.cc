@@ -48,7 +48,7 @@ absl::Status JobFile::Parse(const std::string& text, const std::string& source) 
   if (root.IsNull()) return absl::InvalidArgumentError(source + " is empty");
   reader_->SetSource(source, /*has_lines=*/true);
   reader_->Remember("", root);
-  RETURN_IF_ERROR(reader_->ReadMessage(root, spec_, ""));
+  RETURN_IF_ERROR(ExplainFailedRead(reader_->ReadMessage(root, spec_, ""), text, source));
   ExpandHomes();
   return absl::OkStatus();
 }

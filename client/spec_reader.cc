@@ -21,9 +21,20 @@ using Message = SpecReader::Message;
 
 constexpr int kMaxMergeDepth = 16;
 constexpr char kTooManyValues[] = "expands past the limit of 100,000 values";
+constexpr char kStrayNoBreakSpace[] =
+    "has a no-break space, as from a web page. Write a plain one, or put the text in quotes";
 
 std::string Join(const std::string& path, std::string_view name) {
   return absl::StrCat(path, path.empty() ? "" : ".", name);
+}
+
+// YAML takes a no-break space for text, so one that was meant as indentation, or to follow a dash
+// or a colon, makes a value of that and of the lines after it. Only unquoted text has the tag "?".
+bool HasStrayNoBreakSpace(const YAML::Node& node) {
+  if (!node.IsScalar() || node.Tag() != "?") return false;
+  return std::ranges::any_of(
+      std::array{" \u00a0", " -\u00a0", ":\u00a0"},
+      [text = " " + node.Scalar()](const char* sign) { return absl::StrContains(text, sign); });
 }
 
 absl::StatusOr<int> ParseChoice(const Field& field, const std::string& text) {
@@ -222,6 +233,7 @@ absl::Status SpecReader::ReadField(const YAML::Node& node, Message& message, con
     return absl::OkStatus();
   }
   if (field.name() != "command" || !node.IsScalar()) return ReadValue(node, message, field, path);
+  if (HasStrayNoBreakSpace(node)) return Error(path, kStrayNoBreakSpace);
   const absl::StatusOr<std::vector<std::string>> words = SplitCommand(node.Scalar());
   if (!words.ok()) return Error(path, words.status().message());
   for (const std::string& word : *words) {
@@ -255,6 +267,7 @@ absl::Status SpecReader::ReadValue(const YAML::Node& node, Message& message, con
                        path);
   }
   if (!node.IsScalar()) return Error(path, "must be a single value. Put text in quotes");
+  if (HasStrayNoBreakSpace(node)) return Error(path, kStrayNoBreakSpace);
   const absl::Status status = SetScalar(node.Scalar(), message, field);
   return status.ok() ? status : Error(path, status.message());
 }

@@ -1,17 +1,17 @@
 #include "client/yaml_text.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
-#include <iconv.h>
+#include <nlohmann/json.hpp>
 #include <yaml-cpp/depthguard.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <sstream>
-
-#include "common/status.h"
 
 namespace ballast {
 namespace {
@@ -47,58 +47,62 @@ class ProgressCheck final : public YAML::EventHandler {
   int last_start_ = -1;
 };
 
-// yaml-cpp reads UTF-16 too, but the checks below must see the same lines as it does.
-absl::StatusOr<std::string> AsUtf8(std::string text, const std::string& source) {
-  if (!text.starts_with("\xff\xfe") && !text.starts_with("\xfe\xff")) return text;
-  using namespace std::string_view_literals;
-  iconv_t converter = iconv_open("UTF-8", text.starts_with("\xff\xfe\0\0"sv) ? "UTF-32" : "UTF-16");
-  // A minimal system may have no converters. yaml-cpp then reads the text itself.
-  if (reinterpret_cast<intptr_t>(converter) == -1) return text;
-  std::string utf8(2 * text.size(), '\0');
-  char* in = text.data();
-  char* out = utf8.data();
-  size_t in_left = text.size();
-  size_t out_left = utf8.size();
-  iconv(converter, &in, &in_left, &out, &out_left);
-  iconv_close(converter);
-  if (in_left > 0)
-    return absl::InvalidArgumentError(source + " is damaged UTF-16; save it as UTF-8");
-  utf8.resize(utf8.size() - out_left);
-  return utf8;
+// Only in UTF-8, which has no NUL, does a byte stand for the ASCII character of that number.
+bool IsByteText(std::string_view text) { return !absl::StrContains(text, '\0'); }
+
+// yaml-cpp does not take a lone carriage return for the end of a line.
+std::string WithLineFeeds(const std::string& text) {
+  return IsByteText(text) ? absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}}) : text;
 }
 
-// yaml-cpp's own message for each of these is about a map or a token, on some later line.
-absl::Status RefuseWhatLooksFine(const std::string& text, const std::string& source) {
-  const size_t first = text.find_first_not_of(" \t\n\xef\xbb\xbf");
-  const bool json = first != std::string::npos && text[first] == '{';
-  int number = 0;
-  for (const std::string_view line : absl::StrSplit(text, '\n')) {
-    ++number;
-    const std::string_view content = absl::StripLeadingAsciiWhitespace(line);
-    std::string_view problem;
-    if (line.starts_with('\t') && !json && !content.empty() && content[0] != '#') {
-      problem = "indented with a tab. YAML needs spaces";
-    } else if (content.starts_with("\u00a0")) {
-      problem = "indented with no-break spaces, as from a web page. YAML needs plain ones";
-    } else if (content.substr(std::min(content.find_first_of(":#\"' "), content.size()))
-                   .starts_with(":\u00a0")) {
-      problem = "a no-break space follows the colon, as from a web page. YAML needs a plain one";
-    } else if (line.starts_with("```")) {
-      problem = "a Markdown fence is not part of the job. Delete this line";
+// The code unit of the escape \uXXXX that the text begins with, or 0.
+uint32_t EscapedUnit(std::string_view text) {
+  uint32_t unit = 0;
+  return text.starts_with("\\u") && absl::SimpleHexAtoi(text.substr(2, 4), &unit) ? unit : 0;
+}
+
+// JSON escapes a character past U+FFFF as two surrogates, which yaml-cpp refuses. In JSON alone is
+// every backslash an escape.
+std::string JoinSurrogates(std::string text) {
+  if (!IsByteText(text) || !nlohmann::json::accept(text)) return text;
+  std::string joined;
+  for (std::string_view rest = text; !rest.empty();) {
+    size_t taken = rest[0] == '\\' ? 2 : 1;
+    if (const uint32_t high = EscapedUnit(rest); high >= 0xd800 && high < 0xdc00) {
+      const uint32_t low = EscapedUnit(rest.substr(6));
+      absl::StrAppendFormat(&joined, "\\U%08x", 0x10000 + ((high - 0xd800) << 10) + (low - 0xdc00));
+      taken = 12;
+    } else {
+      joined += rest.substr(0, taken);
     }
-    if (!problem.empty()) {
-      return absl::InvalidArgumentError(absl::StrFormat("%s:%d: %s", source, number, problem));
-    }
+    rest.remove_prefix(taken);
   }
-  return absl::OkStatus();
+  return joined;
 }
 
-}  // namespace
+bool OpensBlockScalar(std::string_view content) {
+  content = absl::StripTrailingAsciiWhitespace(content.substr(0, content.find(" #")));
+  const std::string_view last = content.substr(content.rfind(' ') + 1);
+  return (last.starts_with('|') || last.starts_with('>')) &&
+         last.find_first_not_of("+-123456789", 1) == std::string_view::npos;
+}
 
-absl::StatusOr<YAML::Node> ParseYaml(const std::string& bytes, const std::string& source) {
-  ASSIGN_OR_RETURN(std::string text, AsUtf8(bytes, source));
-  absl::StrReplaceAll({{"\r\n", "\n"}, {"\r", "\n"}}, &text);
-  RETURN_IF_ERROR(RefuseWhatLooksFine(text, source));
+std::string_view InvisibleMistakeIn(std::string_view line, bool json) {
+  const std::string_view content = absl::StripLeadingAsciiWhitespace(line);
+  if (line.starts_with('\t') && !json && !content.empty() && content[0] != '#') {
+    return "indented with a tab. YAML needs spaces";
+  }
+  if (content.starts_with("\u00a0")) {
+    return "indented with no-break spaces, as from a web page. YAML needs plain ones";
+  }
+  if (content.substr(std::min(content.find_first_of(":#\"' "), content.size()))
+          .starts_with(":\u00a0")) {
+    return "a no-break space follows the colon, as from a web page. YAML needs a plain one";
+  }
+  return line.starts_with("```") ? "a Markdown fence is not part of the job. Delete this line" : "";
+}
+
+absl::StatusOr<YAML::Node> ParseDocument(const std::string& text, const std::string& source) {
   try {
     ProgressCheck::Run(text);
     std::vector<YAML::Node> documents;
@@ -116,9 +120,42 @@ absl::StatusOr<YAML::Node> ParseYaml(const std::string& bytes, const std::string
         absl::StrFormat("%s:%d: is nested past the limit of %d levels", source, error.mark.line + 1,
                         error.depth()));
   } catch (const YAML::Exception& error) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s:%d: not valid YAML: %s", source, error.mark.line + 1, error.msg));
+    const std::string_view hint =
+        error.msg.starts_with(YAML::ErrorMsg::INVALID_UNICODE)
+            ? ". A surrogate is read only as one of a pair, in JSON saved as UTF-8"
+            : "";
+    return absl::InvalidArgumentError(absl::StrFormat("%s:%d: not valid YAML: %s%s", source,
+                                                      error.mark.line + 1, error.msg, hint));
   }
+}
+
+}  // namespace
+
+absl::StatusOr<YAML::Node> ParseYaml(const std::string& bytes, const std::string& source) {
+  absl::StatusOr<YAML::Node> node = ParseDocument(JoinSurrogates(WithLineFeeds(bytes)), source);
+  if (!node.ok()) return ExplainFailedRead(node.status(), bytes, source);
+  return node;
+}
+
+absl::Status ExplainFailedRead(absl::Status status, const std::string& bytes,
+                               const std::string& source) {
+  if (status.ok() || !IsByteText(bytes)) return status;
+  const std::string text = WithLineFeeds(bytes);
+  const size_t first = text.find_first_not_of(" \t\n\xef\xbb\xbf");
+  const bool json = first != std::string::npos && text[first] == '{';
+  int number = 0;
+  // Lines that are indented further than this are a block scalar's, and may hold anything.
+  size_t block = std::string::npos;
+  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+    ++number;
+    const size_t indent = line.find_first_not_of(' ');
+    if (indent == std::string::npos || indent > block) continue;
+    if (const std::string_view mistake = InvisibleMistakeIn(line, json); !mistake.empty()) {
+      return absl::InvalidArgumentError(absl::StrFormat("%s:%d: %s", source, number, mistake));
+    }
+    block = OpensBlockScalar(line) ? indent : std::string::npos;
+  }
+  return status;
 }
 
 }  // namespace ballast

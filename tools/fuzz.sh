@@ -22,7 +22,7 @@ done | xargs -0 -n 3 -P "$(nproc)" ccache "${clang[@]}" \
 "${clang[@]}" -fsanitize=fuzzer --ld-path="$prefix/bin/mold" -o "$out/fuzzer" "$out"/*.o \
   "$build"/{checkpoint/libballast_checkpoint,spec/libballast_spec,common/libballast_common}.a \
   -L"$build/lib" -L"$prefix/lib" "-Wl,-rpath,$build/lib:$prefix/lib" -Wl,--as-needed \
-  -lballast_proto -lprotobuf -lyaml-cpp -lzip -lxxhash -laws-cpp-sdk-{s3,core} -lcrypto -liconv -lutf8_validity \
+  -lballast_proto -lprotobuf -lyaml-cpp -lzip -lxxhash -laws-cpp-sdk-{s3,core} -lcrypto -lutf8_validity \
   "$prefix"/lib/libabsl_*.so
 
 # Protobuf's and Abseil's types mark their spare bytes, which their uninstrumented libraries do not unmark.

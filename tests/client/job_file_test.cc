@@ -1,6 +1,7 @@
 #include "client/job_file.h"
 
 #include <absl/strings/str_replace.h>
+#include <google/protobuf/util/message_differencer.h>
 
 #include "common/get_env.h"
 #include "common/proto.h"
@@ -10,6 +11,7 @@
 namespace ballast {
 namespace {
 
+using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::StartsWith;
@@ -38,13 +40,53 @@ std::string With(std::string_view from, std::string_view to) {
   return absl::StrReplaceAll(kClean, {{from, to}});
 }
 
+std::string Utf16(std::u16string_view text, bool big_endian = false) {
+  std::string bytes;
+  for (const char16_t unit : u"\ufeff" + std::u16string(text)) {
+    const auto low = static_cast<char>(unit), high = static_cast<char>(unit >> 8);
+    bytes += big_endian ? std::string{high, low} : std::string{low, high};
+  }
+  return bytes;
+}
+
+TEST(JobFile, Utf16KeepsItsCharactersAndLines) {
+  for (const bool big_endian : {false, true}) {
+    // One byte of U+010D is that of a carriage return.
+    const v1::JobSpec spec = Must(Read(
+        Utf16(u"name: \u010d\U0001F680\r\ncommand:\r\n- |\r\n  a\r\n  b\r\n- >\r\n  c\r\n  d\r\n",
+              big_endian)));
+    EXPECT_EQ(spec.name(), "\u010d\U0001F680");
+    EXPECT_THAT(spec.command(), ElementsAre("a\nb\n", "c d\n"));
+    EXPECT_THAT(ErrorOf(Read(Utf16(u"name: a\r\n\r\nnmae: b\r\n", big_endian)).status()),
+                StartsWith("job.yaml:3: nmae"));
+  }
+}
+
+TEST(JobFile, ReadsEveryEscapeOfJson) {
+  const v1::JobSpec spec =
+      Must(Read(R"({"command": ["\ud83d\ude80", "\\\uD83D\uDE80\u00e9\/\b", "\\ud83d\\ude80"]})",
+                {R"(env={"A": "\ud83d\ude80"})"}));
+  EXPECT_THAT(spec.command(),
+              ElementsAre("\U0001F680", "\\\U0001F680\u00e9/\b", R"(\ud83d\ude80)"));
+  EXPECT_EQ(spec.env().at("A"), "\U0001F680");
+  // Outside double quotes, YAML has no escapes.
+  EXPECT_THAT(Must(Read(R"(command: ['\ud83d\ude80'])")).command(), ElementsAre(R"(\ud83d\ude80)"));
+  EXPECT_THAT(ErrorOf(Read("{\n\"name\": \"\\ud83d\"}").status()),
+              AllOf(StartsWith("job.yaml:2: "), HasSubstr("surrogate")));
+}
+
+TEST(JobFile, ABlockScalarMayHoldWhatWouldBeAMistakeOutsideIt) {
+  const std::string text = "command:\n- |\n  a\n  \u00a0b\n  c:\u00a0d\n  \t```\n";
+  EXPECT_THAT(Must(Read(text)).command(), ElementsAre("a\n\u00a0b\nc:\u00a0d\n\t```\n"));
+  EXPECT_THAT(ErrorOf(Read(text + "nmae: a").status()), StartsWith("job.yaml:7: nmae: unknown"));
+  EXPECT_THAT(ErrorOf(Read(text + "```").status()), StartsWith("job.yaml:7: a Markdown fence"));
+}
+
 TEST(JobFile, OtherSpellingsGiveTheCleanResult) {
   const v1::JobSpec clean = Must(Read(kClean));
-  std::string utf16 = "\xff\xfe";
-  for (const char letter : std::string(kClean)) utf16 += {letter, '\0'};
   for (const std::string& text : {
            std::string("\xef\xbb\xbf") + kClean,
-           utf16,
+           Utf16(std::u16string(std::begin(kClean), std::end(kClean) - 1)),
            With("\n", "\r\n"),
            With("\n", "\r"),
            With("0.001", "1e-3"),
@@ -69,10 +111,9 @@ TEST(JobFile, AMistakeGetsItsLineAndField) {
       {With("  steps", "\u00a0 steps"), "7: indented with no-break spaces"},
       {With("steps: ", "steps:\u00a0"), "7: a no-break space follows the colon"},
       {std::string("```yaml\n") + kClean, "1: a Markdown fence"},
-      {std::string("\xff\xfe"
-                   "a\0:\0\n\0\t\0b\0",
-                   12),
-       "2: indented with a tab"},
+      {kClean + std::string("env:\n  A: b\n  \u00a0C: d"), "12: indented with no-break spaces"},
+      {kClean + std::string("env:\n\tA: b"), "11: indented with a tab"},
+      {kClean + std::string("```\n"), "10: a Markdown fence"},
       {With("gpu", "tpu"), "4: device: must be one of auto, cpu, gpu"},
       {With("128", "12.5"), "6: training.global_batch: must be a whole number"},
       {With("128", "1"), "6: training.global_batch: must be at least replicas x accumulation"},
@@ -96,6 +137,24 @@ TEST(JobFile, AMistakeGetsItsLineAndField) {
   };
   for (const auto& [text, error] : cases) {
     EXPECT_THAT(ErrorOf(Read(text).status()), StartsWith("job.yaml:" + error));
+  }
+}
+
+TEST(JobFile, OddIndentationNeverChangesWhatIsRead) {
+  const std::string clean =
+      "name: a\ncommand:\n  - b\n  - 'c'\nenv:\n  name: 'd'\n  E: f\ncheckpoint:\n  keep: 2\n"
+      "training:\n  init_from:\n    path: g\n    ignore:\n      - h\n      - i\n  seed: 1\n";
+  const v1::JobSpec expected = Must(Read(clean));
+  for (size_t at = clean.find(' '); at != std::string::npos; at = clean.find(' ', at + 1)) {
+    for (const size_t count : {size_t{1}, clean.find_first_not_of(' ', at) - at}) {
+      for (const char* odd : {"\t", "\u00a0"}) {
+        const std::string text = std::string(clean).replace(at, count, odd);
+        const auto spec = Read(text);
+        EXPECT_TRUE(!spec.ok() ||
+                    google::protobuf::util::MessageDifferencer::Equals(*spec, expected))
+            << text;
+      }
+    }
   }
 }
 
