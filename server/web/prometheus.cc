@@ -4,9 +4,11 @@
 #include <prometheus/text_serializer.h>
 
 #include <ranges>
+#include <set>
 
 #include "common/proto.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "server/core/views.h"
 #include "server/rpc/job_queries.h"
 #include "server/web/census.h"
@@ -23,6 +25,10 @@ class Gauges {
  public:
   template <typename Number>
   void Add(const std::string& name, const char* help, Labels labels, Number value) {
+    // The format escapes only line feeds, quotes and backslashes.
+    for (auto& label : labels) label.value = Printable(label.value);
+    // Two names may now be spelt alike, and a series must not come twice.
+    if (!series_.emplace(name, labels).second) return;
     prometheus::MetricFamily& family = families_[name];
     family.name = "ballast_" + name;
     family.help = help;
@@ -41,6 +47,7 @@ class Gauges {
 
  private:
   std::map<std::string, prometheus::MetricFamily> families_;
+  std::set<std::pair<std::string, Labels>> series_;
 };
 
 Labels With(Labels labels, const Labels& more) {

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -11,7 +12,8 @@ import pytest
 from support.cluster import members, probe, until
 from support.elastic import elastic, losses
 from support.gpus import Machine
-from support.hostile import ESCAPE, FORMULA, HTML, METRICS, hostile_job
+from support.hostile import ESCAPE, FORMULA, HTML, METRICS, PROGRAM, hostile_job
+from support.scripts import python_job
 from support.web import fetch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -62,6 +64,30 @@ def test_prometheus_and_csv_of_a_job_with_hostile_text(new_cluster, tmp_path):
     assert [(int(row[0]), float(row[heading.index("loss")])) for row in rows] == losses(
         cluster, job
     )
+
+
+def test_no_control_character_reaches_prometheus_or_a_terminal(new_cluster, tmp_path):
+    cluster = new_cluster().up(1)
+    cluster.add_node("n\x1bc", **Machine(tmp_path / "m", ["A"]).env)
+    names = ["a\x1b", "a\\x1b", "b\0c", "d\r\x7f\x9b"]
+    program = PROGRAM.replace(repr(METRICS), repr(names))
+    job = cluster.submit(python_job("-c", program, optimizer={"kind": "sgd", "lr": 0}, steps=10**9))
+    cluster.await_job(job, lambda status: status.get("metrics"), "metrics")
+    text = fetch(cluster, "/metrics")[1]
+    cluster.cancel_all()
+    series = [line.rpartition(" ")[0] for line in text.splitlines() if line[0] != "#"]
+    assert len(set(series)) == len(series)
+    assert r'metric="b\\x00c"' in text
+    assert r'node="n\\x1bc"' in text
+    text += cluster.cli("nodes").stdout
+    for words in (["metrics"], ["metrics", "--csv"], ["metrics", "--json"], ["status"], ["events"]):
+        text += cluster.cli(*words, job).stdout
+    assert not re.search(r"[\0-\t\v-\x1f\x7f-\x9f]", text)
+
+    # Other names never get that far.
+    error = cluster.cli("submit", cluster.write(probe(spec={"name": ESCAPE})), status=None).stderr
+    assert "control character" in error
+    assert "letters, digits" in cluster.cli("token", "create", ESCAPE, status=None).stderr
 
 
 def test_event_files_are_continuous_through_a_rewind_and_a_restart(new_cluster, faults, tmp_path):
