@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # sanitize.sh BUILD_FOLDER runs the unit tests, the simulation and the chaos test on a sanitized server,
-# agent and guard. The CLI and the workers are the ordinary ones. Called by ./dev.
+# agent and guard, and the mutation tests on sanitized readers of files. The CLI and the workers are
+# the ordinary ones. Called by ./dev.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -18,6 +19,7 @@ export TSAN_OPTIONS=log_path=$reports/thread:ignore_noninstrumented_modules=1
 
 status=0
 server_test --gtest_brief=1 || status=1
+client_test --gtest_brief=1 || status=1
 SIM_SEEDS=50 simulation --gtest_brief=1 || status=1
 CHAOS_FAULTS=7 python -m pytest -q tests/e2e/test_api.py tests/e2e/test_chaos.py || status=1
 for report in "$reports"/*; do
