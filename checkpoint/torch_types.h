@@ -63,8 +63,8 @@ inline constexpr auto kTorchTypes = [] {
 // The type with that value in the field, or null.
 inline const TorchType* FindTorchType(std::string_view value,
                                       std::string_view TorchType::* field = &TorchType::dtype) {
-  const auto found = std::ranges::find(kTorchTypes, value, field);
-  return value.empty() || found == kTorchTypes.end() ? nullptr : &*found;
+  const auto* found = std::ranges::find(kTorchTypes, value, field);
+  return value.empty() || found == kTorchTypes.end() ? nullptr : found;
 }
 
 }  // namespace ballast

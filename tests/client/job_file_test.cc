@@ -1,7 +1,6 @@
 #include "client/job_file.h"
 
 #include <absl/strings/str_replace.h>
-#include <google/protobuf/util/message_differencer.h>
 
 #include "common/get_env.h"
 #include "common/proto.h"
@@ -144,15 +143,13 @@ TEST(JobFile, OddIndentationNeverChangesWhatIsRead) {
   const std::string clean =
       "name: a\ncommand:\n  - b\n  - 'c'\nenv:\n  name: 'd'\n  E: f\ncheckpoint:\n  keep: 2\n"
       "training:\n  init_from:\n    path: g\n    ignore:\n      - h\n      - i\n  seed: 1\n";
-  const v1::JobSpec expected = Must(Read(clean));
+  const std::string expected = Must(Read(clean)).DebugString();
   for (size_t at = clean.find(' '); at != std::string::npos; at = clean.find(' ', at + 1)) {
     for (const size_t count : {size_t{1}, clean.find_first_not_of(' ', at) - at}) {
       for (const char* odd : {"\t", "\u00a0"}) {
         const std::string text = std::string(clean).replace(at, count, odd);
         const auto spec = Read(text);
-        EXPECT_TRUE(!spec.ok() ||
-                    google::protobuf::util::MessageDifferencer::Equals(*spec, expected))
-            << text;
+        EXPECT_TRUE(!spec.ok() || spec->DebugString() == expected) << text;
       }
     }
   }
