@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from support.cluster import Cluster
+from support.scripts import python_job
 from torch import nn
 
 import ballast
@@ -126,14 +127,32 @@ def test_only_numbers_of_one_kind_are_converted(tmp_path):
             load(source, target)
 
 
-def test_a_job_saves_and_restores_every_dtype(cli, tmp_path, monkeypatch):
-    monkeypatch.setenv("BALLAST_HOME", str(tmp_path / "home"))
-    result = ballast.fit(
-        model=lambda: holder(tensors(0)),
-        data=torch.ones(2, 1),
-        loss=lambda model, batch: model(batch).mean(),
-        optimizer={"kind": "sgd", "lr": 0.25},
-        global_batch=2,
-        steps=1,
-    )
-    assert content(loaded(result.checkpoint)) == content(tensors(0))
+PROGRAM = """
+import ballast, sys, torch
+
+def model():
+    module = torch.nn.Linear(1, 1)
+    module.wide = torch.nn.Parameter(torch.ones(2, dtype=torch.complex128))
+    for name, tensor in torch.load(sys.argv[1]).items():
+        module.register_buffer(name, tensor)
+    return module
+
+def loss(module, batch):
+    return module(batch).mean() + module.wide.real.sum()
+
+def optimizer(module):
+    return torch.optim.SGD(module.parameters(), 0.25)
+
+ballast.fit(model=model, data=torch.ones(2, 1), loss=loss, optimizer=optimizer)
+"""
+
+
+def test_a_job_saves_and_restores_every_dtype(cluster, tmp_path):
+    torch.save(tensors(0), path := tmp_path / "buffers.pt")
+    job = cluster.train(python_job("-c", PROGRAM, path, steps=1, global_batch=2, replicas=1))
+    torch.save(tensors(1), path)  # The first values can now come from the checkpoint alone.
+    job = cluster.resume(job, 1, "training.steps=2")
+    cluster.cli("checkpoint", "export", job["latest_checkpoint"]["uri"], tmp_path / "out.pt")
+    state = torch.load(tmp_path / "out.pt", weights_only=True)
+    assert content(state) == content(tensors(0))
+    assert torch.equal(state["wide"], torch.full([2], 0.5, dtype=torch.complex128))
