@@ -50,7 +50,7 @@ class Writer {
     } else if (value.contains("tuple")) {
       Sequence("(", value["tuple"], 't', depth);
     } else if (value.contains("set")) {
-      Global("builtins", "set");
+      Global("builtins", value.contains("type") ? "frozenset" : "set");
       Sequence("](", value["set"], 'e', depth);
       out_ += "\x85R";
     } else if (value.contains("dict")) {

@@ -119,7 +119,7 @@ class Grammar {
       }
     }
     for (const std::string& choice : choices) {
-      if (choice.starts_with(start)) std::cout << choice << '\n';
+      if (choice.starts_with(start)) std::cout << Printable(choice) << '\n';
     }
     return 0;
   }

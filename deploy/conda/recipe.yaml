@@ -41,7 +41,6 @@ requirements:
     - libarchive 3.8.*
     - libgit2 1.9.*
     - libgrpc 1.80.*
-    - libiconv 1.*
     - libjpeg-turbo 3.*
     - libpng 1.6.*
     - libprotobuf 6.33.5.*

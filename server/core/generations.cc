@@ -140,6 +140,8 @@ void SetState(JobRecord& job, Draft& draft) {
 }  // namespace
 
 bool IsSettled(const JobRecord& job) {
+  // A script's ranks meet by themselves, and those that have finished are not missing.
+  if (IsPlainScript(job.spec())) return true;
   return std::ranges::all_of(job.generation().members(), [&](int id) {
     const WorkerRecord* worker = FindWorker(job, id);
     return worker != nullptr && worker->settled_generation() == job.generation().number();

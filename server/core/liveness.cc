@@ -136,9 +136,7 @@ absl::Status Handle(const Restart& /*restart*/, Draft& draft) {
   draft.change().listening_since = draft.now();
   for (const auto& [serial, job] : draft.cluster().active_jobs()) {
     // The rendezvous store was in memory, so members that were still meeting must start again.
-    // A script's ranks meet at their own rank 0, and those that have finished are not missing.
-    if (IsPlainScript(job->spec()) || IsSettled(*job)) continue;
-    draft.Edit(*job).set_broken_through(job->generation().number());
+    if (!IsSettled(*job)) draft.Edit(*job).set_broken_through(job->generation().number());
   }
   return absl::OkStatus();
 }

@@ -30,6 +30,11 @@ void RecordMiss(JobRecord& job, const v1::MissedCheckpoint& miss) {
 void RecordNotice(JobRecord& job, WorkerRecord& worker, const v1::Notice& notice, Draft& draft) {
   if (notice.number() <= worker.notices_recorded()) return;
   worker.set_notices_recorded(notice.number());
+  // Every worker loads the same data and model, so the oldest speaks for all about those.
+  if (notice.kind() == v1::EVENT_KIND_WARNING && worker.state() == v1::WORKER_STATE_STARTING &&
+      worker.id() != job.workers(0).id()) {
+    return;
+  }
   if (notice.kind() == v1::EVENT_KIND_SAME_BITS_ENDED) {
     draft.EndSameBits(job, notice.message());
   } else {

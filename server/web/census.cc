@@ -24,8 +24,10 @@ void CountNodes(const Cluster& cluster, Census& census) {
     if (state == v1::NODE_STATE_LOST) continue;
     for (const v1::Slot& slot : record.node().slots()) {
       Census::Slots& slots = census.slots[slot.device()];
-      if (!slot.fault().empty()) ++slots.withdrawn;
-      if (slot.fault().empty() && state == v1::NODE_STATE_READY) ++slots.ready;
+      const bool withdrawn = !slot.fault().empty() || (slot.device() == v1::DEVICE_GPU &&
+                                                       !record.node().nccl_fault().empty());
+      if (withdrawn) ++slots.withdrawn;
+      if (!withdrawn && state == v1::NODE_STATE_READY) ++slots.ready;
     }
   }
 }

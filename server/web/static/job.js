@@ -16,6 +16,7 @@ function heading(job) {
     h("p", { class: word(job.state) === "failed" && "failed" }, printable(job.message)),
     h("p", { class: "faint" }, h("code", {}, printable(job.spec.command.join(" ")))),
     job.same_bits_ended_by.map((reason) => h("p", { class: "warning" }, `Same bits ended: ${printable(reason)}`)),
+    job.missed_checkpoints.map(({ step, cause }) => h("p", { class: "warning" }, `Step ${step} was not kept: ${printable(cause)}`)),
     word(job.state) === "failed" && h("pre", {}, printable(tail.join("\n"))),
   ].flat();
 }

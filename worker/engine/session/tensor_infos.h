@@ -7,7 +7,7 @@
 
 namespace ballast {
 
-// Throws PermanentError for a dtype that safetensors lacks.
+// Throws PermanentError for a dtype that a checkpoint cannot hold.
 std::vector<TensorInfo> InfosOf(const NamedTensors& tensors);
 at::ScalarType ScalarTypeOf(const TensorInfo& info);
 
