@@ -1,6 +1,7 @@
 """The user's optimizer and scheduler."""
 
 import collections
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Mapping
@@ -68,8 +69,9 @@ class Optimization:
         self._interval = interval
         self._optimizer = make_optimizer(model)
         _check(self._optimizer, names)
-        # After the user's hooks, which may set the rate.
-        self._optimizer.register_step_pre_hook(self._note_rate)
+        # After the user's hooks, which may set the rate. A wrapper such as Lookahead takes none.
+        with contextlib.suppress(AttributeError):
+            self._optimizer.register_step_pre_hook(self._note_rate)
         self._rate_used = 0.0
         self._scheduler = make_scheduler(self._optimizer) if make_scheduler else None
         if isinstance(self._scheduler, ReduceLROnPlateau) and interval != "eval":
@@ -191,7 +193,10 @@ class Optimization:
         A changed scheduler goes on from where it would be, had it been so from the start.
         """
         changes = []
-        replay = False
+        replay = self._interval in ("step", "epoch") and any(
+            repr(value) != self._original[-1].get(key, repr(value))
+            for key, value in self._own[-1].items()
+        )
         groups = len(self._optimizer.param_groups)
         for i, (own, original, saved) in enumerate(
             zip(self._own, self._original, self._loading, strict=True)
@@ -201,7 +206,6 @@ class Optimization:
                     continue
                 owner = f"optimizer group {i}" if i < groups else "the scheduler"
                 change = f"{key} of {owner} changed from {original[key]} to {own[key]!r}"
-                replay = i == groups and self._interval != "eval"
                 if repr(saved[key]) != original[key] and not replay:
                     raise PermanentError(
                         f"{change} in the program, but the run has moved it to {saved[key]!r}. "

@@ -115,4 +115,5 @@ class Replica:
 
     def predict(self, structure: bytes, tensors: list[torch.Tensor]) -> bytes:
         assert self._predict is not None
+        torch._C._set_graph_executor_optimize(False)
         return _packing.dumps(self._predict(self.module, _packing.join(structure, tensors)))

@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import os
 import sys
+import time
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +14,22 @@ _LEFT_OUT = sys.stdlib_module_names | {"__mp_main__", "ballast", "torch"}
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
+def _start_time() -> float:
+    ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+
+
+def _hash(file: Path, started: float) -> str:
+    # What is in a source file now may not be what was imported. Generated modules live elsewhere.
+    if started < file.stat().st_mtime < time.time() and file.is_relative_to(sys.path[0]):
+        return "edited-while-starting"
+    return hashlib.blake2b(file.read_bytes(), digest_size=8).hexdigest()
+
+
 def survey() -> dict[str, str]:
     """By loaded module: an installed package's version, or a hash of the user's own file."""
     found = {}
+    started = _start_time() + 0.05  # It is counted in hundredths of a second.
     with warnings.catch_warnings(action="ignore"):
         for name, module in list(sys.modules.items()):
             if name.partition(".")[0] in _LEFT_OUT:
@@ -23,8 +38,7 @@ def survey() -> dict[str, str]:
             with contextlib.suppress(Exception):
                 file = vars(module)["__file__"]
                 if _INSTALLED.isdisjoint(file.split("/")):
-                    digest = hashlib.blake2b(Path(file).read_bytes(), digest_size=8)
-                    found[name] = f"{Path(file).name} {digest.hexdigest()}"
+                    found[name] = f"{Path(file).name} {_hash(Path(file), started)}"
                 elif "." not in name:
                     found[name] = f"{name} {module.__version__}"
     return dict(sorted(found.items()))

@@ -116,8 +116,11 @@ class Encoder:
         self.tensors[name] = tensor
         dtype = str(tensor.dtype).removeprefix("torch.")
         fields: dict[str, Any] = {"tensor": name, "dtype": dtype, "shape": list(tensor.shape)}
+        # Of the restored tensor, which is dense, so that it is described alike when it is saved.
         if not tensor.is_contiguous():
-            fields["strides"] = torch.empty_like(tensor, device="meta").stride()
+            restored = torch.empty_like(tensor, device="meta")
+            if not restored.is_contiguous():
+                fields["strides"] = restored.stride()
         if self._device.type != "cpu":
             fields["host"] = tensor.is_cpu
         return fields

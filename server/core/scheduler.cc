@@ -3,6 +3,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include <limits>
 #include <ranges>
 #include <span>
 #include <unordered_map>
@@ -104,7 +105,11 @@ class Pass {
     for (const auto& [serial, stored] : draft_.cluster().running_jobs()) {
       const JobRecord& job = draft_.Current(*stored);
       std::vector<Place*> places = Occupy(job);
-      if (job.target() == v1::JOB_STATE_RUNNING) AddClaim(job, std::move(places));
+      if (job.target() == v1::JOB_STATE_RUNNING) {
+        AddClaim(job, std::move(places));
+      } else if (IsFinishing(job)) {
+        Pin(job, places);
+      }
     }
     std::vector<const Claim*> last_seen;
     for (const auto& [kind, queue] : draft_.cluster().queues().all()) {
@@ -124,6 +129,7 @@ class Pass {
       }
     }
     for (const Claim& claim : claims_) {
+      if (claim.job->target() != v1::JOB_STATE_RUNNING) continue;
       bool satisfied = false;
       if (!claim.places.empty() || !claim.berths.empty()) {
         AskToLeave(claim);
@@ -241,13 +247,33 @@ class Pass {
     if (CannotGrow(claim)) {
       claim.max = std::clamp(static_cast<int>(claim.berths.size()), claim.min, claim.max);
     }
-    if (const std::optional<int> limit = SlotCap(draft_.cluster(), job.owner())) {
-      Cap& cap = caps_[job.owner()];
-      cap.quota.limit = *limit;
-      cap.claims.push_back(&claim);
-      claim.quota = &cap.quota;
-      claim.max = claim.impossible() ? 0 : std::min(claim.max, *limit);
+    ApplyCap(claim);
+  }
+
+  // The rest of a program can neither be saved nor be timed, so nobody may count on its slots.
+  void Pin(const JobRecord& job, const std::vector<Place*>& places) {
+    Claim& claim = claims_.emplace_back();
+    claim.job = &job;
+    claim.priority = std::numeric_limits<int>::max();
+    claim.ticket = -job.ticket();
+    claim.frozen = true;
+    for (int i = 0; i < job.workers_size(); ++i) {
+      if (places[i] == nullptr || !job.workers(i).finishing()) continue;
+      places[i]->owner = &claim;
+      claim.berths.push_back(places[i]);
     }
+    claim.min = claim.max = claim.replicas = static_cast<int>(claim.berths.size());
+    ApplyCap(claim);
+  }
+
+  void ApplyCap(Claim& claim) {
+    const std::optional<int> limit = SlotCap(draft_.cluster(), claim.job->owner());
+    if (!limit) return;
+    Cap& cap = caps_[claim.job->owner()];
+    cap.quota.limit = *limit;
+    cap.claims.push_back(&claim);
+    claim.quota = &cap.quota;
+    claim.max = claim.impossible() ? 0 : std::min(claim.max, *limit);
   }
 
   void AskToLeave(const Claim& claim) {

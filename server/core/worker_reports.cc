@@ -20,16 +20,38 @@ void ForgetMiss(JobRecord& job, int64_t step) {
           [&](const v1::MissedCheckpoint& each) { return each.step() == step; });
 }
 
-void RecordMiss(JobRecord& job, const v1::MissedCheckpoint& miss) {
-  ForgetMiss(job, miss.step());
+// False if it is no news, or if the step has been saved since.
+bool RecordMiss(JobRecord& job, const v1::MissedCheckpoint& miss) {
   auto& missed = *job.mutable_missed_checkpoints();
+  if (std::ranges::count(missed, miss.step(), &v1::MissedCheckpoint::step) > 0 ||
+      std::ranges::count(job.checkpoints(), miss.step(), &v1::Checkpoint::step) > 0) {
+    return false;
+  }
   if (missed.size() == kMostMissedCheckpoints) missed.erase(missed.begin());
   *missed.Add() = miss;
+  return true;
+}
+
+// For when the workers that knew why have gone before they could tell.
+void RecordMilestonesPassedOver(JobRecord& job, int64_t after, int64_t before) {
+  const int64_t every = job.spec().checkpoint().keep_every_steps();
+  // A run that goes on from another tool's does not begin at 0.
+  if (every == 0 || (after < 0 && job.training().init_from().continue_training())) return;
+  const int64_t last = (before - 1) / every;
+  const int64_t first =
+      std::max((std::max<int64_t>(after, 0) / every) + 1, last - kMostMissedCheckpoints + 1);
+  for (int64_t count = first; count <= last; ++count) {
+    v1::MissedCheckpoint miss;
+    miss.set_step(count * every);
+    miss.set_cause("no save of it reached the coordinator");
+    RecordMiss(job, miss);
+  }
 }
 
 void RecordNotice(JobRecord& job, WorkerRecord& worker, const v1::Notice& notice, Draft& draft) {
   if (notice.number() <= worker.notices_recorded()) return;
   worker.set_notices_recorded(notice.number());
+  if (notice.has_missed_checkpoint() && !RecordMiss(job, notice.missed_checkpoint())) return;
   // Every worker loads the same data and model, so the oldest speaks for all about those.
   if (notice.kind() == v1::EVENT_KIND_WARNING && worker.state() == v1::WORKER_STATE_STARTING &&
       worker.id() != job.workers(0).id()) {
@@ -40,7 +62,6 @@ void RecordNotice(JobRecord& job, WorkerRecord& worker, const v1::Notice& notice
   } else {
     draft.Record(job, notice.kind(), notice.message());
   }
-  if (notice.has_missed_checkpoint()) RecordMiss(job, notice.missed_checkpoint());
   EraseIf(*job.mutable_checkpoints(),
           [&](const v1::Checkpoint& each) { return each.uri() == notice.damaged_checkpoint(); });
 }
@@ -100,6 +121,7 @@ void AddCheckpoint(JobRecord& job, const v1::CommitCheckpointRequest& request, D
   job.set_checkpoint_generation(request.generation());
   ApplyRetention(job);
   ForgetMiss(job, checkpoint.step());
+  RecordMilestonesPassedOver(job, last_step, checkpoint.step());
   // What survivors save while they wait to retry an error is no sign that the error is past.
   const bool retrying = job.has_train_after() || request.generation() != job.generation().number();
   if (checkpoint.step() > last_step && (!request.parked() || !retrying) &&
@@ -163,7 +185,12 @@ absl::Status Handle(const v1::CommitCheckpointRequest& request, Draft& draft) {
   }
   JobRecord& job = draft.Edit(*stored);
   AddCheckpoint(job, request, draft);
-  if (request.finished()) {
+  // The rest of a program needs its main worker. If that may have gone, the next generation
+  // finishes once more.
+  const bool intact = request.generation() == job.generation().number() &&
+                      request.generation() > job.broken_through();
+  const bool outlives = FindWorker(job, request.key().worker())->outlives_training();
+  if (request.finished() && (intact || !outlives)) {
     job.clear_failure();
     EndJob(job, v1::JOB_STATE_SUCCEEDED, "", draft.now());
   } else if (request.parked() && request.generation() == job.generation().number()) {

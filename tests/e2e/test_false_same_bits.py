@@ -1,5 +1,6 @@
 """Whatever may change the result gives the undisturbed digest, a refusal, or `same bits no`."""
 
+import re
 import shutil
 
 import pytest
@@ -54,6 +55,16 @@ def test_a_change_on_the_main_worker_alone_is_refused(cluster, tmp_path):
     assert "latest_checkpoint" not in job
 
 
+def test_workers_whose_kernels_may_differ_take_the_first_ones_state(cluster, tmp_path):
+    drift = "lambda: context().model.weight.data.add_(int(os.environ['BALLAST_WORKER_ID']) * 1e-3)"
+    after = "print('weight', result.model.weight.item())"
+    spec = tiny_script(tmp_path, after=after, on_step=drift, steps=2, deterministic=False)
+    job = cluster.train(spec | {"workers": 2})
+    assert "drifted apart" in cluster.events(job["id"], "WARNING")[0]
+    first, second = re.findall(r"weight (\S+)", cluster.cli("logs", job["id"]).stdout)
+    assert first == second
+
+
 def test_state_that_differs_in_no_tensor_ends_the_promise(cluster, tmp_path):
     own = """
         class Own:
@@ -88,6 +99,18 @@ def test_an_edited_script_or_module_ends_the_promise(cluster, tmp_path):
     tiny_script(tmp_path, "import helper", loss=loss + " * 2")
     job = cluster.resume(job, 1, "training.steps=3")
     assert job["same_bits_ended_by"] == ["the program's code has changed: train.py, helper.py"]
+
+
+def test_an_edit_while_the_script_starts_is_not_taken_for_what_ran(cluster, tmp_path):
+    before = f"""
+        if not os.path.exists("{tmp_path}/edited"):
+            open("{tmp_path}/edited", "w").close()
+            with open(__file__, "a") as source:
+                source.write("# For the next experiment.")
+    """
+    job = cluster.train(tiny_script(tmp_path, before, steps=1))
+    job = cluster.resume(job, 1, "training.steps=2")
+    assert job["same_bits_ended_by"] == ["the program's code has changed: train.py"]
 
 
 def test_a_rebuilt_executable_ends_the_promise(cluster, tmp_path):

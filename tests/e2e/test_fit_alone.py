@@ -351,15 +351,31 @@ def test_a_rate_of_zero_is_warned_of(capfd):
     assert capfd.readouterr().err.count("at step 5 of 6, the scheduler has brought") == 1
 
 
-@pytest.mark.parametrize(
-    "name", ["lr", "grad_norm", "loss_scale", "step", "time", "workers", "count", "eval_loss"]
-)
-def test_a_metric_cannot_take_a_name_that_is_in_use(name):
-    def loss(model, batch):
-        return ballast.Loss(zoo.loss(model, batch), metrics={name: 1})
+def reporting(name):
+    return lambda model, batch: ballast.Loss(zoo.loss(model, batch), metrics={name: 1})
 
-    with pytest.raises(ballast.PermanentError, match=f'cannot be named "(eval_)?{name}"'):
-        fit(loss=loss, steps=1, eval_data=DATA[:1])
+
+@pytest.mark.parametrize("name", ["lr", "grad_norm", "loss_scale", "step", "time", "workers"])
+def test_a_metric_cannot_take_one_of_ballasts_names(name):
+    with pytest.raises(ballast.PermanentError, match=f'cannot be named "{name}"'):
+        fit(loss=reporting(name))
+
+
+@pytest.mark.parametrize(("name", "clash"), [("count", "eval_count"), ("eval_loss", "eval_loss")])
+def test_a_clash_with_an_evaluations_metric_is_named_and_loses_no_run(name, clash, capfd):
+    assert fit(loss=reporting(name), steps=1, eval_data=DATA[:3]).metrics["eval_count"] > 0
+    assert f"two metrics are named {clash}," in capfd.readouterr().err
+
+
+def test_an_optimizer_that_only_wraps_another_trains():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.state, self.param_groups = inner.state, inner.param_groups
+            self.step, self.state_dict = inner.step, inner.state_dict
+
+    result = fit(optimizer=lambda model: Wrapper(zoo.adam(model)))
+    zoo.assert_close(result.model, plainly("batch_norm"))
+    assert result.metrics["lr"] == 0.01
 
 
 def test_passes_are_strictly_deterministic_until_an_operator_cannot_be(capfd):

@@ -80,6 +80,28 @@ def test_a_job_that_runs_out_of_restarts_saves_first(cluster, faults):
     assert_undisturbed(cluster, job, restores=1)
 
 
+def test_a_job_whose_evaluation_fails_on_one_worker_saves_first(cluster, faults):
+    faults.set("eval.throw.0")
+    faults.set("eval.throw.1")
+    spec = probe(faults.option, "eval=4", workers="1:3", steps=5, spec={"max_restarts": 0})
+    failed = cluster.fail(spec)
+    assert "told to throw" in failed["message"]
+    assert failed["latest_checkpoint"]["step"] == 5
+
+
+def test_the_first_workers_score_decides_what_is_best(cluster, tmp_path):
+    spec = tiny_script(
+        tmp_path,
+        eval_data="torch.ones(2, 1)",
+        predict="lambda model, batch: model(batch)",
+        score="lambda _: {'loss': context().step} if context().is_main else {}",
+        eval_every_steps=1,
+        steps=4,
+    )
+    job = cluster.train(spec | {"workers": 2, "checkpoint": {"keep": 1, "keep_best": "eval_loss"}})
+    assert saved_steps(cluster, job["id"]) == {1, 4}
+
+
 def test_one_worker_writes_the_manifest(cluster, faults):
     faults.set("renames")
     cluster.train(probe(faults.option, "width=1100", workers=3, steps=1))

@@ -98,6 +98,12 @@ def test_whatever_is_saved_is_restored():
     assert outcomes["refused"] > len(ODD)
 
 
+def test_a_restored_tensor_is_described_as_the_original_was():
+    """Or a new worker would seem to differ from its peers."""
+    for value in (*ARRAYS, torch.ones(3, 8)[:, :4], torch.ones(3, 8).t()[:4]):
+        assert Encoder(CPU).encode(round_trip(value), "x") == Encoder(CPU).encode(value, "x")
+
+
 def test_a_frozenset_key_that_was_saved_as_a_set_is_restored():
     saved = {"dict": [[{"tuple": [{"set": [1]}]}, {"set": [{"set": [2]}]}]]}
     assert Decoder(CPU).decode(saved) == {(frozenset([1]),): {frozenset([2])}}

@@ -64,6 +64,39 @@ TEST_F(FaultsTest, WhatFollowsTrainingHasNoDeadlineButCanBeCancelled) {
   EXPECT_EQ(job("j").state(), v1::JOB_STATE_CANCELLED);
 }
 
+TEST_F(FaultsTest, NobodyCountsOnTheSlotsOfAProgramThatRunsOn) {
+  Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 0 } outlives_training: true"));
+  Must(Commit("j", 0, 100, "parked: true finished: true"));
+  silent_ = {"j/0"};
+  Queue("low", "workers { min: 3 }");
+  Settle();
+  Queue("whole", "workers { min: 4 } priority: 2");
+  Settle();
+  EXPECT_THAT(Members("low"), SizeIs(3));
+  Queue("urgent", "workers { min: 1 } priority: 1");
+  Settle();
+  EXPECT_THAT(Members("urgent"), SizeIs(1));
+}
+
+TEST_F(FaultsTest, AProgramThatHasLostItsMainWorkerFinishesOnceMore) {
+  Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 1 } outlives_training: true"));
+  Exit("j", 0, "signal: 9");
+  Do(FromText<v1::CommitCheckpointRequest>(
+      "key { job_id: 'j' worker: 1 } checkpoint { step: 100 } generation: 1 finished: true"));
+  EXPECT_EQ(job("j").target(), v1::JOB_STATE_RUNNING);
+  Must(Commit("j", 1, 100, "parked: true finished: true"));
+  EXPECT_EQ(job("j").target(), v1::JOB_STATE_SUCCEEDED);
+}
+
+TEST_F(FaultsTest, AMilestoneThatNobodyReportsIsListedAsMissed) {
+  Do(FromText<v1::CancelJobRequest>("job: 'j'"));
+  Queue("k", "checkpoint { keep_every_steps: 10 }");
+  Settle();
+  for (const int step : {10, 20, 50}) Must(Commit("k", 0, step));
+  const auto at = [](int64_t step) { return testing::Property(&v1::MissedCheckpoint::step, step); };
+  EXPECT_THAT(job("k").missed_checkpoints(), ElementsAre(at(30), at(40)));
+}
+
 TEST_F(FaultsTest, AJobThatHasGivenUpTriesOnceToSave) {
   silent_ = {"j/0", "j/1", "j/2", "j/3"};
   const auto break_generation = [this] {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -15,21 +14,31 @@ struct Votes {
   bool save_failed = false;
 };
 
-// Saves and restores one TrainingState, with the workers of the current generation. A failing store
-// costs saves, and says so. Training waits only for the checkpoints that the job was asked to keep.
+// The workers of the current generation, as one of them sees them.
+class Peers {
+ public:
+  virtual ~Peers() = default;
+
+  // These two are collectives. The first gives every worker's bytes, in rank order.
+  virtual std::vector<std::string> Gather(const std::string& mine) = 0;
+  virtual void CopyFirstWorkersState() = 0;
+
+  // False if this worker has used kernels that vary from run to run.
+  virtual bool deterministic() const = 0;
+};
+
+// Saves and restores one TrainingState, with its Peers. A failing store costs saves, and says so.
+// Training waits only for the checkpoints that the job was asked to keep.
 //
-// What takes a Gather is a collective. Before any save, it throws PermanentError if the workers'
-// tensors differ.
+// RestoreNewest, ActOn and SaveAndWait are collectives. Before a save, the last two throw
+// PermanentError if workers that should have the same tensors do not.
 class Checkpoints {
  public:
-  // A collective: every worker's bytes, in rank order.
-  using Gather = std::function<std::vector<std::string>(const std::string& mine)>;
-
   virtual ~Checkpoints() = default;
 
   // All workers end on the same checkpoint: the newest that verifies for all. False if the job has
   // none. Throws PermanentError if none verifies, or if the tensors are not exactly the state's.
-  virtual bool RestoreNewest(const Gather& gather) = 0;
+  virtual bool RestoreNewest() = 0;
 
   // Once the worker holds the state of a new generation.
   virtual void Entered() = 0;
@@ -38,7 +47,7 @@ class Checkpoints {
   virtual Votes Vote(bool evaluation_follows) = 0;
   // After a step and its evaluation, acts on everyone's. A generation also calls it with none
   // before its first step, in case a fault has cut short a save that must be kept.
-  virtual void ActOn(const Votes& votes, const Gather& gather) = 0;
+  virtual void ActOn(const Votes& votes) = 0;
 
   // Before the state changes: a save may still be copying it.
   virtual void AwaitCopy() = 0;
@@ -50,7 +59,7 @@ class Checkpoints {
   virtual std::string UriNow() const = 0;
 
   // Saves the state for good, and returns when the generation is over.
-  virtual void SaveAndWait(bool finished, const Gather& gather) = 0;
+  virtual void SaveAndWait(bool finished) = 0;
 
   // With no peers and no coordinator, writes a whole checkpoint for the job's next start to find.
   virtual void SaveAlone() = 0;

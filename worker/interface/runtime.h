@@ -105,8 +105,8 @@ class Runtime {
   // Comes first.
   virtual JobInfo Join(const ProgramInfo& program) = 0;
 
-  // Says that the worker is ready to train. `state` must outlive the result.
-  virtual std::unique_ptr<Checkpoints> Start(TrainingState& state) = 0;
+  // Says that the worker is ready to train. Both arguments must outlive the result.
+  virtual std::unique_ptr<Checkpoints> Start(TrainingState& state, Peers& peers) = 0;
 
   // Waits for a generation that this worker is in and has not entered, and enters it.
   virtual Generation EnterNextGeneration() = 0;

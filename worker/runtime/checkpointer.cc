@@ -30,11 +30,12 @@ constexpr size_t kLongestCause = 500;
 }  // namespace
 
 Checkpointer::Checkpointer(CoordinatorClient& coordinator, const Membership& membership,
-                           TrainingState& state, const v1::JoinResponse& job,
+                           TrainingState& state, Peers& peers, const v1::JoinResponse& job,
                            const std::string& platform)
     : coordinator_(coordinator),
       membership_(membership),
       state_(state),
+      peers_(peers),
       folder_(job.checkpoint_folder()),
       saver_(coordinator, state, job),
       timer_(job.spec().checkpoint(), absl::Now()) {
@@ -45,9 +46,9 @@ Checkpointer::Checkpointer(CoordinatorClient& coordinator, const Membership& mem
   details_.mutable_progress()->set_dataset_size(state.dataset_size());
 }
 
-bool Checkpointer::RestoreNewest(const Gather& gather) {
+bool Checkpointer::RestoreNewest() {
   const std::optional<v1::Manifest> manifest =
-      Restorer(coordinator_, membership_, state_, gather, StartupTimeout(details_.spec()))
+      Restorer(coordinator_, membership_, state_, peers_, StartupTimeout(details_.spec()))
           .RestoreNewest(folder_);
   if (manifest) unsent_.assign(manifest->unsent_points().begin(), manifest->unsent_points().end());
   return manifest.has_value();
@@ -109,21 +110,19 @@ Votes Checkpointer::Vote(bool evaluation_follows) {
   return votes;
 }
 
-void Checkpointer::ActOn(const Votes& votes, const Gather& gather) {
+void Checkpointer::ActOn(const Votes& votes) {
   if (votes.save_failed) {
     saver_.Abandon();
     timer_.Failed(absl::Now());
   }
-  const v1::CheckpointPolicy& policy = details_.spec().checkpoint();
-  if ((policy.has_keep_every_steps() || policy.has_keep_best()) &&
-      keep_.MustSave(ProgressNow(), votes.save)) {
-    SaveToKeep(gather);
+  if (MustKeep(votes)) {
+    SaveToKeep();
     return;
   }
   // A skipped step may be the first sign of a state that should not push out a good checkpoint.
   const bool save = votes.save && !votes.saving && state_.progress().skipped_in_a_row == 0;
   // A worker that differs may be about to leave, and what it has added to the others would stay.
-  if (save || votes.regroup) Compare(gather);
+  if (save || votes.regroup) Compare();
   if (save) {
     Start(NewSave());
   } else if (votes.save) {
@@ -135,26 +134,44 @@ v1::Progress Checkpointer::ProgressNow() const {
   return ToProto(state_.progress(), details_.progress().dataset_size());
 }
 
-void Checkpointer::Compare(const Gather& gather) {
+void Checkpointer::Compare() {
   if (membership_.size() == 1) return;
   const absl::Time start = absl::Now();
   coordinator_.SetActivity("comparing its state with its peers'", StepTimeout(details_.spec()));
-  CompareStates(state_.Save(), state_.progress().step, membership_, gather, coordinator_);
+  if (!CompareStates(state_, state_.Save(), details_.platform(), membership_, peers_,
+                     coordinator_)) {
+    peers_.CopyFirstWorkersState();
+    if (membership_.rank == 0 && !std::exchange(told_of_copy_, true)) {
+      coordinator_.Notify(v1::EVENT_KIND_WARNING,
+                          "the workers' kernels differ, and their states have drifted apart. All "
+                          "take the first worker's before each save");
+    }
+  }
   stall_ += absl::Now() - start;
 }
 
-// Training waits for it. If it went on, a worker that died would take its share of this step along.
-void Checkpointer::SaveToKeep(const Gather& gather) {
-  const int64_t step = state_.progress().step;
+// The first worker decides: a score comes from the program, and need not be the same on all.
+bool Checkpointer::MustKeep(const Votes& votes) {
+  const Progress& progress = state_.progress();
+  const bool may_be_best =
+      details_.spec().checkpoint().has_keep_best() && (votes.save || progress.evaluated);
+  if (!may_be_best && !keep_.IsMilestone(progress.step)) return false;
+  std::string mine = keep_.MustSave(ProgressNow(), votes.save) ? kWriting : "";
   // The generation before may have saved it too late for the coordinator to tell this one.
-  if (Contains(gather(kept_step_ == step ? kWhole : kWriting), kWhole)) {
-    keep_.Saved(ProgressNow());
-    return;
-  }
-  Compare(gather);
+  if (kept_step_ == progress.step) mine = kWhole;
+  const std::vector<std::string> all = peers_.Gather(mine);
+  if (!Contains(all, kWhole)) return all[0] == kWriting;
+  keep_.Saved(ProgressNow());
+  return false;
+}
+
+// Training waits for it. If it went on, a worker that died would take its share of this step along.
+void Checkpointer::SaveToKeep() {
+  const int64_t step = state_.progress().step;
+  Compare();
   const absl::Duration before = stall_;
   const absl::Time start = absl::Now();
-  const std::optional<std::string> failure = AwaitSave(gather);
+  const std::optional<std::string> failure = AwaitSave();
   stall_ = before + (absl::Now() - start);
   if (!failure) {
     keep_.Saved(ProgressNow());
@@ -165,14 +182,14 @@ void Checkpointer::SaveToKeep(const Gather& gather) {
   v1::Notice notice;
   notice.mutable_missed_checkpoint()->set_step(step);
   notice.mutable_missed_checkpoint()->set_cause(ValidUtf8(failure->substr(0, kLongestCause)));
-  if (membership_.rank != 0) return;
+  // Every worker tells, so that the news does not die with one.
   coordinator_.Notify(
       v1::EVENT_KIND_WARNING,
       absl::StrCat("step ", step, " was to be kept, and could not be saved: ", *failure), notice);
 }
 
 // Saves the state as it is now. All workers return at once, with the same cause if it has failed.
-std::optional<std::string> Checkpointer::AwaitSave(const Gather& gather) {
+std::optional<std::string> Checkpointer::AwaitSave() {
   coordinator_.SetActivity("saving a checkpoint to keep", absl::InfiniteDuration());
   if (!saver_.AwaitIdle(kWaitForPrevious)) saver_.Abandon();
   const absl::Duration patience = std::min(kKeepPatience, SaveTimeout(details_.spec()));
@@ -189,7 +206,7 @@ std::optional<std::string> Checkpointer::AwaitSave(const Gather& gather) {
     std::string mine = whole ? kWhole : kWriting;
     if (trouble && absl::Now() > give_up) mine = *trouble;
 
-    const std::vector<std::string> all = gather(mine);
+    const std::vector<std::string> all = peers_.Gather(mine);
     const auto failure = std::ranges::find_if(
         all, [](const std::string& each) { return each != kWhole && each != kWriting; });
     if (failure == all.end() && Contains(all, kWriting)) continue;
@@ -228,8 +245,8 @@ void Checkpointer::Start(Saver::Save save) {
   awaited_ = told_ = false;
 }
 
-void Checkpointer::SaveAndWait(bool finished, const Gather& gather) {
-  Compare(gather);
+void Checkpointer::SaveAndWait(bool finished) {
+  Compare();
   Saver::Save save = NewSave();
   save.commit.set_parked(true);
   save.commit.set_finished(finished);

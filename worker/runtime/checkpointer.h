@@ -15,16 +15,16 @@ class Checkpointer final : public Checkpoints {
  public:
   // `membership` follows the generations.
   Checkpointer(CoordinatorClient& coordinator, const Membership& membership, TrainingState& state,
-               const v1::JoinResponse& job, const std::string& platform);
+               Peers& peers, const v1::JoinResponse& job, const std::string& platform);
 
-  bool RestoreNewest(const Gather& gather) override;
+  bool RestoreNewest() override;
   void Entered() override;
   Votes Vote(bool evaluation_follows) override;
-  void ActOn(const Votes& votes, const Gather& gather) override;
+  void ActOn(const Votes& votes) override;
   void AwaitCopy() override;
   double TakeStall() override { return absl::ToDoubleSeconds(std::exchange(stall_, {})); }
   std::string UriNow() const override;
-  void SaveAndWait(bool finished, const Gather& gather) override;
+  void SaveAndWait(bool finished) override;
   void SaveAlone() override;
   void FinishWriting() override;
 
@@ -33,15 +33,17 @@ class Checkpointer final : public Checkpoints {
   void StalledSince(absl::Time start);
   Saver::Save NewSave() const;
   v1::Progress ProgressNow() const;
-  void Compare(const Gather& gather);
+  void Compare();
   void Start(Saver::Save save);
-  void SaveToKeep(const Gather& gather);
-  std::optional<std::string> AwaitSave(const Gather& gather);
+  bool MustKeep(const Votes& votes);
+  void SaveToKeep();
+  std::optional<std::string> AwaitSave();
   void WarnOfMissingScore();
 
   CoordinatorClient& coordinator_;
   const Membership& membership_;
   TrainingState& state_;
+  Peers& peers_;
   const std::string folder_;
   v1::Manifest details_;
   Saver saver_;
@@ -56,6 +58,7 @@ class Checkpointer final : public Checkpoints {
   bool awaited_ = false;
   bool told_ = false;
   bool score_missed_ = false;
+  bool told_of_copy_ = false;
 };
 
 }  // namespace ballast

@@ -78,7 +78,7 @@ void Restorer::Adopt(const v1::Manifest& manifest) {
 absl::Status Restorer::WorstOfAll(const absl::Status& mine) {
   const std::string encoded = static_cast<char>(mine.code()) + std::string(mine.message());
   absl::Status worst;
-  for (const std::string& each : gather_(encoded)) {
+  for (const std::string& each : peers_.Gather(encoded)) {
     const absl::Status status(static_cast<absl::StatusCode>(each[0]), each.substr(1));
     if (worst.ok() || (IsDamage(worst) && !status.ok() && !IsDamage(status))) worst = status;
   }
@@ -93,7 +93,7 @@ std::vector<std::string> Restorer::AgreeOnCandidates(const std::string& folder) 
     for (const v1::Checkpoint& known : generation.checkpoints()) uris.push_back(known.uri());
     for (std::string& uri : FindUnrecorded(generation, folder)) uris.push_back(std::move(uri));
   }
-  const std::string agreed = gather_(absl::StrJoin(uris, std::string(1, '\0')))[0];
+  const std::string agreed = peers_.Gather(absl::StrJoin(uris, std::string(1, '\0')))[0];
   return absl::StrSplit(agreed, '\0', absl::SkipEmpty());
 }
 

@@ -15,11 +15,11 @@ namespace ballast {
 class Restorer {
  public:
   Restorer(CoordinatorClient& coordinator, const Membership& membership, TrainingState& state,
-           const Checkpoints::Gather& gather, absl::Duration allowance)
+           Peers& peers, absl::Duration allowance)
       : coordinator_(coordinator),
         membership_(membership),
         state_(state),
-        gather_(gather),
+        peers_(peers),
         allowance_(allowance) {}
 
   // See Checkpoints. The manifest's `unsent_points` are those that the coordinator may still lack.
@@ -34,7 +34,7 @@ class Restorer {
   CoordinatorClient& coordinator_;
   const Membership& membership_;
   TrainingState& state_;
-  const Checkpoints::Gather& gather_;
+  Peers& peers_;
   absl::Duration allowance_;
 };
 

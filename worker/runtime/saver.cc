@@ -103,6 +103,8 @@ absl::Status Saver::WriteShare(const Save& save, Store& store,
     if (!Wanted(save)) return absl::OkStatus();
     RETURN_IF_ERROR(WriteFile(store, copy_.plan(), file, {data.data(), data.size()}, on_progress_));
     file = kWritten;
+    const absl::MutexLock lock(mutex_);
+    error_.reset();
     return absl::OkStatus();
   });
   std::erase_if(parts, [](const ShareCopy::Part& part) { return part.file == kWritten; });
@@ -161,15 +163,20 @@ void Saver::Write(const Save& save, std::vector<ShareCopy::Part> parts) {
   absl::Duration peer_wait = absl::Milliseconds(1);
   for (int errors = 0; Wanted(save);) {
     const absl::StatusOr<bool> whole = Attempt(save, parts);
-    if (whole.value_or(false)) break;
+    if (whole.value_or(false)) return;
     const absl::MutexLock lock(mutex_);
     absl::Duration pause = peer_wait = std::min(peer_wait * 1.5, absl::Milliseconds(500));
-    if (!whole.ok()) {
+    if (whole.ok()) {
+      errors = 0;
+      error_.reset();
+    } else {
       pause = std::min(kFirstRetry * (1 << std::min(errors, 10)), kLongestRetry);
       if (++errors >= kErrorsBeforeTrouble && !abandoned_) error_ = whole.status().message();
     }
     mutex_.AwaitWithTimeout(absl::Condition(&abandoned_), pause);
   }
+  // It may turn out whole all the same, and only a peer know.
+  unrecorded_committed_ = false;
 }
 
 bool Saver::AwaitIdle(absl::Duration timeout) const {

@@ -16,10 +16,14 @@ using Texts = std::vector<std::string>;
 
 constexpr std::string_view kSeparator("\0", 1);
 
+// The places in a worker's summary. Its kernels are named by its platform, or by nothing if they
+// vary. The rest is what has ended the same-bits promise.
+enum Place : uint8_t { kTensors, kDescription, kKernels, kReasons };
+
 // By worker.
-std::vector<Texts> GatherLists(const Texts& mine, const Checkpoints::Gather& gather) {
+std::vector<Texts> GatherLists(const Texts& mine, Peers& peers) {
   std::vector<Texts> lists;
-  for (const std::string& each : gather(absl::StrJoin(mine, kSeparator))) {
+  for (const std::string& each : peers.Gather(absl::StrJoin(mine, kSeparator))) {
     lists.push_back(absl::StrSplit(each, kSeparator));
   }
   return lists;
@@ -58,35 +62,38 @@ std::string FirstDifference(const std::vector<Texts>& lists, const Membership& m
 
 }  // namespace
 
-void CompareStates(const StateSnapshot& snapshot, int64_t step, const Membership& membership,
-                   const Checkpoints::Gather& gather, CoordinatorClient& coordinator) {
-  if (membership.size() == 1) return;
+bool CompareStates(const TrainingState& state, const StateSnapshot& snapshot,
+                   const std::string& platform, const Membership& membership, Peers& peers,
+                   CoordinatorClient& coordinator) {
   const std::vector<uint64_t> fingerprints = snapshot.fingerprints();
   Texts tensors;
   for (size_t i = 0; i < fingerprints.size(); ++i) {
     tensors.push_back(snapshot.tensors[i].name);
     tensors.push_back(absl::StrCat(snapshot.tensors[i].Type(), fingerprints[i]));
   }
-  Texts summary = {Checksum(absl::StrJoin(tensors, kSeparator)), Checksum(snapshot.description)};
+  Texts summary = {Checksum(absl::StrJoin(tensors, kSeparator)), Checksum(snapshot.description),
+                   peers.deterministic() ? Checksum(platform) : ""};
   std::ranges::move(coordinator.same_bits_ended_by(), std::back_inserter(summary));
-  const std::vector<Texts> summaries = GatherLists(summary, gather);
-  if (!AgreeAt(summaries, 0)) {
+  const std::vector<Texts> summaries = GatherLists(summary, peers);
+  for (const Texts& each : summaries) {
+    for (size_t i = kReasons; i < each.size(); ++i) {
+      coordinator.Notify(v1::EVENT_KIND_SAME_BITS_ENDED, each[i]);
+    }
+  }
+  if (!AgreeAt(summaries, kTensors)) {
+    if (!AgreeAt(summaries, kKernels) || summary[kKernels].empty()) return false;
     throw PermanentError(absl::StrFormat(
         "the workers' states are not the same after step %d: %s. Nothing more was saved. Either "
         "the program changes the state on some workers only, as under `is_main`, or a device "
         "computes wrongly; then drain its node, and resume the job from its last checkpoint",
-        step, FirstDifference(GatherLists(tensors, gather), membership)));
+        state.progress().step, FirstDifference(GatherLists(tensors, peers), membership)));
   }
-  if (!AgreeAt(summaries, 1)) {
+  if (!AgreeAt(summaries, kDescription)) {
     coordinator.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
                        "a value in `state`, the optimizer or the scheduler differs between "
                        "workers. Checkpoints hold the first worker's");
   }
-  for (const Texts& each : summaries) {
-    for (size_t i = 2; i < each.size(); ++i) {
-      coordinator.Notify(v1::EVENT_KIND_SAME_BITS_ENDED, each[i]);
-    }
-  }
+  return true;
 }
 
 }  // namespace ballast

@@ -6,9 +6,12 @@
 
 namespace ballast {
 
-// Compares the workers' states. Throws PermanentError, on all of them, if a tensor differs. Any
-// other difference ends the same-bits promise. Afterwards each knows all that has ended it.
-void CompareStates(const StateSnapshot& snapshot, int64_t step, const Membership& membership,
-                   const Checkpoints::Gather& gather, CoordinatorClient& coordinator);
+// Whether all workers have the same tensors. If they should have, a difference throws
+// PermanentError on all of them. They need not have on different platforms, or with kernels that
+// vary. A difference outside the tensors ends the same-bits promise. Afterwards each worker knows
+// all that has ended it.
+bool CompareStates(const TrainingState& state, const StateSnapshot& snapshot,
+                   const std::string& platform, const Membership& membership, Peers& peers,
+                   CoordinatorClient& coordinator);
 
 }  // namespace ballast

@@ -127,9 +127,9 @@ class WorkerRuntime final : public Runtime {
             .address = GetEnv(kNodeAddressVariable, "127.0.0.1")};
   }
 
-  std::unique_ptr<Checkpoints> Start(TrainingState& state) override {
+  std::unique_ptr<Checkpoints> Start(TrainingState& state, Peers& peers) override {
     auto checkpoints =
-        std::make_unique<Checkpointer>(coordinator_, membership_, state, job_, platform_);
+        std::make_unique<Checkpointer>(coordinator_, membership_, state, peers, job_, platform_);
     coordinator_.UpdateStatus([](v1::WorkerStatus& status) { status.set_ready(true); });
     return checkpoints;
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <format>
 #include <future>
+#include <thread>
 
 #include "worker/engine/session/init_from.h"
 #include "worker/engine/session/rendezvous_store.h"
@@ -52,7 +53,7 @@ Session::Session(Program& program, const Device& device, Runtime& runtime, JobIn
       settings_(job_.settings),
       state_(program, settings_, device),
       adapter_(state_, settings_, device),
-      checkpoints_(runtime.Start(adapter_)) {}
+      checkpoints_(runtime.Start(adapter_, *this)) {}
 
 void Session::Run() {
   try {
@@ -69,7 +70,7 @@ void Session::Run() {
     }
   } catch (const Dismissed&) {
     checkpoints_->FinishWriting();
-    if (outcome_) DestroyGroup();
+    if (outcome_) DestroyLastGroup();
     throw;
   } catch (const Orphaned&) {
     if (holding_ == Holding::kJobState) checkpoints_->SaveAlone();
@@ -79,6 +80,18 @@ void Session::Run() {
     throw;
   }
 }
+
+std::vector<std::string> Session::Gather(const std::string& mine) {
+  return group_->GatherBytes(mine);
+}
+
+void Session::CopyFirstWorkersState() {
+  state_.changing = generation_.rank != 0;
+  CopyFrom(0, /*receive=*/generation_.rank != 0);
+  state_.changing = false;
+}
+
+bool Session::deterministic() const { return settings_.deterministic && !met_nondeterminism_; }
 
 void Session::ServeGeneration() {
   runtime_.SetActivity("waiting for a generation", kForever);
@@ -128,6 +141,7 @@ bool Session::Recover(const std::exception& error) {
 }
 
 void Session::EndSameBitsFor(const std::string& nondeterministic_operator) {
+  met_nondeterminism_ = true;
   runtime_.Notify(EventKind::kSameBitsEnded,
                   "the operator " + nondeterministic_operator + " has no deterministic kernel");
 }
@@ -141,23 +155,25 @@ void Session::Train() {
     return true;
   };
   const auto trains = [this] { return !Finished() && !generation_.suspended; };
-  EvaluateIfDue();
+  // One that only saves does not evaluate, which may be what has failed.
+  if (!generation_.suspended) EvaluateIfDue();
   if (spread_stop()) return;
-  if (trains()) checkpoints_->ActOn({}, gather_);
+  if (trains()) checkpoints_->ActOn({});
   while (trains()) {
     const Votes votes = TakeStep();
     if (spread_stop()) return;
     EvaluateIfDue();
     if (spread_stop()) return;
-    if (!Finished()) checkpoints_->ActOn(votes, gather_);
+    if (!Finished()) checkpoints_->ActOn(votes);
     if (votes.regroup) return;
   }
-  if (Finished()) {
+  const bool finished = Finished() && !IsEvaluationDue(settings_, state_.progress, dataset_size_);
+  if (finished) {
     trainer_.reset();  // Its loaders must be done before the program goes on.
     outcome_ = {state_.progress.step, state_.progress.metrics, checkpoints_->UriNow()};
     state_.replicas().evaluator().LoadBuffers(state_.weights().buffers);
   }
-  checkpoints_->SaveAndWait(Finished(), gather_);
+  checkpoints_->SaveAndWait(finished);
 }
 
 void Session::Connect() {
@@ -203,14 +219,13 @@ void Session::AgreeOnState() {
   // At a fresh start all take one worker's state, in case the task's model is not fully seeded.
   const bool behind = cold ? group_->rank() != source : mine.version < best->version;
   if (cold || behind) holding_ = Holding::kNothing;
-  if (!cold || !checkpoints_->RestoreNewest(gather_)) {
+  if (!cold || !checkpoints_->RestoreNewest()) {
     if (best->version == 0) throw Orphaned("no worker has a whole state, so all must start afresh");
     if (cold && !behind) TakeFirstWeights();
     if (!behind) holding_ = Holding::kJobState;
     if (group_->size() > 1 &&
         (cold || std::ranges::min(claims, {}, &Claim::version).version < best->version)) {
-      CopyState(*group_, source, behind, state_,
-                [this] { runtime_.SetActivity("copying the state", job_.startup_seconds); });
+      CopyFrom(source, behind);
     }
   }
   if (std::ranges::count(claims, progress.step, &Claim::stopped_at) > 0) {
@@ -227,6 +242,11 @@ void Session::AgreeOnState() {
   }
   checkpoints_->Entered();
   runtime_.ReportSettled();
+}
+
+void Session::CopyFrom(int source, bool receive) {
+  CopyState(*group_, source, receive, state_,
+            [this] { runtime_.SetActivity("copying the state", job_.startup_seconds); });
 }
 
 void Session::TakeFirstWeights() {
@@ -288,13 +308,18 @@ void Session::EvaluateIfDue() {
   if (!IsEvaluationDue(settings_, state_.progress, dataset_size_)) return;
   const auto set_activity = [this] { runtime_.SetActivity("evaluating", job_.step_seconds); };
   set_activity();
-  const Metrics metrics = [&] {
+  auto [metrics, clashes] = [&] {
     const DeterminismScope determinism(settings_, workarounds_.relaxed_determinism);
     return Evaluate(settings_, device_, *group_, state_, set_activity);
   }();
   set_activity();
   for (const auto& [name, value] : metrics) {
-    if (step_metrics_.contains(name)) RefuseMetricName(name);
+    if (step_metrics_.contains(name)) clashes.push_back(name);
+  }
+  // Not refused: the first evaluation may come at the very end of the run.
+  if (!clashes.empty() && generation_.rank == 0 && !std::exchange(told_of_names_, true)) {
+    runtime_.Notify(EventKind::kWarning, "two metrics are named " + clashes[0] +
+                                             ", so only one is recorded. Rename the program's");
   }
   state_.changing = true;
   for (const auto& [name, value] : metrics) state_.progress.metrics[name] = value;
@@ -332,6 +357,20 @@ void Session::HandleOutOfMemory(const std::string& cause) {
                               "activations in host memory. That is slower, and gives the same bits",
                               runtime_.worker(), step));
   runtime_.ReportBroken(BreakKind::kRetry, cause);
+}
+
+// The coordinator no longer times this worker, because the rest of its program may take any time.
+void Session::DestroyLastGroup() {
+  trainer_.reset();
+  std::promise<void> destroyed;
+  const std::future<void> done = destroyed.get_future();
+  std::thread([group = std::move(group_), destroyed = std::move(destroyed)]() mutable {
+    group.reset();
+    destroyed.set_value();
+  }).detach();
+  if (done.wait_for(Seconds(kDestroyGroupSeconds)) == std::future_status::timeout) {
+    throw std::runtime_error("it hung while leaving its group");
+  }
 }
 
 void Session::DestroyGroup() {

@@ -12,7 +12,7 @@ namespace ballast {
 
 // A worker's part in a job, from one generation to the next. The state stays in the process
 // throughout.
-class Session {
+class Session final : private Peers {
  public:
   Session(Program& program, const Device& device, Runtime& runtime, JobInfo job);
 
@@ -30,11 +30,16 @@ class Session {
     kJobState,
   };
 
+  std::vector<std::string> Gather(const std::string& mine) override;
+  void CopyFirstWorkersState() override;
+  bool deterministic() const override;
+
   void ServeGeneration();
   void Train();
   void Connect();
   void AgreeOnState();
   void TakeFirstWeights();
+  void CopyFrom(int source, bool receive);
   // Returns what the workers voted for.
   Votes TakeStep();
   void EvaluateIfDue();
@@ -45,6 +50,7 @@ class Session {
   void EndSameBitsFor(const std::string& nondeterministic_operator);
   void HandleOutOfMemory(const std::string& cause);
   void DestroyGroup();
+  void DestroyLastGroup();
 
   const Device& device_;
   Runtime& runtime_;
@@ -61,15 +67,14 @@ class Session {
   // The size of the group in which it began to park. With more workers it tries without again.
   int parking_since_size_ = 0;
   bool ran_out_of_memory_ = false;
+  bool met_nondeterminism_ = false;
   // Of the last step that it took.
   Metrics step_metrics_;
+  bool told_of_names_ = false;
 
   // Of the current generation.
   Generation generation_;
   std::unique_ptr<Group> group_;
-  const Checkpoints::Gather gather_ = [this](const std::string& mine) {
-    return group_->GatherBytes(mine);
-  };
   std::unique_ptr<Trainer> trainer_;
   Pace pace_;
 };

@@ -16,10 +16,6 @@ namespace {
 // Results pass through the device, so predictions are gathered a few batches at a time.
 constexpr int64_t kTurnsPerGather = 16;
 
-void AddMetric(const std::string& name, double value, Metrics& metrics) {
-  if (!metrics.emplace(name, value).second) RefuseMetricName(name);
-}
-
 class Evaluation {
  public:
   Evaluation(const Source& source, const Settings& settings, const Device& device, Group& group,
@@ -43,19 +39,21 @@ class Evaluation {
     }
   }
 
-  // Adds the metrics under `prefix`, and returns the weight that was counted.
-  double Score(const Weights& weights, const std::string& prefix, Metrics& metrics) {
+  // Adds the metrics under `prefix`. With `counted`, the weight is the first, as "count".
+  void Score(const Weights& weights, const std::string& prefix, bool counted, Scores& scores) {
     const std::vector<std::string> results = RunAll(weights);
+    Tally total;
+    Metrics metrics;
     if (state_.program().predicts()) {
       state_.replicas().generators().Seed(SeedOf(samples_));
-      for (const auto& [name, value] : state_.program().Score(results))
-        AddMetric(prefix + name, value, metrics);
-      return static_cast<double>(samples_);
+      metrics = state_.program().Score(results);
+      total.weight = static_cast<double>(samples_);
+    } else {
+      for (const Tally& tally : DecodeEach<Tally>(results)) total += tally;
+      metrics = total.Means();
     }
-    Tally total;
-    for (const Tally& tally : DecodeEach<Tally>(results)) total += tally;
-    for (const auto& [name, value] : total.Means(prefix)) AddMetric(name, value, metrics);
-    return total.weight;
+    if (counted) scores.Add(prefix + "count", total.weight);
+    for (const auto& [name, value] : metrics) scores.Add(prefix + name, value);
   }
 
  private:
@@ -127,18 +125,17 @@ class Evaluation {
 
 }  // namespace
 
-Metrics Evaluate(const Settings& settings, const Device& device, Group& group, ModelState& state,
-                 const std::function<void()>& on_progress) {
-  Metrics metrics;
+Scores Evaluate(const Settings& settings, const Device& device, Group& group, ModelState& state,
+                const std::function<void()>& on_progress) {
+  Scores scores;
   for (const auto& [name, source] : state.program().evaluation_data()) {
     const std::string set = name.empty() ? "" : name + "_";
     Evaluation evaluation(*source, settings, device, group, state, on_progress);
-    const double count = evaluation.Score(state.weights(), "eval_" + set, metrics);
-    AddMetric("eval_" + set + "count", count, metrics);
+    evaluation.Score(state.weights(), "eval_" + set, /*counted=*/true, scores);
     if (const auto& average = state.average())
-      evaluation.Score(*average, "eval_ema_" + set, metrics);
+      evaluation.Score(*average, "eval_ema_" + set, /*counted=*/false, scores);
   }
-  return metrics;
+  return scores;
 }
 
 }  // namespace ballast

@@ -13,8 +13,7 @@ namespace ballast {
 class ParameterWatch {
  public:
   // `values` are the dense tensors that the replicas share. A version counter misses a write
-  // through
-  // `.data`, so they are read too. Off the CPU that takes only their magnitudes, unless `thorough`.
+  // through `.data`, so they are read too: off the CPU only their norms, unless `thorough`.
   ParameterWatch(const NamedTensors& names, const std::vector<at::Tensor>& values,
                  std::span<const Replica> replicas, bool thorough);
 

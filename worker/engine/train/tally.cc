@@ -13,20 +13,16 @@ const std::set<std::string> kReservedNames = {"",           "loss", "lr",   "gra
 
 }  // namespace
 
-void RefuseMetricName(const std::string& name) {
-  throw PermanentError("a metric cannot be named \"" + name + "\", because that name is taken");
-}
-
 Tally& Tally::operator+=(const Tally& other) {
   weight += other.weight;
   for (const auto& [name, sum] : other.sums) sums[name] += sum;
   return *this;
 }
 
-Metrics Tally::Means(const std::string& prefix) const {
+Metrics Tally::Means() const {
   Metrics means;
   if (weight == 0) return means;
-  for (const auto& [name, sum] : sums) means[prefix + name] = sum / weight;
+  for (const auto& [name, sum] : sums) means[name] = sum / weight;
   return means;
 }
 
@@ -42,7 +38,9 @@ void Tallies::Add(int64_t index, const Loss& loss, int64_t samples) {
   add("loss", loss.total);
   add("", loss.weight.defined() ? loss.weight : at::scalar_tensor(samples, at::kDouble));
   for (const auto& [name, value] : loss.metrics) {
-    if (kReservedNames.contains(name)) RefuseMetricName(name);
+    if (kReservedNames.contains(name)) {
+      throw PermanentError("a metric cannot be named \"" + name + "\", because that name is taken");
+    }
     add(name, value);
   }
 }

@@ -16,16 +16,14 @@ struct Tally {
 
   Tally& operator+=(const Tally& other);
 
-  // Each sum over the weight, under its name with `prefix`. Empty if the weight is 0.
-  Metrics Means(const std::string& prefix) const;
+  // Each sum over the weight. Empty if the weight is 0.
+  Metrics Means() const;
 
   template <typename Io>
   void Fields(Io& io) {
     io(weight, sums);
   }
 };
-
-[[noreturn]] void RefuseMetricName(const std::string& name);
 
 // Collects losses on the device, and reads them all in one copy.
 class Tallies {

@@ -224,7 +224,7 @@ void Trainer::Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buff
       Measure(sum.buckets, state_.replicas().buffers(), buffers, group_);
   result.skipped = !std::isfinite(sum_norm) || !statistics_finite ||
                    !std::isfinite(tally.sums.at("loss")) || !std::isfinite(tally.weight);
-  result.metrics = tally.Means("");
+  result.metrics = tally.Means();
   result.metrics["lr"] = state_.LearningRate() * lr_factor;
   if (settings_.precision == Precision::kFloat16) result.metrics["loss_scale"] = scale;
 
