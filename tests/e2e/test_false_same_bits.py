@@ -145,7 +145,7 @@ def test_a_plain_script_is_promised_nothing(cluster, launch):
 
 
 def test_stop_on_one_worker_at_an_evaluation_step_stops_all(cluster, tmp_path):
-    stop = "lambda: context().is_main and context().step == 2 and context().stop()"
+    stop = "lambda: not context().is_main and context().step == 2 and context().stop()"
     spec = tiny_script(tmp_path, on_step=stop, steps=9, eval_every_steps=2)
     job = cluster.train(spec | {"workers": 2})
     assert job["step"] == job["total_steps"] == 2
