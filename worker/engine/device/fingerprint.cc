@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cstring>
 #include <random>
 #include <span>
 #include <string_view>
@@ -30,6 +31,27 @@ at::Tensor MakeKeys() {
   return keys;
 }
 
+// The same sums for a row-major CPU tensor's whole rows, several times as fast. Returns the bytes
+// that it has covered.
+int64_t SumRowsInPlace(const at::Tensor& tensor, const at::Tensor& keys, const at::Tensor& sums) {
+  if (!tensor.is_cpu() || !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) return 0;
+  const auto* bytes = static_cast<const char*>(tensor.const_data_ptr());
+  const std::span columns(static_cast<const uint64_t*>(keys.const_data_ptr()), kRowWords);
+  const int64_t rows = tensor.numel() * tensor.element_size() / kRowBytes;
+  for (uint64_t& row : std::span(static_cast<uint64_t*>(sums.data_ptr()), rows)) {
+    uint64_t sum = 0;
+#pragma GCC unroll 8
+    for (const uint64_t key : columns) {
+      int32_t word = 0;
+      std::memcpy(&word, bytes, sizeof word);
+      bytes += sizeof word;
+      sum += static_cast<uint64_t>(word) * key;
+    }
+    row = sum;
+  }
+  return rows * kRowBytes;
+}
+
 }  // namespace
 
 uint64_t Fingerprint(const at::Tensor& tensor) {
@@ -38,7 +60,7 @@ uint64_t Fingerprint(const at::Tensor& tensor) {
   const int64_t piece = tensor.is_cpu() ? kCpuPieceBytes : kGpuPieceBytes;
   const at::Tensor keys = kKeys->to(tensor.device());
   const at::Tensor sums = at::empty({(total + kRowBytes - 1) / kRowBytes}, keys.options());
-  for (int64_t start = 0; start < total; start += piece) {
+  for (int64_t start = SumRowsInPlace(tensor, keys, sums); start < total; start += piece) {
     const int64_t size = std::min(piece, total - start);
     const int64_t rows = (size + kRowBytes - 1) / kRowBytes;
     const at::Tensor bytes = at::empty({rows * kRowBytes}, keys.options().dtype(at::kByte));
