@@ -62,6 +62,20 @@ def _passing_on_nondeterminism() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _setting_variable(name: str, value: str) -> Iterator[None]:
+    """Only this one is put back: rebuilding the environment is unsafe under gRPC's threads."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
+
+
 def enter(stack: contextlib.ExitStack) -> None:
     """The stack undoes it all, and the settings that the engine makes."""
     stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -75,7 +89,7 @@ def enter(stack: contextlib.ExitStack) -> None:
     stack.enter_context(_passing_on_nondeterminism())
     tell_that_compiling_is_refused.cache_clear()
     stack.enter_context(mock.patch.object(torch, "compile", _not_compiling))
-    stack.enter_context(mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"))
+    stack.enter_context(_setting_variable("TORCHDYNAMO_DISABLE", "1"))
     stack.callback(lambda: "torch._dynamo" in sys.modules and torch.compiler.set_stance("default"))
     # TorchScript's optimiser would go round the BatchNorm kernel, and fuse after a count of calls.
     stack.enter_context(torch.jit._fuser.optimized_execution(False))

@@ -436,3 +436,9 @@ def test_a_run_with_an_open_progress_bar_ends_cleanly(tmp_path, ending):
     (saved,) = tmp_path.glob("checkpoints/*/step-*/manifest.json")
     assert json.loads(saved.read_text())["progress"]["step"] >= 3
     assert f"ballast resume --from {saved.parent}" in ended.stderr
+
+
+def test_the_environment_is_not_rebuilt_after_the_run(monkeypatch):
+    fit(steps=1, on_step=lambda: monkeypatch.setenv("SET_IN_A_CALLBACK", "1"))
+    assert "SET_IN_A_CALLBACK" in os.environ
+    assert "TORCHDYNAMO_DISABLE" not in os.environ
