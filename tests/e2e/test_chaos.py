@@ -62,7 +62,7 @@ class Chaos:
         assert self.cluster.info["server_pid"] != before
 
     def long_outage(self, status):
-        """The coordinator misses dozens of saves. Every other time, no worker is left to tell it."""
+        """The coordinator misses dozens of saves. Every other time, no worker lives to tell."""
         os.kill(self.cluster.info["server_pid"], signal.SIGKILL)
         before = saved_steps(self.cluster, self.job)
         until(lambda: len(saved_steps(self.cluster, self.job) - before) > 24, "many saves")

@@ -117,7 +117,8 @@ EVERY_DTYPE = """
     def make():
         model = nn.Module()
         model.trained = nn.ParameterList(torch.randn(5, dtype=each) for each in TRAINED)
-        model.frozen = nn.ParameterList(nn.Parameter(torch.ones(3).to(each), False) for each in HELD)
+        frozen = [nn.Parameter(torch.ones(3).to(each), False) for each in HELD]
+        model.frozen = nn.ParameterList(frozen)
         for i, each in enumerate(HELD):
             model.register_buffer(f"buffer{i}", torch.ones(3).to(each))
         return model

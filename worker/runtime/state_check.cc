@@ -46,7 +46,8 @@ std::string FirstDifference(const std::vector<Texts>& lists, const Membership& m
   std::vector<std::pair<std::string, Texts>> tensors(by_name.begin(), by_name.end());
   std::ranges::stable_partition(tensors,
                                 [](const auto& each) { return each.first.starts_with("model/"); });
-  for (const auto& [name, values] : tensors) {
+  for (const auto& tensor : tensors) {
+    const Texts& values = tensor.second;
     const std::string& usual = *std::ranges::max_element(
         values, {}, [&](const std::string& each) { return std::ranges::count(values, each); });
     std::vector<int> others;
@@ -54,7 +55,7 @@ std::string FirstDifference(const std::vector<Texts>& lists, const Membership& m
       if (values[rank] != usual) others.push_back(membership.generation.members(rank));
     }
     if (others.empty()) continue;
-    return absl::StrFormat("%s on worker %s differs from the rest", name,
+    return absl::StrFormat("%s on worker %s differs from the rest", tensor.first,
                            absl::StrJoin(others, ", "));
   }
   return "the tensors differ";

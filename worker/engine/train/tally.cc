@@ -2,14 +2,16 @@
 
 #include <ATen/ATen.h>
 
-#include <set>
+#include <algorithm>
+#include <array>
+#include <string_view>
 
 namespace ballast {
 namespace {
 
 // Ballast's own metrics, and the first columns of their table.
-const std::set<std::string> kReservedNames = {"",           "loss", "lr",   "grad_norm",
-                                              "loss_scale", "step", "time", "workers"};
+constexpr auto kReservedNames = std::to_array<std::string_view>(
+    {"", "loss", "lr", "grad_norm", "loss_scale", "step", "time", "workers"});
 
 }  // namespace
 
@@ -38,7 +40,7 @@ void Tallies::Add(int64_t index, const Loss& loss, int64_t samples) {
   add("loss", loss.total);
   add("", loss.weight.defined() ? loss.weight : at::scalar_tensor(samples, at::kDouble));
   for (const auto& [name, value] : loss.metrics) {
-    if (kReservedNames.contains(name)) {
+    if (std::ranges::find(kReservedNames, name) != kReservedNames.end()) {
       throw PermanentError("a metric cannot be named \"" + name + "\", because that name is taken");
     }
     add(name, value);
