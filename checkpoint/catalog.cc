@@ -90,12 +90,16 @@ absl::Status DeleteSaves(const std::string& folder, std::span<const std::string>
 absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std::string> keep) {
   const std::unique_ptr<Store> store = OpenStore(folder);
   ASSIGN_OR_RETURN(const std::vector<std::string> names, store->List());
+  const auto unwanted = [&](const std::string& name) {
+    return !Contains(keep, folder + "/" + name);
+  };
   for (const std::string& name : names) {
-    const std::string uri = absl::StrCat(folder, "/", name);
-    if (Contains(keep, uri)) continue;
     const std::optional<SaveId> id = Parse(name);
-    if (id && *id < newest) RETURN_IF_ERROR(DeleteSave(uri));
-    if (name.starts_with(kWitnessPrefix)) RETURN_IF_ERROR(store->Delete(name));
+    if (id && *id < newest && unwanted(name)) RETURN_IF_ERROR(DeleteSave(id->Uri(folder)));
+  }
+  // Last, because a folder goes with its last object.
+  for (const std::string& name : names) {
+    if (name.starts_with(kWitnessPrefix) && unwanted(name)) RETURN_IF_ERROR(store->Delete(name));
   }
   return store->AbortUploads([&](const std::string& path) {
     const std::optional<SaveId> id = Parse(path.substr(0, path.find('/')));
