@@ -74,7 +74,7 @@ class Evaluation {
     Replicas& replicas = state_.replicas();
     const ParameterWatch watch(replicas.parameters(), weights.parameters,
                                {&replicas.evaluator(), 1},
-                               /*thorough=*/true);
+                               /*thorough=*/false);
     std::vector<std::string> results;
     std::vector<std::string> mine;
     for (int64_t turn = 0; turn < turns_; ++turn) {

@@ -1,14 +1,32 @@
 #include "worker/engine/train/model_checks.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/hash.h>
 
 #include <algorithm>
 
 #include "worker/engine/device/fingerprint.h"
+#include "worker/engine/device/staging.h"
 #include "worker/interface/runtime.h"
 
 namespace ballast {
 namespace {
+
+uint64_t HashInPlace(const at::Tensor& dense) {
+  return runtime::Hash({static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()});
+}
+
+// It takes none of the device's memory, or a resumed job's first step would set a new peak.
+uint64_t HashOnHost(const at::Tensor& tensor) {
+  const int64_t total = tensor.numel() * tensor.element_size();
+  uint64_t hash = 0;
+  for (int64_t start = 0; start < total; start += Staging::kBytes) {
+    const at::Tensor bytes = at::empty({std::min(Staging::kBytes, total - start)}, at::kByte);
+    CopyOut(tensor, start, bytes);
+    hash = c10::hash_combine(hash, HashInPlace(bytes));
+  }
+  return hash;
+}
 
 bool HasNorm(const at::Tensor& tensor) {
   return tensor.numel() > 0 && tensor.is_floating_point() && tensor.element_size() > 1;
@@ -31,8 +49,10 @@ ParameterWatch::Reading ParameterWatch::Read() const {
     const at::Tensor& value = values_[i];
     uint64_t checksum = 0;
     if (value.is_cpu()) {
-      checksum = runtime::Hash({static_cast<const char*>(value.const_data_ptr()), value.nbytes()});
-    } else if (thorough_ || !HasNorm(value)) {
+      checksum = HashInPlace(value);
+    } else if (thorough_) {
+      checksum = HashOnHost(value);
+    } else if (!HasNorm(value)) {
       checksum = Fingerprint(value);
     }
     for (const Replica& replica : replicas_) {
