@@ -23,7 +23,9 @@ def test_what_an_aborted_peer_goes_on_sending_is_never_used(cluster, faults, ref
     assert digest(job) == digest(reference)
     assert cluster.values(job["id"]) == cluster.values(reference["id"])
     (failure,) = cluster.events(job["id"], "FAILURE")
-    assert "the communicator was aborted" in failure
+    # The aborted worker may be heard first, or a peer whose connection it has closed.
+    assert failure.startswith("generation 1: ")
+    assert "a collective failed" in failure
 
 
 def test_an_algorithm_chosen_when_short_of_memory_is_not_kept(cluster, faults, reference):
