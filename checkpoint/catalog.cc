@@ -17,7 +17,7 @@
 namespace ballast {
 namespace {
 
-constexpr std::string_view kWitnessPrefix = ".witness-";
+constexpr std::string_view kStoreProbePrefix = ".witness-";
 
 std::string NameOf(const SaveId& id) {
   return absl::StrFormat("step-%09d-g%d%s", id.step, id.generation,
@@ -69,7 +69,7 @@ absl::StatusOr<std::vector<SaveId>> ListSaves(const std::string& folder) {
   return saves;
 }
 
-std::string WitnessName(int worker) { return absl::StrCat(kWitnessPrefix, worker); }
+std::string StoreProbeName(int worker) { return absl::StrCat(kStoreProbePrefix, worker); }
 
 std::string ProgressMarkName(int rank, int count) {
   return absl::StrCat(".writing-", rank, "-", count);
@@ -99,7 +99,7 @@ absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std
   }
   // Last, because a folder goes with its last object.
   for (const std::string& name : names) {
-    if (name.starts_with(kWitnessPrefix) && unwanted(name)) RETURN_IF_ERROR(store->Delete(name));
+    if (name.starts_with(kStoreProbePrefix) && unwanted(name)) RETURN_IF_ERROR(store->Delete(name));
   }
   return store->AbortUploads([&](const std::string& path) {
     const std::optional<SaveId> id = Parse(path.substr(0, path.find('/')));

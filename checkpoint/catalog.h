@@ -31,7 +31,7 @@ absl::StatusOr<std::vector<SaveId>> ListSaves(const std::string& folder);
 absl::Status DeleteSave(const std::string& uri);
 
 // An empty file by which nodes find out whether they share the folder.
-std::string WitnessName(int worker);
+std::string StoreProbeName(int worker);
 
 // An empty file in a save's folder, by which a slow writer shows that it is still at work.
 std::string ProgressMarkName(int rank, int count);
@@ -39,8 +39,8 @@ std::string ProgressMarkName(int rank, int count);
 // Deletes the saves that are not in `keep`, and the folder if nothing else is in it.
 absl::Status DeleteSaves(const std::string& folder, std::span<const std::string> keep);
 
-// Deletes the saves before `newest`, whole or abandoned, and the witnesses, whose URIs are not in
-// `keep`.
+// Deletes the saves before `newest`, whole or abandoned, and the store probes, whose URIs are not
+// in `keep`.
 absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std::string> keep);
 
 }  // namespace ballast

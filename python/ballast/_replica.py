@@ -94,11 +94,13 @@ class Replica:
     def compute_loss(
         self, structure: bytes, tensors: list[torch.Tensor], samples: int
     ) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
-        parking: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        if _engine.is_parking():
-            parking = torch.autograd.graph.saved_tensors_hooks(_engine.Parked, _engine.Parked.take)
+        offloading: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if _engine.is_offloading():
+            offloading = torch.autograd.graph.saved_tensors_hooks(
+                _engine.Offloaded, _engine.Offloaded.take
+            )
         torch._C._set_graph_executor_optimize(False)  # Each replica's thread has its own setting.
-        with parking:
+        with offloading:
             loss = self._loss(self.module, _packing.join(structure, tensors))
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             loss = Loss(loss.to(torch.promote_types(loss.dtype, torch.float32)) * samples)

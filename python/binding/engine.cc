@@ -4,7 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "python/binding/python_program.h"
-#include "worker/engine/parallel/parking.h"
+#include "worker/engine/parallel/offloading.h"
 #include "worker/engine/session/init_from.h"
 #include "worker/engine/session/worker.h"
 #include "worker/engine/train/pass_scope.h"
@@ -92,8 +92,8 @@ py::tuple Load(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
 }
 
 // A saved activation, for saved_tensors_hooks.
-struct Parked {
-  explicit Parked(const at::Tensor& tensor) : hooks(ParkingScope::NewHooks()) {
+struct Offloaded {
+  explicit Offloaded(const at::Tensor& tensor) : hooks(OffloadScope::NewHooks()) {
     hooks->call_pack_hook(tensor);
   }
 
@@ -116,9 +116,9 @@ void Define(py::module_& module) {
       .def_property_readonly("evaluates_periodically", [](const Settings& s) {
         return s.eval_every_steps > 0 || s.eval_every_epochs > 0;
       });
-  py::class_<Parked>(module, "Parked")
+  py::class_<Offloaded>(module, "Offloaded")
       .def(py::init<const at::Tensor&>())
-      .def("take", [](const Parked& parked) { return parked.hooks->call_unpack_hook(); });
+      .def("take", [](const Offloaded& offloaded) { return offloaded.hooks->call_unpack_hook(); });
   module.def("run", Run);
   module.def("load", Load);
   module.def("open_gpu", [] { InEngine(OpenGpu); });
@@ -126,7 +126,7 @@ void Define(py::module_& module) {
   module.def("warn", WarnInEvents);
   module.def("end_same_bits", EndSameBits);
   module.def("report_nondeterminism", NondeterminismWatch::Report);
-  module.def("is_parking", ParkingScope::active);
+  module.def("is_offloading", OffloadScope::active);
 }
 
 }  // namespace

@@ -158,8 +158,8 @@ class PythonProgram final : public Program {
     return sets;
   }
 
-  void Reach(const Moment& moment) override {
-    Call(program_, "reach", moment.step, moment.epoch, moment.total_steps, moment.is_main);
+  void SetStep(const StepInfo& info) override {
+    Call(program_, "reach", info.step, info.epoch, info.total_steps, info.is_main);
   }
 
   void SeedGenerators(uint64_t seed) override { Call(generators_, "seed", seed); }

@@ -3,7 +3,7 @@
 #include <absl/strings/str_format.h>
 
 #include "common/proto.h"
-#include "common/share.h"
+#include "common/range.h"
 #include "common/text.h"
 #include "server/core/generations.h"
 #include "server/core/job.h"
@@ -42,7 +42,7 @@ v1::Worker ViewWorker(const Cluster& cluster, const JobRecord& job, const Worker
     const auto& members = job.generation().members();
     const auto rank =
         std::lower_bound(members.begin(), members.end(), record.id()) - members.begin();
-    const Share share = ShareOf(job.generation().training().replicas(), members.size(), rank);
+    const Range share = SplitRange(job.generation().training().replicas(), members.size(), rank);
     worker.set_first_replica(static_cast<int>(share.begin));
     worker.set_replica_count(static_cast<int>(share.size()));
   }

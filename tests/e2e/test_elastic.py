@@ -124,12 +124,12 @@ def test_a_frozen_worker_is_found_by_its_heartbeat(cluster, faults):
     assert_undisturbed(cluster, job)
 
 
-@pytest.mark.parametrize(("point", "doing"), [("forward", "taking step"), ("disband", "leaving")])
+@pytest.mark.parametrize(("point", "doing"), [("forward", "taking step"), ("destroy", "leaving")])
 def test_a_hung_worker_is_found_by_its_deadline_and_named(cluster, faults, point, doing):
     job, before = start(cluster, faults, spec={"timeouts": {"step_seconds": 3}})
     faults.set(f"{point}.hang.2")
     lost = [2]
-    if point == "disband":
+    if point == "destroy":
         os.kill(before[3], signal.SIGKILL)
         lost.append(3)
     faults.await_fired(f"{point}.hang.2")

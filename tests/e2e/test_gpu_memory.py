@@ -98,7 +98,7 @@ class TestFewerGpus:
         self, gpus, tmp_path, faults
     ):
         def spec(ledger, workers, *options, **fields):
-            # Gradients fill this one, and they cannot be parked.
+            # Gradients fill this one, and they cannot be offloaded.
             return on_gpus(
                 tmp_path / ledger, "width=512", *options, workers=workers, replicas=8, **fields
             )

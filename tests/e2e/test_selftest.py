@@ -83,7 +83,7 @@ def test_the_checks_of_one_shared_gpu(simulated, monkeypatch):
     monkeypatch.setattr(checks, "DEEP_MODEL", ["--width=32", "--depth=48"])
     monkeypatch.setattr(checks, "DEEP_BATCH", 1024)
     monkeypatch.setattr(checks, "DEEP_LIMIT", 7 << 20)
-    assert "with activations parked" in checks.out_of_memory(machine)
+    assert "with activations offloaded" in checks.out_of_memory(machine)
 
 
 @pytest.mark.long

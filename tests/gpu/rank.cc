@@ -92,11 +92,11 @@ class Rank {
 
   // Peaks only rise, so the smaller ones go first.
   void CompareMemory() {
-    Train(options_.size, 2, {.parking = true});
-    const int64_t parked = device_->Memory().peak;
+    Train(options_.size, 2, {.offloading = true});
+    const int64_t offloaded = device_->Memory().peak;
     Train(options_.size, kSteps);
     const int64_t fresh = device_->Memory().peak;
-    TORCH_CHECK(parked < fresh, "parking saved no memory: ", parked, " against ", fresh);
+    TORCH_CHECK(offloaded < fresh, "offloading saved no memory: ", offloaded, " against ", fresh);
     // What a checkpoint and a restore do.
     std::vector<char> saved(Staging::kBytes);
     for (const auto& [name, tensor] : state_->Tensors()) {
@@ -139,8 +139,8 @@ uint64_t RunRank(const RankOptions& options) {
   } else if (options.scenario == "memory") {
     rank.CompareMemory();
   } else {
-    // Alone, it also shows that parking changes no bits.
-    rank.Train(options.size, kSteps, {.parking = options.size == 1});
+    // Alone, it also shows that offloading changes no bits.
+    rank.Train(options.size, kSteps, {.offloading = options.size == 1});
   }
   return rank.Hash();
 }

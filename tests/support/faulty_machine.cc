@@ -20,7 +20,7 @@ Faults& Injected() {
 class FaultyGroup final : public GlooGroup {
  public:
   using GlooGroup::GlooGroup;
-  ~FaultyGroup() override { Injected().Reach("disband"); }
+  ~FaultyGroup() override { Injected().Reach("destroy"); }
 
  private:
   // The buffers are broadcast as bytes once a step's rounds are closed, and the next read of the

@@ -2,7 +2,7 @@
 //
 //   connect   as the worker begins to join a group
 //   commit    after a step's last exchange, before the update
-//   disband   as it leaves a group
+//   destroy   as it leaves a group
 //   save      in each fsync; `save.full` makes them fail as on a full disk
 //
 // While `shm.small` exists, /dev/shm seems to have 64 MiB. While `renames` does, each file that is

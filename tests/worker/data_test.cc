@@ -14,7 +14,7 @@ TEST(SampleStream, EachEpochIsAPermutation) {
     const SampleStream stream(size, 7, /*shuffle=*/true);
     for (const int64_t epoch : {0, 1, 1'000'000}) {
       std::set<int64_t> seen;
-      for (const Sample& sample : stream.Range({epoch * size, (epoch + 1) * size}))
+      for (const Sample& sample : stream.Samples({epoch * size, (epoch + 1) * size}))
         seen.insert(sample.index);
       EXPECT_EQ(std::ssize(seen), size);
       EXPECT_EQ(*seen.rbegin(), size - 1);
@@ -27,7 +27,7 @@ TEST(SampleStream, EveryOrderOfASmallSetIsAboutAsLikely) {
   std::map<int64_t, int> orders;
   for (int64_t epoch = 0; epoch < 24'000; ++epoch) {
     int64_t order = 0;
-    for (const Sample& sample : stream.Range({epoch * 4, (epoch + 1) * 4}))
+    for (const Sample& sample : stream.Samples({epoch * 4, (epoch + 1) * 4}))
       order = (order * 4) + sample.index;
     ++orders[order];
   }

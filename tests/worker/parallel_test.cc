@@ -6,8 +6,8 @@
 #include <random>
 
 #include "worker/engine/parallel/layout.h"
+#include "worker/engine/parallel/replica_scheduler.h"
 #include "worker/engine/parallel/tree_sum.h"
-#include "worker/engine/parallel/turns.h"
 
 namespace ballast {
 namespace {
@@ -23,7 +23,7 @@ struct Expression {
 std::string SumOn(int replicas, int workers, std::mt19937& random) {
   TreeSum<Expression> whole(replicas);
   for (int worker = 0; worker < workers; ++worker) {
-    const Share hosted = ShareOf(replicas, workers, worker);
+    const Range hosted = SplitRange(replicas, workers, worker);
     std::vector<int64_t> leaves(hosted.size());
     std::iota(leaves.begin(), leaves.end(), hosted.begin);
     std::ranges::shuffle(leaves, random);
@@ -75,21 +75,21 @@ TEST(Layout, WavesRunEachReplicaOnceWithItsGroup) {
   }
 }
 
-TEST(Turns, BodiesRunInOrderFromYieldToYield) {
-  Turns turns;
+TEST(ReplicaScheduler, BodiesRunInOrderFromYieldToYield) {
+  ReplicaScheduler scheduler;
   std::string log;
   const auto body = [&](int i) {
     for (int lap = 0; lap < 2; ++lap) {
       log += std::to_string(i);
-      turns.Yield();
+      scheduler.Yield();
     }
   };
-  for (const int count : {3, 1}) turns.Run(count, body, [&] { log += "|"; });
+  for (const int count : {3, 1}) scheduler.Run(count, body, [&] { log += "|"; });
   EXPECT_EQ(log, "012|012|0|0|");
 }
 
 // A thread pool or a loader that a body starts inherits its cores.
-TEST(Turns, NoThreadIsLeftOnOneCore) {
+TEST(ReplicaScheduler, NoThreadIsLeftOnOneCore) {
   const auto cores = [] {
     cpu_set_t allowed{};
     EXPECT_EQ(sched_getaffinity(0, sizeof allowed, &allowed), 0);
@@ -98,28 +98,28 @@ TEST(Turns, NoThreadIsLeftOnOneCore) {
   const int all = cores();
   std::vector<int> seen;
   const auto look = [&] { seen.push_back(cores()); };
-  Turns turns;
+  ReplicaScheduler scheduler;
   const auto body = [&](int /*index*/) {
     look();
-    turns.Yield();
+    scheduler.Yield();
     look();
   };
-  turns.Run(2, body, look);
+  scheduler.Run(2, body, look);
   look();
   EXPECT_EQ(seen, std::vector(6, all));
 }
 
-TEST(Turns, TheFirstErrorUnwindsTheOthersAndLeavesItUsable) {
-  Turns turns;
+TEST(ReplicaScheduler, TheFirstErrorUnwindsTheOthersAndLeavesItUsable) {
+  ReplicaScheduler scheduler;
   int finished = 0;
   const auto body = [&](int i) {
     if (i == 2) throw std::out_of_range("first");
-    turns.Yield();
+    scheduler.Yield();
     ++finished;
   };
-  EXPECT_THROW(turns.Run(4, body, [] {}), std::out_of_range);
+  EXPECT_THROW(scheduler.Run(4, body, [] {}), std::out_of_range);
   EXPECT_EQ(finished, 0);
-  turns.Run(2, body, [] {});
+  scheduler.Run(2, body, [] {});
   EXPECT_EQ(finished, 2);
 }
 

@@ -10,13 +10,13 @@ ballast_configure(ballast_engine
           device/cpu.cc device/fingerprint.cc device/generators.cc device/gloo.cc device/gpu.cc
           device/group.cc device/staging.cc
           parallel/batch_norm.cc parallel/batch_norm_passes.cc parallel/channel_rows.cc
-          parallel/layout.cc parallel/parking.cc parallel/reducer.cc parallel/replicas.cc
-          parallel/rounds.cc parallel/single_rows.cc parallel/statistics.cc parallel/turns.cc
+          parallel/layout.cc parallel/offloading.cc parallel/reducer.cc parallel/replicas.cc
+          parallel/rounds.cc parallel/single_rows.cc parallel/statistics.cc parallel/replica_scheduler.cc
           session/init_from.cc session/pace.cc session/rendezvous_store.cc session/session.cc
           session/state_adapter.cc session/tensor_infos.cc session/worker.cc
           train/buffer_broadcast.cc train/evaluator.cc train/model_checks.cc train/model_state.cc
           train/optimizer.cc train/pass_scope.cc train/progress.cc train/state_copy.cc
-          train/stray_layers.cc train/tally.cc train/task_program.cc train/trainer.cc
+          train/stray_layers.cc train/metric_sums.cc train/task_program.cc train/trainer.cc
   DEPS torch ballast_runtime
   HEADERS_OF ballast_torch_headers)
 # So that a name that has gone from LibTorch fails the build, and not the import.

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "common/share.h"
+#include "common/range.h"
 #include "worker/interface/progress.h"
 #include "worker/task.h"
 
@@ -33,7 +33,7 @@ class ProgramError : public std::runtime_error {
 };
 
 // Where a run stands.
-struct Moment {
+struct StepInfo {
   // Completed ones.
   int64_t step = 0;
   int64_t epoch = 0;
@@ -44,7 +44,7 @@ struct Moment {
 // Names the data of one pass of one replica, or of one evaluation batch.
 struct MicroBatch {
   // In the sample stream.
-  Share positions;
+  Range positions;
   int64_t step = 0;
   int64_t epoch = 0;
   // Which of how many.
@@ -117,8 +117,8 @@ class Program {
   // By name. A lone set may have none.
   virtual std::map<std::string, const Source*> evaluation_data() const = 0;
 
-  // Called before any work at a new moment.
-  virtual void Reach(const Moment& /*moment*/) {}
+  // Called before any work at a new info.
+  virtual void SetStep(const StepInfo& /*info*/) {}
 
   // For the generators that are not Torch's. The function that Save returns restores them.
   virtual void SeedGenerators(uint64_t /*seed*/) {}
@@ -155,7 +155,7 @@ class Program {
   }
   virtual std::vector<std::string> EndLoad(bool /*from_checkpoint*/) { return {}; }
 
-  // Goes on from another tool's run at this moment. `like` has that optimizer's state, without
+  // Goes on from another tool's run at this info. `like` has that optimizer's state, without
   // values, named "PARAMETER/KEY". The engine fills the tensors of those names that this returns.
   virtual NamedTensors Continue(const NamedTensors& /*like*/) { return {}; }
 };

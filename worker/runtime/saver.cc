@@ -32,7 +32,7 @@ Saver::Saver(CoordinatorClient& coordinator, const TrainingState& state,
       state_(state),
       folder_(job.checkpoint_folder()),
       policy_(job.spec().checkpoint()),
-      witness_(job.witness().worker()),
+      probe_owner_(job.witness().worker()),
       deadline_(SaveTimeout(job.spec())) {}
 
 Saver::~Saver() { Abandon(); }
@@ -203,7 +203,7 @@ void Saver::Abandon() {
 void Saver::SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept) {
   const absl::MutexLock lock(mutex_);
   std::vector<std::string> keep(kept.keep().begin(), kept.keep().end());
-  keep.push_back(absl::StrCat(folder_, "/", WitnessName(witness_)));
+  keep.push_back(absl::StrCat(folder_, "/", StoreProbeName(probe_owner_)));
   sweep_ = {newest, std::move(keep)};
   if (!std::exchange(swept_, false)) return;
   sweeper_ = std::jthread([this] {

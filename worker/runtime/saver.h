@@ -67,7 +67,7 @@ class Saver {
   const TrainingState& state_;
   const std::string folder_;
   const v1::CheckpointPolicy policy_;
-  const int witness_;
+  const int probe_owner_;
   SaveDeadline deadline_;
   const Store::OnProgress on_progress_ = [this] { deadline_.Extend(); };
   // The writing thread's.

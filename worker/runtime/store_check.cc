@@ -18,23 +18,23 @@ v1::Witness CheckStoreIsShared(CoordinatorClient& coordinator, v1::JoinRequest r
     throw std::runtime_error(
         std::format("node {} cannot use the store {}: {}", job.node(), folder, status.message()));
   };
-  const std::string own = WitnessName(coordinator.worker());
+  const std::string own = StoreProbeName(coordinator.worker());
   check(store->Put(own, {}));
   request.set_left_witness(true);
   const absl::StatusOr<v1::JoinResponse> answer = coordinator.Join(request);
   if (!answer.ok()) throw PermanentError(std::string(answer.status().message()));
-  const v1::Witness& witness = answer->witness();
-  if (witness.worker() == coordinator.worker()) return witness;
+  const v1::Witness& first = answer->witness();
+  if (first.worker() == coordinator.worker()) return first;
 
-  const absl::Status found = store->Size(WitnessName(witness.worker())).status();
+  const absl::Status found = store->Size(StoreProbeName(first.worker())).status();
   check(store->Delete(own));
-  if (found.ok()) return witness;
+  if (found.ok()) return first;
   if (!absl::IsNotFound(found)) check(found);
   throw PermanentError(std::format(
       "node {} does not see what node {} wrote to {}. Every node needs the same store: set "
       "checkpoint.store, or the coordinator's --store, to s3:// or to a folder that all have "
       "mounted; or drain the node",
-      job.node(), witness.node(), folder));
+      job.node(), first.node(), folder));
 }
 
 }  // namespace ballast

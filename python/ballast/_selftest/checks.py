@@ -207,7 +207,7 @@ def memory(machine: Machine) -> str:
 
 def out_of_memory(machine: Machine) -> str:
     if not machine.gpus:
-        raise NotTried("there is no GPU, and activations are parked in the CPU's memory")
+        raise NotTried("there is no GPU, and activations are offloaded to the CPU's memory")
     if min(gpu.memory_bytes for gpu in machine.gpus) < 4 * DEEP_LIMIT:
         raise NotTried(f"it needs a GPU of {4 * DEEP_LIMIT // MIB} MiB")
     training = {"global_batch": DEEP_BATCH, "steps": 2}
@@ -217,9 +217,9 @@ def out_of_memory(machine: Machine) -> str:
             for limit in ([f"--memory-limit={DEEP_LIMIT}"], [])
         )
         final = _expect_same_bits(cluster, job, reference)
-        parked = any("now parks" in each for each in cluster.events(job, "WARNING"))
-        _expect(parked, "the step did not run out of memory")
-    return f"{final[:12]} with activations parked, and with room for them"
+        offloaded = any("now parks" in each for each in cluster.events(job, "WARNING"))
+        _expect(offloaded, "the step did not run out of memory")
+    return f"{final[:12]} with activations offloaded, and with room for them"
 
 
 CHECKS = [

@@ -15,7 +15,7 @@ Loader::Loader(const Source& source, SampleStream stream, int threads, const Dev
 }
 
 Inputs Loader::Load(const MicroBatch& batch) const {
-  Inputs inputs = source_.Load(batch, stream_.Range(batch.positions));
+  Inputs inputs = source_.Load(batch, stream_.Samples(batch.positions));
   for (at::Tensor& tensor : inputs.tensors) {
     if (dtype_ == at::kDouble && tensor.is_floating_point()) tensor = tensor.to(at::kDouble);
     // An expanded tensor cannot be pinned. Every device gets the same layout.

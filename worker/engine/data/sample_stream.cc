@@ -37,7 +37,7 @@ Sample SampleStream::At(int64_t position) const {
   return {index, SeedFor(seed_, Purpose::kAugment, position)};
 }
 
-std::vector<Sample> SampleStream::Range(Share positions) const {
+std::vector<Sample> SampleStream::Samples(Range positions) const {
   std::vector<Sample> samples;
   samples.reserve(positions.size());
   for (int64_t position = positions.begin; position < positions.end; ++position) {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/share.h"
+#include "common/range.h"
 #include "worker/task.h"
 
 namespace ballast {
@@ -16,7 +16,7 @@ class SampleStream {
       : size_(dataset_size), seed_(seed), shuffle_(shuffle) {}
 
   Sample At(int64_t position) const;
-  std::vector<Sample> Range(Share positions) const;
+  std::vector<Sample> Samples(Range positions) const;
 
  private:
   int64_t size_;

@@ -9,7 +9,7 @@ int Layout::HostOf(int replica) const {
   return (replicas % workers) + ((replica - on_larger_hosts) / small);
 }
 
-Share Layout::GroupOf(int replica) const {
+Range Layout::GroupOf(int replica) const {
   const int begin = replica / group_size * group_size;
   return {begin, std::min(begin + group_size, replicas)};
 }
@@ -17,9 +17,9 @@ Share Layout::GroupOf(int replica) const {
 std::vector<Layout::Wave> Layout::Waves() const {
   std::vector<Wave> waves;
   Wave spanning{.shared = true};
-  const Share mine = hosted();
+  const Range mine = hosted();
   for (auto replica = static_cast<int>(mine.begin); replica < mine.end; ++replica) {
-    const Share group = GroupOf(replica);
+    const Range group = GroupOf(replica);
     if (group.begin < mine.begin || group.end > mine.end) {
       spanning.replicas.push_back(replica);
       continue;

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "common/share.h"
+#include "common/range.h"
 
 namespace ballast {
 
@@ -21,11 +21,11 @@ struct Layout {
   int workers = 1;
   int rank = 0;
 
-  Share HostedBy(int worker) const { return ShareOf(replicas, workers, worker); }
-  Share hosted() const { return HostedBy(rank); }
+  Range HostedBy(int worker) const { return SplitRange(replicas, workers, worker); }
+  Range hosted() const { return HostedBy(rank); }
   int most_hosted() const { return static_cast<int>(HostedBy(0).size()); }
   int HostOf(int replica) const;
-  Share GroupOf(int replica) const;
+  Range GroupOf(int replica) const;
 
   // A group that lies within the worker is a wave by itself, and needs only its own memory. If any
   // group anywhere spans workers, every worker's last wave is shared, so that all count the same

@@ -46,7 +46,7 @@ class StatisticsExchange::Seat final : public BatchNormPeers {
     const std::function<void()> restore_generators = exchange_.generators_.Save();
     const KernelChoices own_choices;
     usual_choices_.Restore();
-    exchange_.turns_.Yield();
+    exchange_.scheduler_.Yield();
     own_choices.Restore();
     restore_generators();
     tag = Rounds::kClosing;
@@ -62,9 +62,9 @@ class StatisticsExchange::Seat final : public BatchNormPeers {
   KernelChoices usual_choices_;
 };
 
-StatisticsExchange::StatisticsExchange(Replicas& replicas, const Layout& layout, Turns& turns,
-                                       bool single_rows)
-    : layout_(layout), generators_(replicas.generators()), turns_(turns) {
+StatisticsExchange::StatisticsExchange(Replicas& replicas, const Layout& layout,
+                                       ReplicaScheduler& scheduler, bool single_rows)
+    : layout_(layout), generators_(replicas.generators()), scheduler_(scheduler) {
   if (single_rows && layout.group_size > 1) single_rows_.emplace(replicas.hosted());
   int64_t row_width = kLeastRowWidth;
   const auto add_layers = [&](const NamedTensors& named, std::vector<at::Tensor> Replica::* own) {
@@ -85,7 +85,7 @@ StatisticsExchange::StatisticsExchange(Replicas& replicas, const Layout& layout,
 void StatisticsExchange::Run(Rounds& rounds, const std::function<void(int)>& body) {
   for (const Layout::Wave& wave : layout_.Waves()) {
     std::vector<Seat> seats(wave.replicas.size(), Seat(*this));
-    turns_.Run(
+    scheduler_.Run(
         static_cast<int>(seats.size()),
         [&](int seat) {
           const SyncBatchNormScope scope(&seats[seat]);
@@ -111,15 +111,15 @@ void StatisticsExchange::Exchange(const Layout::Wave& wave, std::vector<Seat>& s
     table[wave.replicas[i] - layout_.hosted().begin].copy_(seats[i].row);
   }
   if (wave.shared) table = rounds.Gather(tag, table.view(-1));
-  const auto rows_of = [&](int host, Share group) {
-    const Share hosted = layout_.HostedBy(host);
+  const auto rows_of = [&](int host, Range group) {
+    const Range hosted = layout_.HostedBy(host);
     const at::Tensor rows = wave.shared ? table[host].view({slots, -1}) : table;
     return rows.slice(0, std::max(group.begin, hosted.begin) - hosted.begin,
                       std::min(group.end, hosted.end) - hosted.begin);
   };
 
   for (size_t i = 0; i < seats.size(); ++i) {
-    const Share group = layout_.GroupOf(wave.replicas[i]);
+    const Range group = layout_.GroupOf(wave.replicas[i]);
     if (i > 0 && wave.replicas[i - 1] >= group.begin) {
       seats[i].row = seats[i - 1].row;
       continue;

@@ -7,10 +7,10 @@
 
 #include "worker/engine/parallel/batch_norm.h"
 #include "worker/engine/parallel/layout.h"
+#include "worker/engine/parallel/replica_scheduler.h"
 #include "worker/engine/parallel/replicas.h"
 #include "worker/engine/parallel/rounds.h"
 #include "worker/engine/parallel/single_rows.h"
-#include "worker/engine/parallel/turns.h"
 
 namespace ballast {
 
@@ -19,7 +19,8 @@ namespace ballast {
 // merged.
 class StatisticsExchange {
  public:
-  StatisticsExchange(Replicas& replicas, const Layout& layout, Turns& turns, bool single_rows);
+  StatisticsExchange(Replicas& replicas, const Layout& layout, ReplicaScheduler& scheduler,
+                     bool single_rows);
 
   // The values that one round must carry for the model's widest BatchNorm.
   int64_t round_capacity() const { return round_capacity_; }
@@ -39,7 +40,7 @@ class StatisticsExchange {
 
   Layout layout_;
   const Generators& generators_;
-  Turns& turns_;
+  ReplicaScheduler& scheduler_;
   std::optional<SingleRows> single_rows_;
   // Layer 0 stands for any that owns no registered tensor.
   std::vector<std::string> layer_names_ = {"(unnamed)"};

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/share.h"
+#include "common/range.h"
 
 namespace ballast {
 
@@ -53,7 +53,7 @@ class TreeSum {
 };
 
 // The subtrees that the holder of `range` ends up with.
-inline std::vector<Subtree> Cover(Share range, int64_t leaves) {
+inline std::vector<Subtree> Cover(Range range, int64_t leaves) {
   TreeSum<int> tree(leaves);
   for (int64_t leaf = range.begin; leaf < range.end; ++leaf) tree.Add({leaf, 1}, 1);
   std::vector<Subtree> subtrees;

@@ -97,7 +97,7 @@ void Session::ServeGeneration() {
   runtime_.SetActivity("waiting for a generation", kForever);
   generation_ = runtime_.EnterNextGeneration();
   settings_ = generation_.settings;
-  if (generation_.size() > parking_since_size_) workarounds_.parking = false;
+  if (generation_.size() > offloading_since_size_) workarounds_.offloading = false;
   // For evaluation, the optimizer and callbacks. Each replica has its own.
   const NondeterminismWatch watch([this](const std::string& name) { EndSameBitsFor(name); });
   try {
@@ -345,13 +345,13 @@ void Session::HandleOutOfMemory(const std::string& cause) {
   ran_out_of_memory_ = true;
   const int64_t step = state_.progress.step + 1;
   if (!trainer_ || state_.changing || !trainer_->has_waiting_replicas() ||
-      std::exchange(workarounds_.parking, true)) {
+      std::exchange(workarounds_.offloading, true)) {
     runtime_.ReportBroken(
         BreakKind::kOutOfMemory,
         std::format("step {} does not fit in memory ({})", step, cause.substr(0, 200)));
     return;
   }
-  parking_since_size_ = generation_.size();
+  offloading_since_size_ = generation_.size();
   runtime_.Notify(EventKind::kWarning,
                   std::format("worker {} ran out of memory in step {}, and now parks its replicas' "
                               "activations in host memory. That is slower, and gives the same bits",

@@ -64,8 +64,8 @@ class Session final : private Peers {
   const std::unique_ptr<Checkpoints> checkpoints_;
   std::optional<Outcome> outcome_;
   Workarounds workarounds_;
-  // The size of the group in which it began to park. With more workers it tries without again.
-  int parking_since_size_ = 0;
+  // The size of the group in which it began to offload. With more workers it tries without again.
+  int offloading_since_size_ = 0;
   bool ran_out_of_memory_ = false;
   bool met_nondeterminism_ = false;
   // Of the last step that it took.

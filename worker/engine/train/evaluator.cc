@@ -6,9 +6,9 @@
 #include "worker/engine/data/loader.h"
 #include "worker/engine/data/seeds.h"
 #include "worker/engine/train/bytes.h"
+#include "worker/engine/train/metric_sums.h"
 #include "worker/engine/train/model_checks.h"
 #include "worker/engine/train/pass_scope.h"
-#include "worker/engine/train/tally.h"
 
 namespace ballast {
 namespace {
@@ -29,11 +29,12 @@ class Evaluation {
                 settings.loader_workers, device, ParameterType(settings.precision)) {
     // As large as a training pass, so it fits wherever training does.
     const int64_t size =
-        ShareOf(settings.global_batch, int64_t{settings.replicas} * settings.accumulation, 0)
+        SplitRange(settings.global_batch, int64_t{settings.replicas} * settings.accumulation, 0)
             .size();
     const int64_t stride = group.size() * size;
     turns_ = (samples_ + stride - 1) / stride;
-    const Moment now = MomentOf(settings, state.progress, state.program().training_data().size());
+    const StepInfo now =
+        StepInfoOf(settings, state.progress, state.program().training_data().size());
     for (int64_t begin = group.rank() * size; begin < samples_; begin += stride) {
       batches_.push_back({{begin, std::min(begin + size, samples_)}, now.step, now.epoch});
     }
@@ -42,14 +43,14 @@ class Evaluation {
   // Adds the metrics under `prefix`. With `counted`, the weight is the first, as "count".
   void Score(const Weights& weights, const std::string& prefix, bool counted, Scores& scores) {
     const std::vector<std::string> results = RunAll(weights);
-    Tally total;
+    MetricSums total;
     Metrics metrics;
     if (state_.program().predicts()) {
       state_.replicas().generators().Seed(SeedOf(samples_));
       metrics = state_.program().Score(results);
       total.weight = static_cast<double>(samples_);
     } else {
-      for (const Tally& tally : DecodeEach<Tally>(results)) total += tally;
+      for (const MetricSums& each : DecodeEach<MetricSums>(results)) total += each;
       metrics = total.Means();
     }
     if (counted) scores.Add(prefix + "count", total.weight);
@@ -103,13 +104,13 @@ class Evaluation {
     replica.LoadBuffers(weights.buffers);
     state_.replicas().generators().Seed(SeedOf(batch->positions.begin));
     const Inputs inputs = loader_.Take(*batch);
-    Tallies tallies(1);
+    MetricCollector collector(1);
     {
       const AutocastScope autocast(group_.device(), settings_.precision);
       if (state_.program().predicts()) return replica.model->Predict(inputs);
-      tallies.Add(0, replica.model->ComputeLoss(inputs), inputs.samples);
+      collector.Add(0, replica.model->ComputeLoss(inputs), inputs.samples);
     }
-    return Encode(tallies.Read(group_)[0]);
+    return Encode(collector.Read(group_)[0]);
   }
 
   const Settings& settings_;

@@ -9,7 +9,7 @@ namespace {
 
 // A model's factory may ask how long the run is.
 Program& Announced(Program& program, const Settings& settings) {
-  program.Reach(MomentOf(settings, {}, program.training_data().size()));
+  program.SetStep(StepInfoOf(settings, {}, program.training_data().size()));
   return program;
 }
 
@@ -38,9 +38,9 @@ ModelState::ModelState(Program& program, const Settings& settings, const Device&
 }
 
 void ModelState::Announce(const Settings& settings, bool is_main) const {
-  Moment moment = MomentOf(settings, progress, program_.training_data().size());
-  moment.is_main = is_main;
-  program_.Reach(moment);
+  StepInfo info = StepInfoOf(settings, progress, program_.training_data().size());
+  info.is_main = is_main;
+  program_.SetStep(info);
 }
 
 double ModelState::LearningRate() const {

@@ -29,7 +29,7 @@ bool IsEvaluationDue(const Settings& settings, const Progress& progress, int64_t
          IsEvaluationScheduled(settings, progress, dataset_size);
 }
 
-Moment MomentOf(const Settings& settings, const Progress& progress, int64_t dataset_size) {
+StepInfo StepInfoOf(const Settings& settings, const Progress& progress, int64_t dataset_size) {
   return {progress.step, progress.position / dataset_size,
           TotalSteps(settings, progress, dataset_size)};
 }

@@ -11,7 +11,7 @@ namespace ballast {
 // A run in epochs ends with the step that takes its last sample.
 int64_t TotalSteps(const Settings& settings, const Progress& progress, int64_t dataset_size);
 
-Moment MomentOf(const Settings& settings, const Progress& progress, int64_t dataset_size);
+StepInfo StepInfoOf(const Settings& settings, const Progress& progress, int64_t dataset_size);
 
 // Whether `eval_every_steps` or `eval_every_epochs` falls on the step just taken.
 bool IsEvaluationScheduled(const Settings& settings, const Progress& progress,

@@ -2,7 +2,7 @@
 
 #include <torch/nn/module.h>
 
-#include "worker/engine/parallel/parking.h"
+#include "worker/engine/parallel/offloading.h"
 
 namespace ballast {
 namespace {
@@ -39,7 +39,7 @@ class ModuleModel final : public Model {
   void SetEvaluating() override { module_->eval(); }
 
   Loss ComputeLoss(const Inputs& inputs) override {
-    if (ParkingScope::active()) ParkingScope::InstallEngine();
+    if (OffloadScope::active()) OffloadScope::InstallEngine();
     return task_.ComputeLoss(*module_, inputs.tensors);
   }
 

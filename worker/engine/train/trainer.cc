@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "worker/engine/data/seeds.h"
-#include "worker/engine/parallel/parking.h"
+#include "worker/engine/parallel/offloading.h"
 #include "worker/engine/train/buffer_broadcast.h"
 #include "worker/engine/train/bytes.h"
 #include "worker/engine/train/model_checks.h"
@@ -60,12 +60,12 @@ std::pair<double, bool> Measure(const std::vector<at::Tensor>& buckets, const Na
 struct Trainer::Summary {
   Votes votes;
   double pace = 0;
-  std::vector<Tally> tallies;
+  std::vector<MetricSums> sums;
   Reducer::Report report;
 
   template <typename Io>
   void Fields(Io& io) {
-    io(votes, pace, tallies, report.late, report.complete_at, report.unused);
+    io(votes, pace, sums, report.late, report.complete_at, report.unused);
   }
 };
 
@@ -82,7 +82,7 @@ Trainer::Trainer(const Settings& settings, const Device& device, Group& group, M
               SampleStream(dataset_size_, settings.seed, settings.shuffle), settings.loader_workers,
               device, ParameterType(settings.precision)),
       reducer_(state.replicas(), layout_, group, settings.fast_reduction),
-      statistics_(state.replicas(), layout_, turns_, workarounds.single_rows) {}
+      statistics_(state.replicas(), layout_, scheduler_, workarounds.single_rows) {}
 
 StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update) {
   using Seconds = std::chrono::duration<double>;
@@ -91,7 +91,7 @@ StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update
   while (true) {
     const std::vector<Summary> summaries = RunReplicas(votes);
     StepResult result;
-    Tally tally;
+    MetricSums total;
     std::vector<Reducer::Report> reports;
     for (const Summary& summary : summaries) {
       result.votes.regroup |= summary.votes.regroup;
@@ -99,7 +99,7 @@ StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update
       result.votes.saving |= summary.votes.saving;
       result.votes.save_failed |= summary.votes.save_failed;
       result.pace.push_back(summary.pace);
-      for (const Tally& replica : summary.tallies) tally += replica;
+      for (const MetricSums& replica : summary.sums) total += replica;
       reports.push_back(summary.report);
     }
     // First, because a group's first step sends its buckets here, and must peak no higher for it.
@@ -110,7 +110,7 @@ StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update
     if (!complete) continue;
     group_.Confirm();
     before_update();
-    Apply(sum, buffers.Await(), tally, result);
+    Apply(sum, buffers.Await(), total, result);
     result.data_seconds = Seconds(data_time_).count();
     result.waiting_seconds = Seconds(group_.cancellation().waits().total - waited).count();
     result.nondeterministic = std::exchange(newly_nondeterministic_, {});
@@ -120,8 +120,8 @@ StepResult Trainer::Step(Votes votes, const std::function<void()>& before_update
 
 MicroBatch Trainer::BatchOf(int ahead, int replica, int pass) const {
   const int64_t position = state_.progress.position + (int64_t{ahead} * settings_.global_batch);
-  const Share share = ShareOf(settings_.global_batch, settings_.replicas, replica);
-  const Share part = ShareOf(share.size(), settings_.accumulation, pass);
+  const Range share = SplitRange(settings_.global_batch, settings_.replicas, replica);
+  const Range part = SplitRange(share.size(), settings_.accumulation, pass);
   return {{position + share.begin + part.begin, position + share.begin + part.end},
           state_.progress.step + ahead,
           position / dataset_size_,
@@ -156,9 +156,9 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Votes votes) {
   const DeterminismScope determinism(settings_, workarounds_.relaxed_determinism);
 
   Rounds rounds(group_, statistics_.round_capacity(), [this] { reducer_.BeforeRound(); });
-  Tallies tallies(layout_.hosted().size());
-  statistics_.Run(rounds, [&](int replica) { RunReplica(replica, tallies); });
-  Summary mine{.votes = votes, .tallies = tallies.Read(group_)};
+  MetricCollector sums(layout_.hosted().size());
+  statistics_.Run(rounds, [&](int replica) { RunReplica(replica, sums); });
+  Summary mine{.votes = votes, .sums = sums.Read(group_)};
   watch.Check();
   first_step_ = false;
   const std::chrono::duration<double> busy =
@@ -174,7 +174,7 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Votes votes) {
   }
 }
 
-void Trainer::RunReplica(int replica, Tallies& tallies) {
+void Trainer::RunReplica(int replica, MetricCollector& sums) {
   // Backward must stay on this thread, whose turn it is.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   const NondeterminismWatch nondeterminism([this](const std::string& name) {
@@ -189,7 +189,7 @@ void Trainer::RunReplica(int replica, Tallies& tallies) {
   for (int pass = 0; pass < settings_.accumulation; ++pass) {
     int64_t samples = 0;
     const Loss loss = Forward(model, BatchOf(0, replica, pass), samples);
-    tallies.Add(slot, loss, samples);
+    sums.Add(slot, loss, samples);
     if (pass == settings_.accumulation - 1) reducer_.BeginLastPass(replica);
     if (loss.total.requires_grad())
       model.model->Backward(scale == 1 ? loss.total : loss.total * scale);
@@ -199,8 +199,8 @@ void Trainer::RunReplica(int replica, Tallies& tallies) {
 }
 
 Loss Trainer::Forward(const Replica& replica, const MicroBatch& batch, int64_t& samples) {
-  std::optional<ParkingScope> parking;
-  if (workarounds_.parking) parking.emplace(device_, replica);
+  std::optional<OffloadScope> offloading;
+  if (workarounds_.offloading) offloading.emplace(device_, replica);
   Loss loss;
   const auto forward = [&] {
     const auto asked = Cancellation::Clock::now();
@@ -215,7 +215,7 @@ Loss Trainer::Forward(const Replica& replica, const MicroBatch& batch, int64_t& 
 }
 
 void Trainer::Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buffers,
-                    const Tally& tally, StepResult& result) {
+                    const MetricSums& total, StepResult& result) {
   Progress& progress = state_.progress;
   const double scale = LossScale(settings_, progress);
   const double lr_factor = ScheduleFactor(settings_.schedule, progress.step,
@@ -223,15 +223,15 @@ void Trainer::Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buff
   const auto [sum_norm, statistics_finite] =
       Measure(sum.buckets, state_.replicas().buffers(), buffers, group_);
   result.skipped = !std::isfinite(sum_norm) || !statistics_finite ||
-                   !std::isfinite(tally.sums.at("loss")) || !std::isfinite(tally.weight);
-  result.metrics = tally.Means();
+                   !std::isfinite(total.sums.at("loss")) || !std::isfinite(total.weight);
+  result.metrics = total.Means();
   result.metrics["lr"] = state_.LearningRate() * lr_factor;
   if (settings_.precision == Precision::kFloat16) result.metrics["loss_scale"] = scale;
 
   state_.changing = true;
   // With no weight at all there is no mean to descend.
-  if (!result.skipped && tally.weight > 0) {
-    double factor = 1 / (tally.weight * scale);
+  if (!result.skipped && total.weight > 0) {
+    double factor = 1 / (total.weight * scale);
     const double norm = sum_norm * factor;
     result.metrics["grad_norm"] = norm;
     if (settings_.clip_grad_norm)

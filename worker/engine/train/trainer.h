@@ -8,8 +8,8 @@
 #include "worker/engine/data/loader.h"
 #include "worker/engine/parallel/reducer.h"
 #include "worker/engine/parallel/statistics.h"
+#include "worker/engine/train/metric_sums.h"
 #include "worker/engine/train/model_state.h"
-#include "worker/engine/train/tally.h"
 #include "worker/interface/checkpoints.h"
 
 namespace ballast {
@@ -33,8 +33,8 @@ struct StepResult {
 struct Workarounds {
   // See SingleRows.
   bool single_rows = false;
-  // See ParkingScope.
-  bool parking = false;
+  // See OffloadScope.
+  bool offloading = false;
   // See DeterminismScope. It comes with the end of the same-bits promise.
   bool relaxed_determinism = false;
 };
@@ -61,10 +61,10 @@ class Trainer {
   MicroBatch BatchOf(int ahead, int replica, int pass) const;
   void Prefetch();
   std::vector<Summary> RunReplicas(Votes votes);
-  void RunReplica(int replica, Tallies& tallies);
+  void RunReplica(int replica, MetricCollector& sums);
   Loss Forward(const Replica& replica, const MicroBatch& batch, int64_t& samples);
-  void Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buffers, const Tally& tally,
-             StepResult& result);
+  void Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buffers,
+             const MetricSums& total, StepResult& result);
 
   const Settings settings_;
   const Device& device_;
@@ -73,7 +73,7 @@ class Trainer {
   ModelState& state_;
   const Layout layout_;
   const int64_t dataset_size_;
-  Turns turns_;
+  ReplicaScheduler scheduler_;
   Loader loader_;
   Reducer reducer_;
   StatisticsExchange statistics_;

@@ -12,13 +12,13 @@ namespace ballast {
 // backward needs them. They come back with the same strides and alignment, so kernels give the same
 // bits. That lets a worker hold many replicas that are waiting at a BatchNorm in little more than
 // the memory of one.
-class ParkingScope {
+class OffloadScope {
  public:
   // The replica's parameters and buffers stay where they are.
-  ParkingScope(const Device& device, const Replica& replica);
-  ParkingScope(const ParkingScope&) = delete;
-  ParkingScope& operator=(const ParkingScope&) = delete;
-  ~ParkingScope();
+  OffloadScope(const Device& device, const Replica& replica);
+  OffloadScope(const OffloadScope&) = delete;
+  OffloadScope& operator=(const OffloadScope&) = delete;
+  ~OffloadScope();
 
   // Whether one is in force on this thread.
   static bool active();
@@ -29,7 +29,7 @@ class ParkingScope {
   static std::unique_ptr<torch::autograd::SavedVariableHooks> NewHooks();
 
   const Device& device() const { return device_; }
-  bool ShouldPark(const at::Tensor& tensor) const;
+  bool ShouldOffload(const at::Tensor& tensor) const;
 
  private:
   const Device& device_;

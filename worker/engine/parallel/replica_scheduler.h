@@ -9,10 +9,10 @@ namespace ballast {
 
 // Runs several bodies one at a time, each until it yields or ends, as coroutines would. They are
 // threads because a body yields from deep inside a model's forward or backward pass.
-class Turns {
+class ReplicaScheduler {
  public:
-  Turns();
-  ~Turns();
+  ReplicaScheduler();
+  ~ReplicaScheduler();
 
   // Runs body(0) to body(count - 1), in order, again and again. After each lap in which any
   // yielded, calls `between_laps`. The first exception unwinds the others and is rethrown.

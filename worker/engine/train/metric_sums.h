@@ -10,11 +10,11 @@
 namespace ballast {
 
 // The sums over some micro-batches, on the host. The loss is the sum named "loss".
-struct Tally {
+struct MetricSums {
   double weight = 0;
   Metrics sums;
 
-  Tally& operator+=(const Tally& other);
+  MetricSums& operator+=(const MetricSums& other);
 
   // Each sum over the weight. Empty if the weight is 0.
   Metrics Means() const;
@@ -26,14 +26,14 @@ struct Tally {
 };
 
 // Collects losses on the device, and reads them all in one copy.
-class Tallies {
+class MetricCollector {
  public:
-  explicit Tallies(int64_t count) : count_(count) {}
+  explicit MetricCollector(int64_t count) : count_(count) {}
 
   // Throws PermanentError unless the loss is made of scalars.
   void Add(int64_t index, const Loss& loss, int64_t samples);
 
-  std::vector<Tally> Read(Group& group) const;
+  std::vector<MetricSums> Read(Group& group) const;
 
  private:
   struct Entry {

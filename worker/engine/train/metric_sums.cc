@@ -1,4 +1,4 @@
-#include "worker/engine/train/tally.h"
+#include "worker/engine/train/metric_sums.h"
 
 #include <ATen/ATen.h>
 
@@ -15,20 +15,20 @@ constexpr auto kReservedNames = std::to_array<std::string_view>(
 
 }  // namespace
 
-Tally& Tally::operator+=(const Tally& other) {
+MetricSums& MetricSums::operator+=(const MetricSums& other) {
   weight += other.weight;
   for (const auto& [name, sum] : other.sums) sums[name] += sum;
   return *this;
 }
 
-Metrics Tally::Means() const {
+Metrics MetricSums::Means() const {
   Metrics means;
   if (weight == 0) return means;
   for (const auto& [name, sum] : sums) means[name] = sum / weight;
   return means;
 }
 
-void Tallies::Add(int64_t index, const Loss& loss, int64_t samples) {
+void MetricCollector::Add(int64_t index, const Loss& loss, int64_t samples) {
   const auto add = [&](const std::string& name, const at::Tensor& value) {
     if (!value.defined() || value.numel() != 1) {
       throw PermanentError("the loss must give one number for " +
@@ -47,21 +47,21 @@ void Tallies::Add(int64_t index, const Loss& loss, int64_t samples) {
   }
 }
 
-std::vector<Tally> Tallies::Read(Group& group) const {
+std::vector<MetricSums> MetricCollector::Read(Group& group) const {
   std::vector<at::Tensor> on_device;
   for (const Entry& entry : entries_) {
     if (!entry.value.is_cpu()) on_device.push_back(entry.value);
   }
   const at::Tensor copied = on_device.empty() ? at::Tensor() : group.ToHost(at::stack(on_device));
-  std::vector<Tally> tallies(count_);
+  std::vector<MetricSums> sums(count_);
   int64_t next = 0;
   for (const Entry& entry : entries_) {
     const double value = entry.value.is_cpu() ? *entry.value.const_data_ptr<double>()
                                               : copied.const_data_ptr<double>()[next++];
-    Tally& tally = tallies[entry.index];
-    (entry.name.empty() ? tally.weight : tally.sums[entry.name]) += value;
+    MetricSums& total = sums[entry.index];
+    (entry.name.empty() ? total.weight : total.sums[entry.name]) += value;
   }
-  return tallies;
+  return sums;
 }
 
 }  // namespace ballast

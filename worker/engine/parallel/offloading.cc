@@ -1,4 +1,4 @@
-#include "worker/engine/parallel/parking.h"
+#include "worker/engine/parallel/offloading.h"
 
 #include <ATen/ATen.h>
 #include <ATen/SavedTensorHooks.h>
@@ -10,14 +10,14 @@ namespace {
 // Kernels choose how to vectorise by a pointer's alignment, up to about this.
 constexpr int64_t kAlignment = 256;
 
-thread_local const ParkingScope* current_scope = nullptr;
+thread_local const OffloadScope* current_scope = nullptr;
 
-class Parked final : public torch::autograd::SavedVariableHooks {
+class Offloaded final : public torch::autograd::SavedVariableHooks {
  public:
-  explicit Parked(const ParkingScope& scope) : scope_(scope) {}
+  explicit Offloaded(const OffloadScope& scope) : scope_(scope) {}
 
   void call_pack_hook(const at::Tensor& tensor) override {
-    if (!scope_.ShouldPark(tensor)) {
+    if (!scope_.ShouldOffload(tensor)) {
       kept_ = tensor.tensor_data();
       return;
     }
@@ -39,9 +39,9 @@ class Parked final : public torch::autograd::SavedVariableHooks {
   }
 
  private:
-  const ParkingScope& scope_;  // Used only while packing.
+  const OffloadScope& scope_;  // Used only while packing.
   at::Tensor kept_;
-  // Set if it was parked.
+  // Set if it was offloaded.
   std::optional<at::Device> device_;
   std::vector<int64_t> sizes_;
   std::vector<int64_t> strides_;
@@ -49,35 +49,35 @@ class Parked final : public torch::autograd::SavedVariableHooks {
 };
 
 // Outside Python, the engine is the only place where saved tensors can be intercepted.
-class ParkingEngine final : public torch::autograd::Engine {
+class OffloadEngine final : public torch::autograd::Engine {
  public:
   static Engine& Get() {
-    static auto* const engine = new ParkingEngine;
+    static auto* const engine = new OffloadEngine;
     return *engine;
   }
 
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
-    return ParkingScope::NewHooks();
+    return OffloadScope::NewHooks();
   }
 };
 
 }  // namespace
 
-bool ParkingScope::active() { return current_scope != nullptr; }
+bool OffloadScope::active() { return current_scope != nullptr; }
 
-void ParkingScope::InstallEngine() {
+void OffloadScope::InstallEngine() {
   static std::once_flag installed;
   std::call_once(installed, [] {
     at::SavedTensorDefaultHooks::lazy_initialize();
-    torch::autograd::set_default_engine_stub(ParkingEngine::Get);
+    torch::autograd::set_default_engine_stub(OffloadEngine::Get);
   });
 }
 
-std::unique_ptr<torch::autograd::SavedVariableHooks> ParkingScope::NewHooks() {
-  return active() ? std::make_unique<Parked>(*current_scope) : nullptr;
+std::unique_ptr<torch::autograd::SavedVariableHooks> OffloadScope::NewHooks() {
+  return active() ? std::make_unique<Offloaded>(*current_scope) : nullptr;
 }
 
-ParkingScope::ParkingScope(const Device& device, const Replica& replica) : device_(device) {
+OffloadScope::OffloadScope(const Device& device, const Replica& replica) : device_(device) {
   for (const auto* tensors : {&replica.parameters, &replica.buffers}) {
     for (const at::Tensor& tensor : *tensors)
       resident_.insert(tensor.storage().unsafeGetStorageImpl());
@@ -85,9 +85,9 @@ ParkingScope::ParkingScope(const Device& device, const Replica& replica) : devic
   current_scope = this;
 }
 
-ParkingScope::~ParkingScope() { current_scope = nullptr; }
+OffloadScope::~OffloadScope() { current_scope = nullptr; }
 
-bool ParkingScope::ShouldPark(const at::Tensor& tensor) const {
+bool OffloadScope::ShouldOffload(const at::Tensor& tensor) const {
   return !tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.numel() > 0 &&
          !tensor.is_conj() && !tensor.is_neg() &&
          !resident_.contains(tensor.storage().unsafeGetStorageImpl());

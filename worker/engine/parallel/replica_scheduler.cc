@@ -1,4 +1,4 @@
-#include "worker/engine/parallel/turns.h"
+#include "worker/engine/parallel/replica_scheduler.h"
 
 #include <ATen/Parallel.h>
 #include <pthread.h>
@@ -14,7 +14,7 @@ namespace ballast {
 
 // A thread that waits for its turn. It wakes on the core of the thread that passes the turn. That
 // core is still busy at the time, so the kernel would often queue it behind another worker instead.
-class Turns::Waiter {
+class ReplicaScheduler::Waiter {
  public:
   void Assign(pthread_t thread) { thread_ = thread; }
 
@@ -38,21 +38,21 @@ class Turns::Waiter {
   bool pinned_ = false;
 };
 
-struct Turns::Runner {
+struct ReplicaScheduler::Runner {
   Waiter waiter;
   // Empty while the runner is idle. A turn with no body ends the thread.
   std::function<void()> body;
   std::jthread thread;
 };
 
-Turns::Turns() : caller_(std::make_unique<Waiter>()) {}
+ReplicaScheduler::ReplicaScheduler() : caller_(std::make_unique<Waiter>()) {}
 
-Turns::~Turns() {
+ReplicaScheduler::~ReplicaScheduler() {
   for (const auto& runner : runners_) runner->waiter.Wake();
 }
 
 // The first error is kept as it is: on its way up through a Python model it would lose its type.
-void Turns::Attempt(const std::function<void()>& action) {
+void ReplicaScheduler::Attempt(const std::function<void()>& action) {
   try {
     if (!error_) action();
   } catch (...) {
@@ -60,7 +60,7 @@ void Turns::Attempt(const std::function<void()>& action) {
   }
 }
 
-void Turns::Serve(Runner& runner) {
+void ReplicaScheduler::Serve(Runner& runner) {
   for (runner.waiter.Wait(); runner.body; runner.waiter.Wait()) {
     at::init_num_threads();
     Attempt(runner.body);
@@ -70,7 +70,7 @@ void Turns::Serve(Runner& runner) {
 }
 
 // To the next body of this lap that has not ended. Returns whether there is one.
-bool Turns::PassTurn() {
+bool ReplicaScheduler::PassTurn() {
   while (++current_ < std::ssize(runners_)) {
     if (Runner& next = *runners_[current_]; next.body) {
       next.waiter.Wake();
@@ -81,8 +81,8 @@ bool Turns::PassTurn() {
   return false;
 }
 
-void Turns::Run(int count, const std::function<void(int)>& body,
-                const std::function<void()>& between_laps) {
+void ReplicaScheduler::Run(int count, const std::function<void(int)>& body,
+                           const std::function<void()>& between_laps) {
   between_laps_ = &between_laps;
   if (count == 1) {
     // Alone, it needs no thread: its lap ends where it yields.
@@ -106,7 +106,7 @@ void Turns::Run(int count, const std::function<void(int)>& body,
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
-void Turns::Yield() {
+void ReplicaScheduler::Yield() {
   if (current_ < 0) {
     Attempt(*between_laps_);
   } else {
