@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "checkpoint/extra_state.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/modules.h"
 #include "checkpoint/torch_types.h"
 #include "common/files.h"
 #include "common/status.h"
@@ -12,7 +12,7 @@ namespace ballast {
 
 absl::StatusOr<int> ExportSafetensors(const CheckpointReader& checkpoint, std::string_view prefix,
                                       const std::filesystem::path& out) {
-  if (const ExtraStates extra = ExtraStatesOf(checkpoint.manifest(), prefix); !extra.empty()) {
+  if (const auto extra = ExtraEntriesOf(checkpoint.manifest(), prefix); !extra.empty()) {
     return absl::FailedPreconditionError(
         extra.begin()->first +
         " is no tensor, so safetensors cannot hold it. Export to a .pt file");

@@ -15,7 +15,8 @@ absl::StatusOr<int> ExportSafetensors(const CheckpointReader& checkpoint, std::s
                                       const std::filesystem::path& out);
 
 // The same, as a file that torch.load reads with weights_only. With `with_optimizer` it is a dict
-// of "model", "optimizer" and "step", and "ema" and "scheduler" if the job has them.
+// of "model", which is what `prefix` has, "step" and each optimizer under its name; and, if the job
+// has them, the "ema" of that model and each "scheduler" or "NAME_scheduler".
 absl::StatusOr<int> ExportTorch(const CheckpointReader& checkpoint, std::string_view prefix,
                                 bool with_optimizer, const std::filesystem::path& out);
 

@@ -99,7 +99,7 @@ absl::StatusOr<int> ExportTorch(const CheckpointReader& checkpoint, std::string_
   std::string pickle;
   try {
     const v1::Manifest& manifest = checkpoint.manifest();
-    pickle = Pickle(with_optimizer ? TrainingState(manifest) : StateDict(manifest, prefix),
+    pickle = Pickle(with_optimizer ? TrainingState(manifest, prefix) : StateDict(manifest, prefix),
                     [&](const std::string& name) -> PickledTensor {
                       const v1::TensorEntry* tensor = tensors.emplace_back(checkpoint.Find(name));
                       if (tensor == nullptr) throw std::invalid_argument("it lacks " + name);

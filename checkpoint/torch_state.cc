@@ -1,11 +1,12 @@
 #include "checkpoint/torch_state.h"
 
+#include <absl/strings/str_cat.h>
 #include <fnmatch.h>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/extra_state.h"
 #include "checkpoint/json.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/modules.h"
 
 namespace ballast {
 namespace {
@@ -109,30 +110,54 @@ json OptimizerStateDict(const json& described) {
   return Dict({{"state", state}, {"param_groups", groups}});
 }
 
+// Each optimizer's state dict and its scheduler's, under the names that an export gives them.
+std::vector<std::pair<std::string, json>> OptimizerParts(const v1::Manifest& manifest) {
+  const absl::StatusOr<json> parsed =
+      ParseJsonObject(manifest.program_state().empty() ? "{}" : manifest.program_state());
+  if (!parsed.ok()) throw std::invalid_argument(std::string(parsed.status().message()));
+  const json& own = *parsed;
+  std::vector<std::pair<std::string, json>> parts;
+  if (own.contains("optimizer")) {
+    parts.emplace_back("optimizer", OptimizerStateDict(own["optimizer"]));
+  } else if (manifest.spec().training().optimizer().kind() != v1::OPTIMIZER_KIND_PROGRAM) {
+    parts.emplace_back("optimizer", OptimizerStateDict(DescribeSpecOptimizer(manifest)));
+  }
+  if (own.contains("optimizers")) {
+    for (const auto& [name, each] : own["optimizers"].items()) {
+      parts.emplace_back(name, OptimizerStateDict(each.at("optimizer")));
+      if (each.contains("scheduler")) parts.emplace_back(name + "_scheduler", each["scheduler"]);
+    }
+  }
+  if (parts.empty()) throw std::invalid_argument("it has none");
+  if (own.contains("scheduler")) parts.emplace_back("scheduler", own["scheduler"]);
+  return parts;
+}
+
 }  // namespace
 
 json StateDict(const v1::Manifest& manifest, std::string_view prefix) {
   json dict = TensorsUnder(manifest, prefix);
-  for (const auto& [name, text] : ExtraStatesOf(manifest, prefix)) {
-    json value = json::parse(text);
-    PrefixTensors(ExtraTensorPrefix(name), value);
+  for (const auto& [name, extra] : ExtraEntriesOf(manifest, prefix)) {
+    // Its own tensors may be under `prefix` too.
+    std::erase_if(dict["dict"].get_ref<json::array_t&>(), [&](const json& entry) {
+      return absl::StrCat(prefix, entry[0].get<std::string>()).starts_with(extra.tensor_prefix);
+    });
+    json value = json::parse(extra.json);
+    PrefixTensors(extra.tensor_prefix, value);
     Set(dict, name.substr(prefix.size()), std::move(value));
   }
   return dict;
 }
 
-json TrainingState(const v1::Manifest& manifest) {
-  const absl::StatusOr<json> parsed =
-      ParseJsonObject(manifest.program_state().empty() ? "{}" : manifest.program_state());
-  if (!parsed.ok()) throw std::invalid_argument(std::string(parsed.status().message()));
-  const json& own = *parsed;
-  json parts = {{"model", StateDict(manifest, kModelPrefix)},
-                {"optimizer",
-                 OptimizerStateDict(own.contains("optimizer") ? own["optimizer"]
-                                                              : DescribeSpecOptimizer(manifest))},
-                {"step", manifest.progress().step()}};
-  if (manifest.spec().training().has_ema_decay()) parts["ema"] = StateDict(manifest, kEmaPrefix);
-  if (own.contains("scheduler")) parts["scheduler"] = own["scheduler"];
+json TrainingState(const v1::Manifest& manifest, std::string_view prefix) {
+  json parts = {{"model", StateDict(manifest, prefix)}, {"step", manifest.progress().step()}};
+  if (prefix == kModelPrefix && manifest.spec().training().has_ema_decay()) {
+    parts["ema"] = StateDict(manifest, kEmaPrefix);
+  }
+  for (auto& [name, part] : OptimizerParts(manifest)) {
+    if (parts.contains(name)) throw std::invalid_argument("two parts would be called " + name);
+    parts[name] = std::move(part);
+  }
   return Dict(parts);
 }
 

@@ -12,7 +12,7 @@ namespace ballast {
 // The tensors and the extra state under `prefix`.
 nlohmann::json StateDict(const v1::Manifest& manifest, std::string_view prefix);
 
-// See ExportTorch. Throws if the checkpoint does not say how its optimizer was made.
-nlohmann::json TrainingState(const v1::Manifest& manifest);
+// See ExportTorch. Throws if the checkpoint has no optimizer, or does not say how it was made.
+nlohmann::json TrainingState(const v1::Manifest& manifest, std::string_view prefix);
 
 }  // namespace ballast

@@ -14,7 +14,7 @@ clang=(clang-22 --driver-mode=g++ "--gcc-install-dir=$(dirname "$(g++ -print-lib
   "-fsanitize=address,undefined" -fno-sanitize-recover=undefined)
 mkdir -p "$out"
 for source in tests/fuzz/{main,targets}.cc checkpoint/import/*.cc spec/validate.cc \
-  checkpoint/{extra_state,json,manifest,pickle_writer,safetensors,torch_state}.cc \
+  checkpoint/{extra_state,json,manifest,modules,pickle_writer,safetensors,torch_state}.cc \
   client/{job_file,scalars,spec_reader,yaml_text}.cc; do
   printf '%s\0' "$source" -o "$out/${source//\//_}.o"
 done | xargs -0 -n 3 -P "$(nproc)" ccache "${clang[@]}" \

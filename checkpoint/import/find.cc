@@ -10,11 +10,11 @@
 #include <filesystem>
 #include <set>
 
-#include "checkpoint/extra_state.h"
 #include "checkpoint/import/layouts.h"
 #include "checkpoint/import/safetensors_file.h"
 #include "checkpoint/json.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/modules.h"
 #include "checkpoint/reader.h"
 #include "common/proto.h"
 #include "common/status.h"
@@ -144,68 +144,112 @@ absl::Status AddNumberedSiblings(const Folder& folder, std::string_view name, Fo
   return absl::OkStatus();
 }
 
-// Takes each entry's tensors out of `rest`.
-void AddExtraStates(const v1::Manifest& manifest, std::string_view prefix,
-                    std::map<std::string, StoredTensor>& rest, StoredTensors& into) {
-  for (const auto& [name, json] : ExtraStatesOf(manifest, prefix)) {
-    const auto extra = std::make_shared<ExtraState>(json);
-    const std::string own = ExtraTensorPrefix(name);
-    for (auto each = rest.lower_bound(own); each != rest.end() && each->first.starts_with(own);
-         each = rest.erase(each)) {
-      extra->tensors.emplace_back(std::move(each->second)).info.name.erase(0, own.size());
-    }
-    into.push_back({.info = {name.substr(prefix.size())}, .extra = extra});
+// A checkpoint's tensors, under their whole names.
+using Untaken = std::map<std::string, StoredTensor>;
+
+// Their names lose the prefix.
+StoredTensors Take(const std::string& prefix, Untaken& rest) {
+  StoredTensors taken;
+  for (auto each = rest.lower_bound(prefix); each != rest.end() && each->first.starts_with(prefix);
+       each = rest.erase(each)) {
+    taken.emplace_back(std::move(each->second)).info.name.erase(0, prefix.size());
   }
+  return taken;
 }
 
-// "state/teacher/fc.weight" is a part of "state/teacher".
-std::string PartOf(const std::string& name) {
-  return name.substr(0, name.find('/', name.find('/') + 1));
+StoredTensors TakeStateDict(const v1::Manifest& manifest, const std::string& prefix,
+                            Untaken& rest) {
+  // These go first, since their tensors may be under `prefix` too.
+  StoredTensors extras;
+  for (const auto& [name, entry] : ExtraEntriesOf(manifest, prefix)) {
+    extras.push_back(
+        {.info = {name.substr(prefix.size())},
+         .extra = std::make_shared<ExtraState>(entry.json, Take(entry.tensor_prefix, rest))});
+  }
+  StoredTensors entries = Take(prefix, rest);
+  std::ranges::move(extras, std::back_inserter(entries));
+  return entries;
 }
 
-absl::StatusOr<Found> ReadCheckpoint(const std::string& uri) {
+// Removes the first part of `name` and its slash, and returns that part.
+std::string ConsumePart(std::string_view& name) {
+  const std::string part(name.substr(0, name.find('/')));
+  name.remove_prefix(std::min(name.size(), part.size() + 1));
+  return part;
+}
+
+// The module that an optimizer's parameter is in, and its name there. "a.b" may be the main
+// module's as well as the `b` of module `a`.
+std::pair<std::string, std::string> OwnerOf(const CheckpointReader& reader,
+                                            const std::string& parameter) {
+  const size_t dot = parameter.find('.');
+  if (dot != std::string::npos && reader.Find(ModulePrefix(kMainModule) + parameter) == nullptr) {
+    std::pair owner(parameter.substr(0, dot), parameter.substr(dot + 1));
+    if (reader.Find(ModulePrefix(owner.first) + owner.second) != nullptr) return owner;
+  }
+  return {std::string(kMainModule), parameter};
+}
+
+// Takes all optimizers' tensors. The module's are of use only if one optimizer has them all.
+void TakeOptimizers(const CheckpointReader& reader, const std::string& module, Untaken& rest,
+                    Found& found) {
+  std::map<std::string, std::map<std::string, StoredTensors>> by_optimizer;
+  const auto add = [&](const std::string& optimizer, std::string_view name, StoredTensor tensor) {
+    const auto [owner, parameter] = OwnerOf(reader, ConsumePart(name));
+    tensor.info.name = name;
+    if (owner == module) {
+      by_optimizer[optimizer][parameter].push_back(std::move(tensor));
+    } else {
+      found.left_out.push_back("the optimizer state of " + owner);
+    }
+  };
+  for (const StoredTensor& each : Take(std::string(kOptimizerPrefix), rest)) {
+    add("optimizer", each.info.name, each);
+  }
+  for (const StoredTensor& each : Take("optimizers/", rest)) {
+    std::string_view name = each.info.name;
+    const std::string optimizer = ConsumePart(name);
+    add(optimizer, name, each);
+  }
+  if (by_optimizer.size() > 1) found.left_out.push_back("the several optimizers of " + module);
+  if (by_optimizer.size() != 1) return;
+  std::vector<OptimizerSlot>& slots = found.optimizer.emplace_back();
+  for (auto& [name, state] : by_optimizer.begin()->second)
+    slots.push_back({name, std::move(state)});
+}
+
+// "state/teacher/fc.weight" is a part of "state/teacher", and "model/fc.weight" of "model".
+std::string PartOf(std::string_view name) {
+  absl::ConsumePrefix(&name, "extra_state/");
+  const std::string first = ConsumePart(name);
+  if (first == kMainModule || first == "ema" || first == "grad" || name.empty()) return first;
+  return absl::StrCat(first, "/", ConsumePart(name));
+}
+
+absl::StatusOr<Found> ReadCheckpoint(const std::string& uri, const std::string& key) {
   ASSIGN_OR_RETURN(CheckpointReader opened, CheckpointReader::Open(uri));
   const auto reader = std::make_shared<CheckpointReader>(std::move(opened));
-  Found found{.step = reader->manifest().progress().step()};
-  std::map<std::string, StoredTensors> optimizer;
-  std::map<std::string, StoredTensor> rest;
-  for (const v1::TensorEntry& entry : reader->manifest().tensors()) {
-    StoredTensor tensor{InfoOf(entry), [reader, &entry](int64_t start, std::span<char> into) {
-                          return reader->ReadChunk(
-                              entry, entry.chunks(static_cast<int>(start / kChunkBytes)), into);
-                        }};
-    std::string_view name = entry.name();
-    StoredTensors* into = nullptr;
-    if (absl::ConsumePrefix(&name, kModelPrefix)) {
-      into = &found.weights;
-    } else if (absl::ConsumePrefix(&name, kEmaPrefix)) {
-      into = &found.ema;
-    } else if (absl::ConsumePrefix(&name, kOptimizerPrefix)) {
-      into = &optimizer[std::string(name.substr(0, name.find('/')))];
-      name.remove_prefix(name.find('/') + 1);
-    }
-    tensor.info.name = name;
-    if (into != nullptr) {
-      into->push_back(std::move(tensor));
-    } else {
-      rest.emplace(name, std::move(tensor));
-    }
+  const v1::Manifest& manifest = reader->manifest();
+  ASSIGN_OR_RETURN(const std::string module, ChooseModule(manifest, key, "`key`"));
+  Untaken rest;
+  for (const v1::TensorEntry& entry : manifest.tensors()) {
+    rest[entry.name()] = {InfoOf(entry), [reader, &entry](int64_t start, std::span<char> into) {
+                            return reader->ReadChunk(
+                                entry, entry.chunks(static_cast<int>(start / kChunkBytes)), into);
+                          }};
   }
-  AddExtraStates(reader->manifest(), kModelPrefix, rest, found.weights);
-  AddExtraStates(reader->manifest(), kEmaPrefix, rest, found.ema);
+  Found found{.weights = TakeStateDict(manifest, ModulePrefix(module), rest),
+              .step = manifest.progress().step()};
+  if (module == kMainModule) found.ema = TakeStateDict(manifest, std::string(kEmaPrefix), rest);
+  TakeOptimizers(*reader, module, rest, found);
   for (const auto& [name, tensor] : rest) found.left_out.push_back(PartOf(name));
-  if (!optimizer.empty()) found.optimizer.emplace_back();
-  for (auto& [name, state] : optimizer) found.optimizer[0].push_back({name, std::move(state)});
   found.notes = {absl::StrCat("a Ballast checkpoint of step ", *found.step)};
   return found;
 }
 
 absl::StatusOr<Found> ReadFolder(const std::string& uri, const std::vector<std::string>& names,
                                  const std::string& key) {
-  if (Contains(names, kManifestName)) {
-    RETURN_IF_ERROR(RefuseKey(key, "a Ballast checkpoint"));
-    return ReadCheckpoint(uri);
-  }
+  if (Contains(names, kManifestName)) return ReadCheckpoint(uri, key);
   if (Contains(names, ".metadata")) {
     return absl::InvalidArgumentError(
         absl::StrCat("it is a PyTorch distributed checkpoint. Convert it: python -m "

@@ -6,6 +6,7 @@
 #include "checkpoint/export.h"
 #include "checkpoint/import/import.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/modules.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/cli/status_line.h"
@@ -126,8 +127,15 @@ absl::Status Export(const Arguments& arguments) {
     return AsUsageError(absl::InvalidArgumentError(
         "--with-optimizer needs a .pt file, and includes the moving average without --ema"));
   }
+  if (arguments.ema && !arguments.key.empty() && arguments.key != kMainModule) {
+    return AsUsageError(absl::InvalidArgumentError(
+        "only `model` has a moving average, so --ema cannot go with --key " + arguments.key));
+  }
   ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(arguments.uri));
-  const std::string_view prefix = arguments.ema ? kEmaPrefix : kModelPrefix;
+  const absl::StatusOr<std::string> module =
+      ChooseModule(checkpoint.manifest(), arguments.key, "--key");
+  RETURN_IF_ERROR(Annotate(module.status(), "cannot export " + checkpoint.uri()));
+  const std::string prefix = arguments.ema ? std::string(kEmaPrefix) : ModulePrefix(*module);
   ASSIGN_OR_RETURN(const int count,
                    torch ? ExportTorch(checkpoint, prefix, arguments.with_optimizer, out)
                          : ExportSafetensors(checkpoint, prefix, out));

@@ -237,8 +237,9 @@ class Grammar {
         ->add_option("OTHER", arguments_.second, "The other checkpoint's folder")
         ->required();
     CLI::App* exporter =
-        add("export", Export, "Write the model's tensors under plain names", " model.safetensors");
+        add("export", Export, "Write a module's tensors under plain names", " model.safetensors");
     exporter->add_option("OUT", arguments_.second, "A .safetensors or .pt file")->required();
+    exporter->add_option("--key", arguments_.key, "The module to write (default: model)");
     exporter->add_flag("--ema", arguments_.ema, "Write the moving average of the model");
     exporter->add_flag("--with-optimizer", arguments_.with_optimizer,
                        "Write all that plain PyTorch needs to go on");
@@ -247,7 +248,8 @@ class Grammar {
             "checkpoint import model.pt saved/a");
     importer->add_option("FILE", arguments_.file, "A file, or a Hugging Face folder")->required();
     importer->add_option("URI", arguments_.uri, "The new checkpoint's folder")->required();
-    importer->add_option("--key", arguments_.key, "Where in the file the weights are");
+    importer->add_option("--key", arguments_.key,
+                         "Where in the file the weights are, or a checkpoint's module");
     importer->add_flag("--ema", arguments_.ema, "Take the file's moving average as the weights");
   }
 

@@ -57,6 +57,8 @@ def load(
     code runs. The keywords are those of `init_from`; without them, a tensor that is missing, extra
     or of another shape raises `ballast.Error` before anything is written.
 
+    In a Ballast checkpoint of several modules, `key` names the one to read, by default `model`.
+
     A module that has `set_extra_state` is given its `_extra_state`, after the tensors are filled.
     """
     setters = _overriding(model, "set_extra_state")

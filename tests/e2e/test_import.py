@@ -258,7 +258,7 @@ def test_key_is_never_ignored(files):
     path = files.save({"model": {"a": RAW, "b": EMA}, "ema": {"a": EMA, "b": RAW}})
     assert_same(loaded(path, key="model.a", ema=True), EMA)
     files.cli("checkpoint", "import", path, uri := files.new(), "--key", "model.a")
-    with pytest.raises(ballast.Error, match="no parts for `key`"):
+    with pytest.raises(ballast.Error, match="no module called ema, only model"):
         loaded(uri, key="ema")
 
 

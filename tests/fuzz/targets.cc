@@ -62,7 +62,7 @@ bool Manifest(const std::string& bytes) {
   if (!manifest.ok()) return false;
   Summarize("", *manifest);
   try {
-    return !ballast::Pickle(TrainingState(*manifest), [](const std::string& name) {
+    return !ballast::Pickle(TrainingState(*manifest, kModelPrefix), [](const std::string& name) {
               return PickledTensor{{name, "F32", {2}}, "0"};
             }).empty();
   } catch (const std::exception&) {
