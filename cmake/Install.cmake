@@ -21,7 +21,8 @@ if(TARGET ballast_cuda)
 endif()
 
 foreach(header client/client.h client/job_file.h common/rpc.h common/status.h
-               worker/interface/errors.h worker/run/main.h worker/task.h)
+               worker/interface/errors.h worker/interface/settings.h worker/loop.h
+               worker/run/main.h worker/task.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES ${header} DESTINATION include/ballast/${folder})
 endforeach()

@@ -49,6 +49,10 @@ struct Loss {
   std::map<std::string, at::Tensor> metrics;
 };
 
+// In a loss: every replica's tensor, joined in order along the first axis, with its gradient. In
+// evaluation a batch stands by itself, and this returns what it is given.
+at::Tensor Gather(const at::Tensor& tensor);
+
 class Task {
  public:
   virtual ~Task() = default;

@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from ballast._context import Context, context
     from ballast._fit import Result, fit
     from ballast._load import load
-    from ballast._replica import Loss
+    from ballast._passes import Loss, gather
+    from ballast._run import Run, Step, init
     from ballast.client import Client
 
 __all__ = [
@@ -19,8 +20,12 @@ __all__ = [
     "Loss",
     "PermanentError",
     "Result",
+    "Run",
+    "Step",
     "context",
     "fit",
+    "gather",
+    "init",
     "load",
 ]
 
@@ -28,10 +33,14 @@ __all__ = [
 _HOMES = {
     "Client": "client",
     "Context": "_context",
-    "Loss": "_replica",
+    "Loss": "_passes",
     "Result": "_fit",
+    "Run": "_run",
+    "Step": "_run",
     "context": "_context",
     "fit": "_fit",
+    "gather": "_passes",
+    "init": "_run",
     "load": "_load",
 }
 

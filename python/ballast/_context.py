@@ -1,4 +1,5 @@
 import dataclasses
+from collections.abc import Callable
 
 import torch
 
@@ -19,12 +20,18 @@ class Context:
     """For a dataset or `collate`: whether the batch is for evaluation."""
     is_main: bool = False
     """True on one worker, for logging. Which one may change as workers come and go."""
-    model: torch.nn.Module = dataclasses.field(default_factory=torch.nn.Module)
-    """For callbacks: a model in evaluation mode whose parameters are the job's."""
+    get_model: Callable[[], torch.nn.Module] = dataclasses.field(
+        default=torch.nn.Module, repr=False
+    )
     stopping: bool = False
 
+    @property
+    def model(self) -> torch.nn.Module:
+        """For fit's callbacks: the model, which is in evaluation mode until the callback returns."""
+        return self.get_model()
+
     def stop(self) -> None:
-        """In `on_step` or `on_eval`, on any worker: ends the run at this step."""
+        """In `on_step`, `on_eval` or your own loop, on any worker: ends the run at this step."""
         self.stopping = True
 
 
@@ -34,5 +41,5 @@ current: Context | None = None
 def context() -> Context:
     """The run that the calling function is part of."""
     if current is None:
-        raise Error("ballast.context() is for the functions that ballast.fit calls")
+        raise Error("ballast.context() needs ballast.init, or a function that ballast.fit calls")
     return current

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from ballast import _context, _generators, _packing
 from ballast._errors import PermanentError
@@ -84,6 +92,7 @@ class Recipe:
     collate: Collate | None
     sampler: Sampler | None = None
     evaluating: bool = False
+    shuffles: bool = True
 
     def make(self, request: Request) -> Loaded:
         """It reseeds the global generators."""
@@ -115,3 +124,39 @@ class Recipe:
             torch.set_rng_state(state)
             if threads > 1:
                 torch.set_num_threads(threads)
+
+
+def is_in_memory(dataset: Any) -> bool:
+    """Such a set is not worth a process, which could not read it if it is on a GPU."""
+    return type(dataset) in (torch.Tensor, TensorDataset, np.ndarray, list, tuple, range)
+
+
+def _shuffles(loader: DataLoader[Any]) -> bool | None:
+    """None if its sampler does more than go through every sample once."""
+    sampler: Any = loader.sampler
+    if type(sampler) is DistributedSampler:
+        return sampler.shuffle
+    if type(sampler) in (SequentialSampler, RandomSampler) and len(sampler) == len(loader.dataset):  # type: ignore[arg-type]
+        return None if getattr(sampler, "replacement", False) else type(sampler) is RandomSampler
+    return None
+
+
+def recipe_for(data: Any, collate: Collate | None, caller: str) -> Recipe:
+    """Takes a DataLoader's dataset, collation and order, where those say all that it does."""
+    if not isinstance(data, DataLoader):
+        check_dataset(data, "data")
+        return Recipe(data, collate)
+    check_dataset(data.dataset, "data")
+    shuffles = _shuffles(data)
+    for wrong, what in [
+        (shuffles is None, f"a {type(data.sampler).__name__} of this kind"),
+        (data.batch_size is None, "a batch_sampler, or no batch_size"),
+        (data.worker_init_fn is not None, "a worker_init_fn"),
+    ]:
+        if wrong:
+            raise PermanentError(
+                f"{caller} cannot take a DataLoader with {what}. Give its dataset, or a Subset of "
+                "that, and its collate_fn as `collate`. For another order of training samples, "
+                "give run.steps `batches=lambda step, seed: indices`"
+            )
+    return Recipe(data.dataset, collate or data.collate_fn, shuffles=bool(shuffles))

@@ -17,12 +17,16 @@ class PermanentError(Error):
     """Fails the job at once. Any other exception is retried, up to `max_restarts`."""
 
 
+class Abandoned(BaseException):
+    """Unwinds a stage of ballast.fit after a fault. The engine then hands it out again."""
+
+
 def describe(error: BaseException) -> str:
     """The exception in a line, then its traceback from the user's first frame on."""
     report = traceback.TracebackException.from_exception(error)
     while report.stack and Path(report.stack[0].filename).parent == Path(__file__).parent:
         del report.stack[0]
-    if isinstance(error, PermanentError) and not report.stack:
+    if isinstance(error, Error) and not report.stack:
         return str(error)
     headline = "".join(report.format_exception_only()).strip().partition("\n")[0][:500]
     text = "".join(report.format()).rstrip()

@@ -1,6 +1,7 @@
 """Processes that make batches ahead. The engine's loader threads each borrow one at a time."""
 
 import ctypes
+import gc
 import hashlib
 import os
 import queue
@@ -46,6 +47,7 @@ class _Loader:
         try:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)
+            gc.freeze()  # It must not free what it has inherited, such as tensors on a GPU.
             torch.set_num_threads(1)
             while True:
                 recipe, request = connection.recv()
@@ -92,38 +94,27 @@ class _Loader:
 
 
 class Loaders:
-    """Made before the worker meets its peers, so that no child holds a connection to one open."""
+    """Start the training data's before the worker meets its peers, or the children would hold its
+    connections to them open.
+    """
 
     def __init__(self, recipes: Sequence[Recipe], count: int) -> None:
-        self._recipes = recipes
+        self.recipes, self.count = recipes, count
         self._all: list[_Loader] = []
         self._idle: queue.SimpleQueue[_Loader] = queue.SimpleQueue()
+
+    def start(self) -> None:
         sys.stdout.flush()
-        for _ in range(count):
-            self._all.append(_Loader(recipes, self._all))
+        for _ in range(self.count):
+            self._all.append(_Loader(self.recipes, self._all))
             self._idle.put(self._all[-1])
 
-    def size(self, recipe: int) -> int:
-        return len(self._recipes[recipe].dataset)
+    def sources(self) -> list["Source"]:
+        return [Source(self, i) for i in range(len(self.recipes))]
 
-    def make(self, recipe: int, *fields: Any) -> Loaded:
-        return self._make(recipe, Request(_context.context().total_steps, *fields))
-
-    def fingerprint(self, recipe: int) -> str:
-        """Of a few samples. Processes that differ in it do not have the same data."""
-        indices = sorted({self.size(recipe) * i // 8 for i in range(8)})
-        try:
-            loaded = self._make(recipe, Request(1, 0, 0, 0, 1, 0, 1, indices, indices))
-        except Exception:  # Training will report it, unless `collate` or `batches` copes.
-            return ""
-        digest = hashlib.blake2b(loaded.structure, digest_size=16)
-        for tensor in loaded.tensors:
-            digest.update(_bytes_of(tensor))
-        return digest.hexdigest()
-
-    def _make(self, recipe: int, request: Request) -> Loaded:
+    def make(self, recipe: int, request: Request) -> Loaded:
         if not self._all:
-            return self._recipes[recipe].make_here(request)
+            return self.recipes[recipe].make_here(request)
         loader = self._idle.get()
         try:
             return loader.make(recipe, request)
@@ -133,3 +124,31 @@ class Loaders:
     def close(self) -> None:
         while self._all:
             self._all.pop().close()
+
+
+class Source:
+    """One recipe, as the engine's Source."""
+
+    def __init__(self, loaders: Loaders, recipe: int) -> None:
+        self._loaders, self._recipe = loaders, recipe
+        self.size = len(loaders.recipes[recipe].dataset)
+        self.shuffles = loaders.recipes[recipe].shuffles
+        # In this process a batch borrows the global generators.
+        self.prefetches = loaders.count > 0
+
+    def make(self, *fields: Any) -> Loaded:
+        return self._loaders.make(self._recipe, Request(_context.context().total_steps, *fields))
+
+    def fingerprint(self) -> str:
+        """Of a few samples. Processes that differ in it do not have the same data."""
+        indices = sorted({self.size * i // 8 for i in range(8)})
+        try:
+            loaded = self._loaders.make(
+                self._recipe, Request(1, 0, 0, 0, 1, 0, 1, indices, indices)
+            )
+        except Exception:  # Training will report it, unless `collate` or `batches` copes.
+            return ""
+        digest = hashlib.blake2b(loaded.structure, digest_size=16)
+        for tensor in loaded.tensors:
+            digest.update(_bytes_of(tensor))
+        return digest.hexdigest()

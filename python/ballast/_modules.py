@@ -1,95 +1,210 @@
-"""Gets a user's module ready for the engine, or says why it cannot be trained."""
+"""The tracked modules and tensors, as the engine's TrackedModules. python/binding calls these."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
+from ballast import _engine, _software
 from ballast._errors import PermanentError
 
-
-def _wrapped_by(module: nn.Module) -> str | None:
-    """The name of the module inside, if this is only a wrapper."""
-    if isinstance(module, nn.DataParallel | DistributedDataParallel):
-        return "module"
-    # By its field, because naming torch.compile's class would import the compiler.
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+MAIN = "model"
+EXTRA_STATE = "_extra_state"
 
 
-def is_compiled(model: nn.Module) -> bool:
-    return any(
-        _wrapped_by(each) == "_orig_mod" or getattr(each, "_compiled_call_impl", None)
-        for each in model.modules()
+class Entry(NamedTuple):
+    module: str
+    key: str
+    tensor: torch.Tensor
+    transient: bool = False
+
+    @property
+    def name(self) -> str:
+        """As the engine's messages and the optimizers' state have it."""
+        return self.key if self.module == MAIN else f"{self.module}.{self.key}".rstrip(".")
+
+
+class _Buffer(NamedTuple):
+    name: str
+    owner: nn.Module
+    field: str
+    tensor: torch.Tensor | None
+
+
+@functools.cache
+def _tell_of_cache(name: str) -> None:
+    _engine.warn(
+        f"the buffer {name} is new or changed its shape, so each worker keeps its own, unsaved. "
+        "The bits stay the same only if its values do not depend on earlier batches"
     )
 
 
-def unwrap(module: nn.Module) -> nn.Module:
-    """Takes out DataParallel, DDP and torch.compile's wrapper, wherever they are."""
-    while inner := _wrapped_by(module):
-        module = module.get_submodule(inner)
-    for name, child in list(module._modules.items()):
-        if child is not None and (plain := unwrap(child)) is not child:
-            module._modules[name] = plain
-    return module
+def _entries_of(name: str, module: nn.Module) -> tuple[list[Entry], list[Entry]]:
+    parameters = {id(each): key for key, each in module.named_parameters()}
+    buffers = {id(each): (key, each) for key, each in module.named_buffers()}
+    saved = {
+        key: value
+        for key, value in module.state_dict(keep_vars=True).items()
+        if key.rpartition(".")[2] != EXTRA_STATE
+    }
+    for key, value in saved.items():
+        if id(value) not in parameters and id(value) not in buffers:
+            raise PermanentError(
+                f"{key} in the state dict of {name} is neither a parameter nor a buffer. Make it "
+                "one, or return it from get_extra_state"
+            )
+    listed = {id(each) for each in saved.values()}
+    if unsaved := [key for identity, key in parameters.items() if identity not in listed]:
+        raise PermanentError(f"the state dict of {name} leaves out the parameter {unsaved[0]}")
+    return (
+        [Entry(name, key, each) for key, each in saved.items() if id(each) in parameters],
+        [Entry(name, key, each) for key, each in saved.items() if id(each) in buffers]
+        + [Entry(name, *each, True) for key, each in buffers.items() if key not in listed],
+    )
 
 
-def plain_name(model: nn.Module, name: str) -> str:
-    """A state dict's key as it would be after `unwrap`."""
-    module: nn.Module | None = model
-    parts = []
-    for part in name.split("."):
-        if module is None or part != _wrapped_by(module):
-            parts.append(part)
-        module = module._modules[part] if module is not None and part in module._modules else None
-    return ".".join(parts)
+class Modules:
+    def __init__(self) -> None:
+        self.named: dict[str, nn.Module | torch.Tensor] = {}
+        # Other things that a pass may write to.
+        self.containers: list[Any] = []
+        # Layers whose attributes are not to be put back after a pass.
+        self.unwatched: list[nn.Module] = []
+        # A module's attributes that passes write to, by the id of its __dict__.
+        self.written_by_passes: set[tuple[int, str]] = set()
+        # As of the last refresh. These include what a lazy layer has not made yet.
+        self.parameters: list[Entry] = []
+        self.buffers: list[Entry] = []
+        self.layers: dict[str, nn.Module] = {}
+        self.parameter_names: dict[int, str] = {}
+        self._slots: list[_Buffer] = []
+        self._caches: set[str] = set()
+        self._tables: list[Any] = []
+        self._members: list[int] | None = None
+        self._engine_is_behind = True
+        self._fixed: tuple[set[str], set[str]] | None = None
 
+    def add(self, name: str, value: nn.Module | torch.Tensor) -> None:
+        self.named[name] = value
+        self.invalidate()
 
-def _contained(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list | tuple | dict):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        for key, item in items:
-            if isinstance(item, nn.Module | nn.Parameter):
-                yield f"{path}[{key!r}]", item
+    def invalidate(self) -> None:
+        self._members = None
 
+    def whole(self) -> list[nn.Module]:
+        return [each for each in self.named.values() if isinstance(each, nn.Module)]
 
-def _refuse_strays(name: str, module: nn.Module, registered: set[int]) -> None:
-    for field, value in vars(module).items():
-        for path, item in _contained(value, f"{name}.{field}".lstrip(".")):
-            parameters = item.parameters() if isinstance(item, nn.Module) else [item]
-            if any(each.requires_grad and id(each) not in registered for each in parameters):
-                raise PermanentError(
-                    f"{path} is in a plain {type(value).__name__}, so it would not be moved, "
-                    "trained or saved. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList"
+    def fix_names(self) -> None:
+        """From now on a new worker must find the same tensors in the modules that it makes."""
+        self.refresh()
+        self._fixed = {each.name for each in self.parameters}, {each.name for each in self.buffers}
+
+    def refresh(self) -> None:
+        if self._members == self._current_members():
+            return
+        before = {each.name: each for each in self.buffers if each.name in self._caches}
+        self.parameters, self.buffers, self.layers = [], [], {}
+        for name, value in sorted(self.named.items(), key=lambda each: each[0] != MAIN):
+            if isinstance(value, torch.Tensor):
+                trained = value.requires_grad or isinstance(value, nn.Parameter)
+                (self.parameters if trained else self.buffers).append(Entry(name, "", value))
+                continue
+            parameters, buffers = _entries_of(name, value)
+            self.parameters += parameters
+            self.buffers += [before.get(each.name, each) for each in buffers]
+            self.layers |= dict(value.named_modules(prefix=name))
+        self._hold_to_fixed_names()
+        self.parameter_names = {id(each.tensor): each.name for each in reversed(self.parameters)}
+        self._slots = list(self._buffer_slots())
+        self._tables = [
+            table
+            for layer in self.layers.values()
+            for table in (layer._parameters, layer._buffers, layer._modules)
+        ]
+        self._members, self._engine_is_behind = self._current_members(), True
+
+    def _current_members(self) -> list[int]:
+        return [id(each) for table in self._tables for each in table.values()]
+
+    def _hold_to_fixed_names(self) -> None:
+        if self._fixed is None:
+            return
+        parameters, buffers = self._fixed
+        if changed := parameters ^ {each.name for each in self.parameters}:
+            raise PermanentError(
+                f"the parameter {min(changed)} was added or removed during the run, so a new "
+                "worker or a resumed job would not match. Make every layer before the loop, and "
+                "freeze or skip it until it is needed"
+            )
+        for each in self.buffers:
+            if each.name not in buffers:
+                _tell_of_cache(each.name)
+        self.buffers = [each for each in self.buffers if each.name in buffers]
+
+    def _buffer_slots(self) -> Iterator[_Buffer]:
+        listed = {each.name: each.tensor for each in self.buffers}
+        for path, layer in self.layers.items():
+            for field, tensor in layer._buffers.items():
+                name = f"{path}.{field}".removeprefix(f"{MAIN}.")
+                yield _Buffer(
+                    name, layer, field, listed.get(name) if name in self._caches else tensor
                 )
 
+    def list_if_changed(self) -> tuple[list[Entry], list[Entry]] | None:
+        self.refresh()
+        if not self._engine_is_behind:
+            return None
+        self._engine_is_behind = False
+        return (
+            [each for each in self.parameters if not is_lazy(each.tensor)],
+            [each for each in self.buffers if not is_lazy(each.tensor)],
+        )
 
-def check(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
-            raise PermanentError(
-                f"{name} has no values yet. In the model's factory, run a lazy layer once"
-            )
-        if parameter._post_accumulate_grad_hooks:
-            raise PermanentError(
-                f"{name} has a post-accumulate hook, which would see one replica's gradient. Use "
-                "the optimizer's register_step_pre_hook, which sees the step's"
-            )
-    registered = {id(each) for each in model.parameters()}
-    for name, module in model.named_modules():
-        _refuse_strays(name, module, registered)
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-            raise PermanentError(f"{name} has sparse gradients. Make it with sparse=False")
+    def roots(self) -> list[Any]:
+        """Where the search starts for the containers that follow a replica's turn."""
+        watched = [each for each in self.layers.values() if each not in self.unwatched]
+        scripted = [each._buffers for each in watched if not isinstance(each._buffers, dict)]
+        return [*map(vars, watched), *scripted, *self.containers]
 
+    @staticmethod
+    @functools.cache
+    def is_followed(kind: type) -> bool:
+        """Whether its attributes are searched too. A library's may belong to other threads."""
+        return kind is types.SimpleNamespace or (
+            not issubclass(kind, nn.Module | torch.Tensor)
+            and _software.is_users_own(kind.__module__)
+        )
 
-def settle(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Moves the tensors that are plain attributes. The engine moves those that are registered."""
-    for module in model.modules():
-        for field, value in list(vars(module).items()):
-            if isinstance(value, torch.Tensor) and not value.requires_grad:
-                widen = dtype == torch.float64 and value.is_floating_point()
-                vars(module)[field] = value.to(device, dtype if widen else value.dtype)
-        if isinstance(module, nn.RNNBase):
-            # It would give this replica weights of its own.
-            vars(module)["flatten_parameters"] = lambda: None
+    def note_pass(self, attributes: dict[Any, Any], before: list[Any]) -> None:
+        """`before` has the keys and the values, in turn, from before a pass changed them."""
+        old = dict(zip(before[::2], before[1::2], strict=True))
+        self.written_by_passes.update(
+            (id(attributes), key)
+            for key, value in attributes.items()
+            if isinstance(key, str) and "_modules" in attributes
+            if key not in old or old[key] is not value
+        )
+
+    def collect_buffers(self) -> None:
+        for name, owner, field, own in self._slots:
+            assigned = owner._buffers[field]
+            if assigned is own:
+                continue
+            if own is not None and assigned is not None and assigned.shape == own.shape:
+                own.detach().copy_(assigned.detach())
+            elif field in owner._non_persistent_buffers_set:
+                self._caches.add(name)
+                _tell_of_cache(name)
+                continue
+            elif own is not None and assigned is not None:
+                own.data = assigned.detach().to(own, copy=True)
+            else:
+                raise PermanentError(
+                    f"the buffer {name} changed to or from None. Start it as an empty tensor, or "
+                    "if it is only a cache, register it with persistent=False"
+                )
+            owner._buffers[field] = own

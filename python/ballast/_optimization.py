@@ -4,7 +4,7 @@ import collections
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -13,38 +13,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau
 
 from ballast._errors import PermanentError
+from ballast._modules import Modules
 from ballast._values import Decoder, Encoder
 
 Interval = Literal["step", "epoch", "eval"]
-MakeOptimizer = Callable[[Any], Optimizer]
-MakeScheduler = Callable[[Any], Any]
+# The name of the one that export and init_from are about.
+MAIN_OPTIMIZER = "optimizer"
 
 
-def _check(optimizer: object, names: Mapping[int, str]) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise PermanentError(
-            f"`optimizer` must return one torch.optim optimizer, not {type(optimizer).__name__}. "
-            "Use parameter groups; or for two optimizers, run the script with `launch: torchrun`"
-        )
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise PermanentError(
-            f"{type(optimizer).__name__} needs a closure, and a step has one forward pass. Use "
-            "another optimizer, or run the script with `launch: torchrun`"
-        )
-    if extra := optimizer.state_dict().keys() - {"state", "param_groups"}:
-        raise PermanentError(
-            f"{type(optimizer).__name__} keeps {sorted(extra)} outside its `state` and "
-            "`param_groups`, which are what is saved. Move that there, or use `launch: torchrun`"
-        )
-    if isinstance(optimizer, torch.optim.SparseAdam):
-        raise PermanentError("SparseAdam needs sparse gradients. Use Adam, with sparse=False")
-    for group in optimizer.param_groups:
-        if any(id(parameter) not in names for parameter in group["params"]):
-            raise PermanentError(
-                "the optimizer has a parameter that is not of the model that it was given. "
-                "Register it there, and build the optimizer from the function's argument"
-            )
+def has_usual_state(optimizer: Optimizer) -> bool:
+    return optimizer.state_dict().keys() <= {"state", "param_groups"}
 
 
 def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,24 +36,22 @@ def _counts_on_device(group: Mapping[str, Any]) -> bool:
 class Optimization:
     def __init__(
         self,
-        model: nn.Module,
-        names: Mapping[int, str],
-        make_optimizer: MakeOptimizer,
-        make_scheduler: MakeScheduler | None,
-        interval: Interval | None,
+        name: str,
+        modules: Modules,
+        optimizer: Optimizer,
+        scheduler: Any,
+        interval: Interval | None = None,
     ) -> None:
-        """`names` has the parameters' by their ids."""
-        self._names = names
-        self._interval = interval
-        self._optimizer = make_optimizer(model)
-        _check(self._optimizer, names)
-        # After the user's hooks, which may set the rate. A wrapper such as Lookahead takes none.
-        with contextlib.suppress(AttributeError):
-            self._optimizer.register_step_pre_hook(self._note_rate)
+        """With no `interval`, the loop steps the scheduler when it likes."""
+        self.name, self.optimizer = name, optimizer
+        self._modules, self._scheduler, self._interval = modules, scheduler, interval
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+        self._unscaled: list[tuple[dict[str, Any], Any]] = []
         self._rate_used = 0.0
-        self._scheduler = make_scheduler(self._optimizer) if make_scheduler else None
-        if isinstance(self._scheduler, ReduceLROnPlateau) and interval != "eval":
-            raise PermanentError('ReduceLROnPlateau needs scheduler_interval="eval"')
+        self._noting_rate = False
+        self._checked = 0
+        self._first_members = self._members()
         # The settings as this program made them, and as the run's program did.
         self._own = copy.deepcopy(self._settings())
         self._original = [{k: repr(v) for k, v in each.items()} for each in self._own]
@@ -83,19 +59,35 @@ class Optimization:
 
     def _settings(self) -> list[dict[str, Any]]:
         """Each group's, then the scheduler's."""
-        groups = [_settings_of(group) for group in self._optimizer.param_groups]
+        groups = [_settings_of(group) for group in self.optimizer.param_groups]
         return groups + ([self._scheduler.state_dict()] if self._scheduler else [])
 
-    def _outline(self) -> tuple[str, str | None, list[list[str]]]:
-        groups = self._optimizer.param_groups
-        return (
-            type(self._optimizer).__name__,
-            type(self._scheduler).__name__ if self._scheduler else None,
-            [[self._names[id(each)] for each in group["params"]] for group in groups],
-        )
+    def _members(self) -> list[list[str]]:
+        """The names of each group's parameters."""
+        self._modules.refresh()
+        names, groups = self._modules.parameter_names, self.optimizer.param_groups
+        for i, group in enumerate(groups):
+            for each in group["params"]:
+                if id(each) not in names:
+                    raise PermanentError(
+                        f"group {i} of {self.name} has a parameter that is not of the model or of "
+                        f"any tracked module, with the shape {tuple(each.shape)}, so it would get "
+                        "no gradient and not be saved. Register it in the model, or track it"
+                    )
+        return [[names[id(each)] for each in group["params"]] for group in groups]
+
+    def check_parameters(self) -> None:
+        """Quick unless there are new ones."""
+        count = sum(len(group["params"]) for group in self.optimizer.param_groups)
+        if count != self._checked:
+            self._members()
+            self._checked = count
+
+    def _classes(self) -> tuple[str, str | None]:
+        return type(self.optimizer).__name__, self._scheduler and type(self._scheduler).__name__
 
     def learning_rate(self) -> float:
-        return float(self._optimizer.param_groups[0].get("lr") or 0)
+        return float(self.optimizer.param_groups[0].get("lr") or 0)
 
     def _note_rate(self, *_: object) -> None:
         self._rate_used = self.learning_rate()
@@ -107,21 +99,34 @@ class Optimization:
         last = getattr(scheduler, "_schedulers", [scheduler])[-1]
         if isinstance(last, CosineAnnealingLR) and last.last_epoch >= last.T_max:
             return f"the scheduler has reached its T_max of {last.T_max}, and the rate will climb"
-        rates = [group.get("lr") for group in self._optimizer.param_groups]
+        rates = [group.get("lr") for group in self.optimizer.param_groups]
         if getattr(scheduler, "last_epoch", 0) > 0 and all(rate == 0 for rate in rates):
             return "the scheduler has brought the learning rate to 0"
         return ""
 
-    def step(self, lr_factor: float) -> float:
-        """Returns the first group's rate, as it was used."""
-        groups = self._optimizer.param_groups if lr_factor != 1 else []
-        rates = [group["lr"] for group in groups]
-        for group in groups:
-            group["lr"] = group["lr"] * lr_factor
-        self._note_rate()
-        self._optimizer.step()
-        for group, rate in zip(groups, rates, strict=True):
+    def scale_rates(self, factor: float) -> None:
+        groups = self.optimizer.param_groups if factor != 1 else []
+        self._unscaled = [(group, group["lr"]) for group in groups]
+        for group, rate in self._unscaled:
+            group["lr"] = rate * factor
+
+    def restore_rates(self) -> None:
+        for group, rate in self._unscaled:
             group["lr"] = rate
+        self._unscaled = []
+
+    def step(self, lr_factor: float, *closure: Any) -> float:
+        """Returns the first group's rate, as it was used."""
+        if not self._noting_rate:
+            self._noting_rate = True
+            # After the user's hooks, which may set the rate. A wrapper such as Lookahead takes none.
+            with contextlib.suppress(AttributeError):
+                self.optimizer.register_step_pre_hook(self._note_rate)
+        self.check_parameters()
+        self.scale_rates(lr_factor)
+        self._note_rate()
+        self.optimizer.step(*closure)
+        self.restore_rates()
         return self._rate_used
 
     def advance(self, steps: int, epochs: int) -> None:
@@ -130,53 +135,89 @@ class Optimization:
                 self._scheduler.step()
 
     def observe(self, metric: float) -> None:
-        assert self._scheduler is not None
-        self._scheduler.step(*([metric] if isinstance(self._scheduler, ReduceLROnPlateau) else []))
+        if self._scheduler is not None:
+            self._scheduler.step(*[metric] * isinstance(self._scheduler, ReduceLROnPlateau))
 
     def save(self, encoder: Encoder) -> dict[str, Any]:
-        kind, scheduler, members = self._outline()
-        settings = self._settings()
-        state = {
-            self._names.get(id(key), key): value for key, value in self._optimizer.state.items()
-        }
+        members, settings, names = self._members(), self._settings(), self._modules.parameter_names
+        state = {names.get(id(key), key): value for key, value in self.optimizer.state.items()}
         if strays := [key for key in state if not isinstance(key, str)]:
-            raise PermanentError(f"the optimizer keeps state under {strays[0]!r}, not a parameter")
+            raise PermanentError(f"{self.name} keeps state under {strays[0]!r}, not a parameter")
+        of_state, of_groups, of_scheduler = (
+            ("optimizer", "groups", "scheduler")
+            if self.name == MAIN_OPTIMIZER
+            else (f"{each}/{self.name}" for each in ("optimizers", "groups", "schedulers"))
+        )
+        kind, scheduler = self._classes()
         optimizer = {
             "class": kind,
             "scheduler_class": scheduler,
             "groups": [
-                {"parameters": names, "settings": encoder.encode(settings[i], f"groups/{i}")}
-                for i, names in enumerate(members)
+                {"parameters": each, "settings": encoder.encode(settings[i], f"{of_groups}/{i}")}
+                for i, each in enumerate(members)
             ],
-            "state": {key: encoder.encode(state[key], f"optimizer/{key}") for key in sorted(state)},
+            # Looking a parameter up makes an empty entry, on that worker only.
+            "state": {
+                key: encoder.encode(state[key], f"{of_state}/{key}")
+                for key in sorted(state)
+                if not isinstance(state[key], dict) or state[key]
+            },
             "original": self._original,
         }
+        if members[: len(self._first_members)] != self._first_members:
+            optimizer["first_parameters"] = self._first_members
         if self._scheduler is None:
             return {"optimizer": optimizer}
-        return {"optimizer": optimizer, "scheduler": encoder.encode(settings[-1], "scheduler")}
+        return {"optimizer": optimizer, "scheduler": encoder.encode(settings[-1], of_scheduler)}
 
-    def begin_load(self, saved: Mapping[str, Any], decoder: Decoder) -> None:
-        optimizer = saved["optimizer"]
-        members = [group["parameters"] for group in optimizer["groups"]]
-        theirs = optimizer["class"], optimizer["scheduler_class"], members
-        labels = "optimizer", "scheduler", "parameter groups"
-        for what, then, now in zip(labels, theirs, self._outline(), strict=True):
+    def _check_fits(self, saved: Mapping[str, Any]) -> None:
+        """The run may have added groups. Those that it began with must be the program's."""
+        first = len(saved["original"]) - bool(saved["scheduler_class"])
+        members = [group["parameters"] for group in saved["groups"][:first]]
+        theirs = saved["class"], saved["scheduler_class"], saved.get("first_parameters", members)
+        labels = self.name, "scheduler", "parameter groups"
+        for what, then, now in zip(
+            labels, theirs, (*self._classes(), self._first_members), strict=True
+        ):
             if then != now:
                 change = "" if isinstance(now, list) else f" from {then} to {now}"
                 raise PermanentError(
                     f"the program changed its {what}{change}, which the saved state does not fit. "
                     "Submit a new job, with this checkpoint as training.init_from"
                 )
-        # Not load_state_dict, which would cast the state to its parameter's dtype.
-        self._optimizer.state.clear()
-        state = dict(optimizer["state"])
-        for group, names in zip(self._optimizer.param_groups, members, strict=True):
-            for parameter, name in zip(group["params"], names, strict=True):
-                if name in state:
-                    decoded = decoder.decode(state.pop(name), _counts_on_device(group))
-                    self._optimizer.state[parameter] = decoded
-        self._optimizer.state.update({key: decoder.decode(value) for key, value in state.items()})
+
+    def _regroup(self, saved: list[dict[str, Any]]) -> None:
+        parameters = {each.name: each.tensor for each in self._modules.parameters}
+        groups = self.optimizer.param_groups
+        del groups[len(saved) :]
+        groups += [{"params": []} for _ in saved[len(groups) :]]
+        for group, each in zip(groups, saved, strict=True):
+            if missing := [name for name in each["parameters"] if name not in parameters]:
+                raise PermanentError(
+                    f"the saved {self.name} steps {missing[0]}, which is not there"
+                )
+            group["params"][:] = [parameters[name] for name in each["parameters"]]
+            if "param_names" in groups[0] and len(group.get("param_names", ())) != len(
+                group["params"]
+            ):
+                group["param_names"] = list(each["parameters"])
+
+    def begin_load(self, saved: Mapping[str, Any], decoder: Decoder) -> None:
+        optimizer = saved["optimizer"]
+        self._check_fits(optimizer)
+        self._regroup(optimizer["groups"])
         self._loading = [decoder.decode(group["settings"]) for group in optimizer["groups"]]
+        # Not load_state_dict, which would cast the state to its parameter's dtype.
+        self.optimizer.state.clear()
+        state = dict(optimizer["state"])
+        for i, group in enumerate(self.optimizer.param_groups):
+            on_device = _counts_on_device(self._loading[i] | group)
+            for parameter, name in zip(
+                group["params"], optimizer["groups"][i]["parameters"], strict=True
+            ):
+                if name in state:
+                    self.optimizer.state[parameter] = decoder.decode(state.pop(name), on_device)
+        self.optimizer.state.update({key: decoder.decode(value) for key, value in state.items()})
         if self._scheduler is not None:
             self._loading.append(decoder.decode(saved["scheduler"]))
         self._original = optimizer["original"]
@@ -184,7 +225,7 @@ class Optimization:
     def end_load(self) -> None:
         if self._scheduler is not None:
             self._scheduler.load_state_dict(self._loading.pop())
-        for group, settings in zip(self._optimizer.param_groups, self._loading, strict=True):
+        for group, settings in zip(self.optimizer.param_groups, self._loading, strict=True):
             group.update(settings)
 
     def apply_changes(self, steps: int, epochs: int) -> list[str]:
@@ -193,18 +234,20 @@ class Optimization:
         A changed scheduler goes on from where it would be, had it been so from the start.
         """
         changes = []
-        replay = self._interval in ("step", "epoch") and any(
+        ticks = self._ticks_so_far(steps, epochs)
+        replay = ticks is not None and any(
             repr(value) != self._original[-1].get(key, repr(value))
             for key, value in self._own[-1].items()
         )
-        groups = len(self._optimizer.param_groups)
+        groups = len(self._first_members)
+        loading = self._loading[:groups] + (self._loading[-1:] if self._scheduler else [])
         for i, (own, original, saved) in enumerate(
-            zip(self._own, self._original, self._loading, strict=True)
+            zip(self._own, self._original, loading, strict=True)
         ):
             for key in sorted(own.keys() & original.keys() & saved.keys()):
                 if repr(own[key]) == original[key]:
                     continue
-                owner = f"optimizer group {i}" if i < groups else "the scheduler"
+                owner = f"{self.name} group {i}" if i < groups else "the scheduler"
                 change = f"{key} of {owner} changed from {original[key]} to {own[key]!r}"
                 if repr(saved[key]) != original[key] and not replay:
                     raise PermanentError(
@@ -213,17 +256,30 @@ class Optimization:
                     )
                 saved[key], original[key] = copy.deepcopy(own[key]), repr(own[key])
                 changes.append(change)
-        if replay:
-            self._replay_scheduler(steps, epochs)
+        if replay and ticks is not None:
+            self._replay_scheduler(ticks)
         return changes
 
-    def _replay_scheduler(self, steps: int, epochs: int) -> None:
-        assert self._scheduler is not None
+    def _ticks_so_far(self, steps: int, epochs: int) -> int | None:
+        """How often the scheduler has been stepped, if that can be done again."""
+        if (
+            self._scheduler is None
+            or isinstance(self._scheduler, ReduceLROnPlateau)
+            or len(self.optimizer.param_groups) != len(self._first_members)
+        ):
+            return None
+        if self._interval is None:
+            count = self._loading[-1].get("_step_count")
+            return self._loading[-1].get("last_epoch") if count is None else int(count) - 1
+        return {"step": steps, "epoch": epochs}.get(self._interval)
+
+    def _replay_scheduler(self, ticks: int) -> None:
         *groups, scheduler = copy.deepcopy(self._own)
-        for group, settings in zip(self._optimizer.param_groups, groups, strict=True):
+        for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
             group.update(settings)
         self._scheduler.load_state_dict(scheduler)
-        self.advance(steps, epochs)
+        for _ in range(ticks):
+            self._scheduler.step()
         *groups, self._loading[-1] = self._settings()
         for saved, own, now in zip(self._loading, self._own, groups, strict=False):
             saved |= {k: v for k, v in now.items() if k == "lr" or repr(v) != repr(own.get(k))}
@@ -233,7 +289,7 @@ class Optimization:
         real = group["params"][0]
         tiny = nn.Parameter(real.detach().new_ones([2] * real.dim()))
         tiny.grad = torch.ones_like(tiny)
-        trial = copy.copy(self._optimizer)
+        trial = copy.copy(self.optimizer)
         trial.state = collections.defaultdict(dict)
         trial.param_groups = [_settings_of(group) | {"params": [tiny]}]
         trial.step()
@@ -241,19 +297,20 @@ class Optimization:
 
     def make_state(self, like: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Makes another tool's state, named "PARAMETER/KEY", with no values yet."""
-        if self._interval == "eval":
+        if self._scheduler is not None and self._interval not in ("step", "epoch"):
             raise PermanentError(
-                "continue_training cannot rebuild a scheduler that follows a metric"
+                "continue_training cannot rebuild a scheduler that follows a metric, or that your "
+                "own loop steps"
             )
         stored: dict[str, dict[str, torch.Tensor]] = collections.defaultdict(dict)
         for name, tensor in like.items():
             owner, _, key = name.partition("/")
             stored[owner][key] = tensor
         made = {}
-        for group in filter(lambda each: each["params"], self._optimizer.param_groups):
+        for group in filter(lambda each: each["params"], self.optimizer.param_groups):
             keys = self._keys_of(group)
             for parameter in group["params"]:
-                owner = self._names[id(parameter)]
+                owner = self._modules.parameter_names[id(parameter)]
                 if not keys & stored[owner].keys():
                     continue
                 if keys != stored[owner].keys():
@@ -269,5 +326,5 @@ class Optimization:
                         own = torch.empty_like(
                             tensor, device=parameter.device if on_device else "cpu"
                         )
-                    made[f"{owner}/{key}"] = self._optimizer.state[parameter][key] = own
+                    made[f"{owner}/{key}"] = self.optimizer.state[parameter][key] = own
         return made

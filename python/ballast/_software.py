@@ -26,6 +26,14 @@ def _hash(file: Path, started: float) -> str:
     return hashlib.blake2b(file.read_bytes(), digest_size=8).hexdigest()
 
 
+def is_users_own(name: str) -> bool:
+    """Whether the module is neither Python's nor an installed package's."""
+    if name.partition(".")[0] in _LEFT_OUT:
+        return False
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return _INSTALLED.isdisjoint(file.split("/"))
+
+
 def survey() -> dict[str, str]:
     """By loaded module: an installed package's version, or a hash of the user's own file."""
     found = {}

@@ -29,7 +29,8 @@ def check() -> None:
         "nn.functional._verify_batch_size",
     )
     _require(nn.Module(), "nn.Module", "_buffers", "_modules", "_non_persistent_buffers_set")
-    _require(torch.Tensor, "Tensor", "_post_accumulate_grad_hooks")
+    _require(nn.LazyLinear(1), "nn.LazyLinear", "_initialize_hook")
+    _require(torch.ops.aten.add_.Tensor, "ops.OpOverload", "_schema")
 
 
 def check_compiler() -> None:

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -36,13 +35,18 @@ def _not_compiling(model: Any = None, **options: Any) -> Any:
     return _not_compiling if model is None else model
 
 
+@contextlib.contextmanager
+def replacing(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 def _accept_any_batch_size(size: list[int]) -> None:
-    pass
-
-
-def _only_wrap(wrapper: nn.Module, module: nn.Module, *details: Any, **options: Any) -> None:
-    nn.Module.__init__(wrapper)
-    wrapper.module = module
+    """TorchScript must be able to compile this."""
 
 
 @contextlib.contextmanager
@@ -85,20 +89,13 @@ def enter(stack: contextlib.ExitStack) -> None:
         warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
     )
     stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-    stack.enter_context(torch.autograd.set_multithreading_enabled(False))
     stack.enter_context(_passing_on_nondeterminism())
     tell_that_compiling_is_refused.cache_clear()
-    stack.enter_context(mock.patch.object(torch, "compile", _not_compiling))
+    stack.enter_context(replacing(torch, "compile", _not_compiling))
     stack.enter_context(_setting_variable("TORCHDYNAMO_DISABLE", "1"))
     stack.callback(lambda: "torch._dynamo" in sys.modules and torch.compiler.set_stance("default"))
     # TorchScript's optimiser would go round the BatchNorm kernel, and fuse after a count of calls.
     stack.enter_context(torch.jit._fuser.optimized_execution(False))
     stack.callback(torch._C._jit_set_profiling_mode, torch._C._jit_set_profiling_mode(False))
-    # They are taken off at once, so they need no process group and no other device.
-    for wrapper in (nn.DataParallel, nn.parallel.DistributedDataParallel):
-        stack.enter_context(mock.patch.object(wrapper, "__init__", _only_wrap))
-    # The engine synchronises every BatchNorm, so one row is enough and SyncBatchNorm is plain.
-    stack.enter_context(
-        mock.patch.object(nn.functional, "_verify_batch_size", _accept_any_batch_size)
-    )
-    stack.enter_context(mock.patch.object(nn.SyncBatchNorm, "forward", nn.BatchNorm2d.forward))
+    # BatchNorm refuses one row before any kernel is reached, and the other replicas add theirs.
+    stack.enter_context(replacing(nn.functional, "_verify_batch_size", _accept_any_batch_size))

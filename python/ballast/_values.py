@@ -1,5 +1,6 @@
 """State dicts as JSON and named tensors, with their types kept. See docs/checkpoints.md."""
 
+import base64
 import collections
 import functools
 import math
@@ -61,6 +62,8 @@ class Encoder:
             return {"float": repr(value)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if isinstance(value, bytes):
+            return {"bytes": base64.b64encode(value).decode()}
         if isinstance(value, torch.Tensor):
             return self._tensor(value.detach(), name)
         kind = _kind_of(value)
@@ -154,6 +157,8 @@ class Decoder:
                 return frozenset(members) if "type" in value else set(members)
             case {"deque": limit, "value": items}:
                 return collections.deque(inner(items), limit)
+            case {"bytes": text}:
+                return base64.b64decode(text)
             case {"float": text}:
                 return float(text)
             case {"numpy": dtype, "value": item}:
@@ -174,6 +179,18 @@ class Decoder:
             else:
                 tensor = torch.empty(shape, dtype=dtype, device=device)
         self.tensors[name] = tensor
+        return tensor.numpy() if "numpy" in fields else tensor
+
+
+class FilledDecoder(Decoder):
+    """For a value whose tensors have been read already."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        super().__init__(torch.device("cpu"))
+        self.tensors = tensors
+
+    def _tensor(self, fields: dict[str, Any], scalars_on_device: bool) -> Any:
+        tensor = self.tensors[fields["tensor"]]
         return tensor.numpy() if "numpy" in fields else tensor
 
 

@@ -9,13 +9,12 @@
 #include <thread>
 
 #include "common/worker_env.h"
+#include "tests/support/bare_task.h"
 #include "tests/support/probe_task.h"
 #include "worker/engine/device/fingerprint.h"
 #include "worker/engine/device/staging.h"
+#include "worker/engine/state/state_copy.h"
 #include "worker/engine/train/pass_scope.h"
-#include "worker/engine/train/state_copy.h"
-#include "worker/engine/train/task_program.h"
-#include "worker/engine/train/trainer.h"
 
 namespace ballast {
 namespace {
@@ -45,14 +44,14 @@ class Rank {
       : options_(options),
         device_(options.gpu ? OpenGpu() : OpenCpu()),
         settings_(SettingsFor(options.scenario)),
-        program_(AsProgram(MakeProbeTask({{"width", "600"},
-                                          {"depth", "6"},
-                                          {"dropout", "0.1"},
-                                          {"twice", ""},
-                                          {"faults", options.folder}}))),
         staging_(*device_) {
     ConfigureTorch(settings_);
-    state_ = std::make_unique<ModelState>(*program_, settings_, *device_);
+    const ProbeOptions probe = {{"width", "600"},
+                                {"depth", "6"},
+                                {"dropout", "0.1"},
+                                {"twice", ""},
+                                {"faults", options.folder}};
+    task_ = std::make_unique<BareTask>(MakeProbeTask(probe), settings_, *device_);
   }
 
   void Train(int size, int until_step, Workarounds workarounds = {}) {
@@ -68,14 +67,14 @@ class Rank {
       }
     });
     const std::unique_ptr<Group> group = device_->Connect(group_options);
-    if (size > 1) CopyState(*group, 0, options_.rank != 0, *state_, [] {});
-    Trainer trainer(settings_, *device_, *group, *state_, workarounds);
-    while (state_->progress.step < until_step) {
+    if (size > 1) CopyState(*group, 0, options_.rank != 0, task_->state(), [] {});
+    Trainer trainer = task_->TrainerFor(*group, workarounds);
+    while (task_->state().progress.step < until_step) {
       if (options_.scenario == "regroup" && options_.rank > 0 &&
-          options_.rank == options_.size - 1 && state_->progress.step == kSteps / 2) {
+          options_.rank == options_.size - 1 && task_->state().progress.step == kSteps / 2) {
         std::ofstream(options_.folder + "/backward.kill." + std::to_string(options_.rank)).close();
       }
-      TORCH_CHECK(!trainer.Step({}).skipped, "a step was not finite");
+      TORCH_CHECK(task_->Step(trainer), "a step was not finite");
     }
     group->GatherBytes("done");
   }
@@ -99,7 +98,7 @@ class Rank {
     TORCH_CHECK(offloaded < fresh, "offloading saved no memory: ", offloaded, " against ", fresh);
     // What a checkpoint and a restore do.
     std::vector<char> saved(Staging::kBytes);
-    for (const auto& [name, tensor] : state_->Tensors()) {
+    for (const auto& [name, tensor] : task_->state().Tensors()) {
       const std::span bytes = std::span(saved).first(tensor.nbytes());
       staging_.Read(tensor, 0, bytes);
       std::ranges::copy(bytes, staging_.Space(bytes.size()).begin());
@@ -114,7 +113,7 @@ class Rank {
 
   uint64_t Hash() {
     uint64_t hash = 0;
-    for (const auto& [name, tensor] : state_->Tensors())
+    for (const auto& [name, tensor] : task_->state().Tensors())
       hash = c10::hash_combine(hash, Fingerprint(tensor));
     return hash;
   }
@@ -123,9 +122,8 @@ class Rank {
   const RankOptions options_;
   const std::unique_ptr<Device> device_;
   const Settings settings_;
-  const std::unique_ptr<Program> program_;
   Staging staging_;
-  std::unique_ptr<ModelState> state_;
+  std::unique_ptr<BareTask> task_;
   int generation_ = 0;
 };
 

@@ -1,4 +1,4 @@
-"""gated.py FOLDER SCRIPT ARG...: runs a ballast.fit script with gates.
+"""gated.py FOLDER SCRIPT ARG...: runs a script with gates, in ballast.fit or in its own loop.
 
 It waits after step N while FOLDER/N exists, so a test can disturb a short run at that step.
 """
@@ -10,22 +10,39 @@ from pathlib import Path
 
 import ballast
 
-folder, fit = Path(sys.argv[1]), ballast.fit
+folder, fit, init = Path(sys.argv[1]), ballast.fit, ballast.init
+
+
+def wait_after(step):
+    gate = folder / str(step)
+    if gate.exists():
+        gate.with_suffix(".reached").touch()
+    while gate.exists():
+        time.sleep(0.01)
 
 
 def gated_fit(on_step=lambda _: None, **arguments):
     def wait(metrics):
         on_step(metrics)
-        gate = folder / str(ballast.context().step)
-        if gate.exists():
-            gate.with_suffix(".reached").touch()
-        while gate.exists():
-            time.sleep(0.01)
+        wait_after(ballast.context().step)
 
     return fit(on_step=wait, **arguments)
 
 
-ballast.fit = gated_fit
+def gated_init(**training):
+    run = init(**training)
+    steps = run.steps
+
+    def gated(all_steps):
+        for step in all_steps:
+            yield step
+            wait_after(step.number + 1)
+
+    run.steps = lambda *data, **options: gated(steps(*data, **options))
+    return run
+
+
+ballast.fit, ballast.init = gated_fit, gated_init
 sys.argv = sys.argv[2:]
 sys.path[0] = str(Path(sys.argv[0]).parent)
 runpy.run_path(sys.argv[0], run_name="__main__")

@@ -5,7 +5,7 @@
 
 #include <iostream>
 
-#include "worker/engine/session/init_from.h"
+#include "worker/engine/state/init_from.h"
 #include "worker/interface/runtime.h"
 #include "worker/models/networks.h"
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
-from ballast import _fit
+from ballast import _process
 
 
 def use_simulated_device():
     plugin = ctypes.CDLL(str(Path(shutil.which("probe-worker")).with_name("libsim_plugin.so")))
-    _fit.open_device = ctypes.cast(plugin.OpenSimulatedDevice, ctypes.c_void_p).value
+    _process.open_device = ctypes.cast(plugin.OpenSimulatedDevice, ctypes.c_void_p).value
     torch.utils.rename_privateuse1_backend("sim")
     torch._register_device_module("sim", types.SimpleNamespace(is_available=lambda: False))
 

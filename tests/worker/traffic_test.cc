@@ -6,8 +6,7 @@
 #include <format>
 #include <fstream>
 
-#include "worker/engine/train/task_program.h"
-#include "worker/engine/train/trainer.h"
+#include "tests/support/bare_task.h"
 #include "worker/models/networks.h"
 
 namespace ballast {
@@ -77,14 +76,14 @@ std::pair<Traffic, Traffic> CountStep(int workers, int replicas, bool fast) {
                           .loader_workers = 0,
                           .fast_reduction = fast};
   const std::unique_ptr<Device> device = OpenCpu();
-  const std::unique_ptr<Program> program = AsProgram(std::make_unique<ResNetTask>());
-  ModelState state(*program, settings, *device);
+  BareTask task(std::make_unique<ResNetTask>(), settings, *device);
   const auto counter = c10::make_intrusive<Counter>(workers);
   Group group({.size = workers}, at::kCPU, counter);
-  Trainer trainer(settings, *device, group, state);
-  trainer.Step({});
+  Trainer trainer = task.TrainerFor(group);
+  task.Step(trainer);
   counter->gradients = counter->rest = {};
-  trainer.Step({});
+  task.Step(trainer);
+  ExchangeHeaders({}, group, {});
   return {counter->gradients, counter->rest};
 }
 

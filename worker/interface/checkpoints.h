@@ -5,7 +5,7 @@
 
 namespace ballast {
 
-// Wishes that ride in a step's own exchange, so that all workers act on them at the same step.
+// Wishes that the workers exchange between steps, so that all workers act on them at the same step.
 struct Votes {
   bool regroup = false;
   bool save = false;
@@ -43,9 +43,9 @@ class Checkpoints {
   // Once the worker holds the state of a new generation.
   virtual void Entered() = 0;
 
-  // Before a step, this worker's wishes about saving.
-  virtual Votes Vote(bool evaluation_follows) = 0;
-  // After a step and its evaluation, acts on everyone's. A generation also calls it with none
+  // After a step and its evaluation, this worker's wishes about saving.
+  virtual Votes Vote() = 0;
+  // Acts on everyone's. A generation also calls it with none
   // before its first step, in case a fault has cut short a save that must be kept.
   virtual void ActOn(const Votes& votes) = 0;
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 namespace ballast {
 
@@ -19,10 +20,13 @@ struct Progress {
   int64_t skipped_in_a_row = 0;
   Metrics metrics;
   bool stopped = false;
+  // For a loop that logs when it likes: the metrics that are of this very step. It is not saved.
+  std::vector<std::string> fresh;
 
   template <typename Io>
   void Fields(Io& io) {
-    io(step, position, evaluated, loss_scale, steps_at_scale, skipped_in_a_row, metrics, stopped);
+    io(step, position, evaluated, loss_scale, steps_at_scale, skipped_in_a_row, metrics, stopped,
+       fresh);
   }
 };
 

@@ -7,6 +7,7 @@
 
 #include <functional>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -29,9 +30,10 @@ struct ProgramInfo {
   std::string spec;
   // Names the processor and the engine.
   std::string platform;
-  // It is a script, which keeps track of its own sources and goes on after training. Otherwise the
-  // executable is all of it.
+  // It is a script, which keeps track of its own sources. Otherwise the executable is all of it.
   bool interpreted = false;
+  // It has more to do once training has finished.
+  bool outlives_training = false;
 };
 
 struct JobInfo {
@@ -40,6 +42,8 @@ struct JobInfo {
   double step_seconds = 0;
   // Where peers reach this worker.
   std::string address;
+  // The first to join since the job was last started.
+  int first_worker = 0;
 };
 
 // A worker's place in one membership of its job. See Generation in worker_service.proto.
@@ -155,6 +159,11 @@ std::unique_ptr<WeightsFile> OpenWeights(const WeightsSource& source);
 
 // As fast as the memory is. Good for comparing within one build, not for storing.
 uint64_t Hash(std::string_view bytes);
+
+// A JSON object of lists of text, for Manifest.program_state. Reading gives nothing for any other.
+using Lists = std::map<std::string, std::vector<std::string>>;
+std::string EncodeLists(const Lists& lists);
+std::optional<Lists> DecodeLists(const std::string& json);
 
 // Tells the agent why this process is about to exit.
 void LeaveExitNote(ExitKind kind, const std::string& cause);

@@ -53,9 +53,10 @@ class TrainingState {
   // Thread-safe.
   virtual bool HasDiverged(const TensorInfo& tensor, std::span<char> bytes) const = 0;
 
-  // Returns the tensors to fill. Each range goes to where Place says, or if that is empty to Write.
-  // Those two are called on any thread, one at a time.
-  virtual std::vector<TensorInfo> BeginLoad(const std::string& description) = 0;
+  // Returns the tensors to fill, given those that were saved. Each range goes to where Place says,
+  // or if that is empty to Write. Those two are called on any thread, one at a time.
+  virtual std::vector<TensorInfo> BeginLoad(const std::string& description,
+                                            const std::vector<TensorInfo>& saved) = 0;
   virtual std::span<char> Place(TensorRange range) = 0;
   virtual void Write(TensorRange range, std::span<const char> bytes) = 0;
   // Lists the settings that the program has changed since the save.

@@ -4,7 +4,7 @@
 
 #include "common/get_env.h"
 #include "common/worker_env.h"
-#include "worker/engine/session/worker.h"
+#include "worker/engine/cpp/entry_points.h"
 #include "worker/interface/runtime.h"
 #include "worker/models/classifier.h"
 

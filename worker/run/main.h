@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "ballast/v1/spec.pb.h"
+#include "worker/loop.h"
 #include "worker/task.h"
 
 namespace ballast {
@@ -21,5 +22,10 @@ struct WorkerOptions {
 // the process. `make_task` loads the data. It runs once, with the device open, and may throw.
 [[noreturn]] void RunWorker(const std::function<std::unique_ptr<Task>()>& make_task,
                             const WorkerOptions& options = {});
+
+// The same for a loop of your own. `program` runs once, with the device open and the generators
+// seeded. What it does after its loop is part of the job.
+[[noreturn]] void RunLoop(const std::function<void(Run&)>& program,
+                          const WorkerOptions& options = {});
 
 }  // namespace ballast

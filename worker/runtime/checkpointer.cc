@@ -64,7 +64,8 @@ void Checkpointer::Entered() {
 void Checkpointer::WarnOfMissingScore() {
   const std::string& metric = details_.spec().checkpoint().keep_best().metric();
   const Progress& progress = state_.progress();
-  if (metric.empty() || (metric.starts_with("eval_") && !progress.evaluated) ||
+  const bool comes_with_evaluations = metric.starts_with("eval_") || !progress.fresh.empty();
+  if (metric.empty() || (comes_with_evaluations && !progress.evaluated) ||
       progress.metrics.contains(metric) || progress.step == 0 ||
       std::exchange(score_missed_, true)) {
     return;
@@ -93,11 +94,10 @@ SaveId Checkpointer::IdNow() const {
 
 std::string Checkpointer::UriNow() const { return IdNow().Uri(folder_); }
 
-Votes Checkpointer::Vote(bool evaluation_follows) {
+Votes Checkpointer::Vote() {
   const v1::CheckpointPolicy& policy = details_.spec().checkpoint();
-  const int64_t step = state_.progress().step + 1;
-  if (policy.has_keep_best() && evaluation_follows) timer_.Insist();
-  Votes votes{.save = timer_.IsDueAfter(step, absl::Now())};
+  if (policy.has_keep_best() && state_.progress().evaluated) timer_.Insist();
+  Votes votes{.save = timer_.IsDueAfter(state_.progress().step, absl::Now())};
   const bool wait = votes.save && !std::exchange(awaited_, true);
   const absl::Time start = absl::Now();
   votes.saving = !saver_.AwaitIdle(wait ? kWaitForPrevious : absl::ZeroDuration());
@@ -131,7 +131,14 @@ void Checkpointer::ActOn(const Votes& votes) {
 }
 
 v1::Progress Checkpointer::ProgressNow() const {
-  return ToProto(state_.progress(), details_.progress().dataset_size());
+  const Progress& progress = state_.progress();
+  v1::Progress saved = ToProto(progress, details_.progress().dataset_size());
+  // A score of an earlier step says nothing of this one.
+  const std::string& metric = details_.spec().checkpoint().keep_best().metric();
+  if (!progress.fresh.empty() && !Contains(progress.fresh, metric)) {
+    saved.mutable_metrics()->erase(metric);
+  }
+  return saved;
 }
 
 void Checkpointer::Compare() {

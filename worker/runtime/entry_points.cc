@@ -1,4 +1,5 @@
 #include <absl/log/globals.h>
+#include <nlohmann/json.hpp>
 
 #include <fstream>
 
@@ -45,6 +46,18 @@ std::unique_ptr<WeightsFile> OpenWeights(const WeightsSource& source) {
 }
 
 uint64_t Hash(std::string_view bytes) { return std::hash<std::string>()(Checksum(bytes)); }
+
+std::string EncodeLists(const Lists& lists) {
+  return lists.empty() ? "" : nlohmann::json(lists).dump();
+}
+
+std::optional<Lists> DecodeLists(const std::string& json) {
+  try {
+    return json.empty() ? Lists() : nlohmann::json::parse(json).get<Lists>();
+  } catch (const nlohmann::json::exception&) {
+    return std::nullopt;
+  }
+}
 
 void LeaveExitNote(ExitKind kind, const std::string& cause) {
   v1::ExitNote note;

@@ -7,6 +7,7 @@
 #include <format>
 
 #include "checkpoint/compare.h"
+#include "checkpoint/manifest.h"
 #include "checkpoint/reader.h"
 #include "common/status.h"
 #include "worker/runtime/convert.h"
@@ -38,7 +39,10 @@ std::vector<std::string> FindUnrecorded(const v1::Generation& generation,
 
 absl::StatusOr<v1::Manifest> Restorer::Read(const std::string& uri) {
   ASSIGN_OR_RETURN(const CheckpointReader reader, CheckpointReader::Open(uri));
-  const std::vector<TensorInfo> tensors = state_.BeginLoad(reader.manifest().program_state());
+  std::vector<TensorInfo> saved;
+  for (const v1::TensorEntry& each : reader.manifest().tensors()) saved.push_back(InfoOf(each));
+  const std::vector<TensorInfo> tensors =
+      state_.BeginLoad(reader.manifest().program_state(), saved);
   RETURN_IF_ERROR(Annotate(CheckSameTensors(reader.manifest(), tensors),
                            "checkpoint " + uri + " does not fit the program's model"));
   RETURN_IF_ERROR(reader.ReadAll(

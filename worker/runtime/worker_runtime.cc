@@ -116,7 +116,7 @@ class WorkerRuntime final : public Runtime {
     v1::JoinRequest request;
     *request.mutable_training() = supplied.training();
     request.set_platform(platform_);
-    request.set_outlives_training(program.interpreted);
+    request.set_outlives_training(program.outlives_training);
     absl::StatusOr<v1::JoinResponse> job = coordinator_.Join(request);
     if (!job.ok()) throw PermanentError(std::string(job.status().message()));
     job_ = *std::move(job);
@@ -124,7 +124,8 @@ class WorkerRuntime final : public Runtime {
     return {.settings = ToSettings(job_.spec().training()),
             .startup_seconds = absl::ToDoubleSeconds(StartupTimeout(job_.spec())),
             .step_seconds = absl::ToDoubleSeconds(StepTimeout(job_.spec())),
-            .address = GetEnv(kNodeAddressVariable, "127.0.0.1")};
+            .address = GetEnv(kNodeAddressVariable, "127.0.0.1"),
+            .first_worker = job_.witness().worker()};
   }
 
   std::unique_ptr<Checkpoints> Start(TrainingState& state, Peers& peers) override {

@@ -6,10 +6,12 @@
 
 namespace ballast {
 
-Loader::Loader(const Source& source, SampleStream stream, int threads, const Device& device,
-               at::ScalarType dtype)
-    : source_(source), stream_(stream), device_(device), dtype_(dtype) {
-  for (int i = 0; i < threads; ++i) {
+Loader::Loader(const Source& source, const Settings& settings, bool shuffle, const Device& device)
+    : source_(source),
+      stream_(source.size(), settings.seed, shuffle && source.shuffles()),
+      device_(device),
+      widen_(settings.precision == Precision::kFloat64) {
+  for (int i = 0; source.prefetches() && i < settings.loader_workers; ++i) {
     threads_.emplace_back([this](const std::stop_token& stop) { Work(stop); });
   }
 }
@@ -17,7 +19,7 @@ Loader::Loader(const Source& source, SampleStream stream, int threads, const Dev
 Inputs Loader::Load(const MicroBatch& batch) const {
   Inputs inputs = source_.Load(batch, stream_.Samples(batch.positions));
   for (at::Tensor& tensor : inputs.tensors) {
-    if (dtype_ == at::kDouble && tensor.is_floating_point()) tensor = tensor.to(at::kDouble);
+    if (widen_ && tensor.is_floating_point()) tensor = tensor.to(at::kDouble);
     // An expanded tensor cannot be pinned. Every device gets the same layout.
     if (!tensor.is_non_overlapping_and_dense()) tensor = tensor.contiguous();
     if (device_.id().is_cuda()) tensor = tensor.pin_memory();
@@ -54,14 +56,13 @@ void Loader::Expect(const std::vector<MicroBatch>& batches) {
 
 Inputs Loader::Take(const MicroBatch& batch) {
   auto started = expected_.extract({batch.positions.begin, batch.positions.end});
-  Inputs inputs;
-  if (!started.empty()) {
-    inputs = started.mapped().get();
-  } else {
-    inputs = std::exchange(checked_, true) ? Load(batch) : LoadChecked(batch);
-  }
+  if (!started.empty()) return started.mapped().get();
+  return std::exchange(checked_, true) ? Load(batch) : LoadChecked(batch);
+}
+
+Inputs CopyTo(const Device& device, Inputs inputs) {
   for (at::Tensor& tensor : inputs.tensors) {
-    tensor = tensor.to(device_.id(), tensor.scalar_type(), /*non_blocking=*/true);
+    tensor = tensor.to(device.id(), tensor.scalar_type(), /*non_blocking=*/true, /*copy=*/true);
   }
   return inputs;
 }

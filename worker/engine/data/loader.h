@@ -9,8 +9,9 @@
 #include <vector>
 
 #include "worker/engine/data/sample_stream.h"
+#include "worker/engine/data/source.h"
 #include "worker/engine/device/device.h"
-#include "worker/engine/program.h"
+#include "worker/interface/settings.h"
 
 namespace ballast {
 
@@ -18,15 +19,14 @@ namespace ballast {
 // told which are coming. Used by one thread at a time.
 class Loader {
  public:
-  // With no threads, a batch is loaded when it is taken. Floating tensors are widened if `dtype` is
-  // float64.
-  Loader(const Source& source, SampleStream stream, int threads, const Device& device,
-         at::ScalarType dtype);
+  // With no `loader_workers`, a batch is loaded when it is taken. In float64, floating tensors are
+  // widened.
+  Loader(const Source& source, const Settings& settings, bool shuffle, const Device& device);
 
   // Starts loading these, and forgets any others.
   void Expect(const std::vector<MicroBatch>& batches);
 
-  // The batch, on the device. Throws what the dataset threw.
+  // The batch, on the host. Throws what the dataset threw.
   Inputs Take(const MicroBatch& batch);
 
  private:
@@ -39,7 +39,7 @@ class Loader {
   const Source& source_;
   const SampleStream stream_;
   const Device& device_;
-  const at::ScalarType dtype_;
+  const bool widen_;
   bool checked_ = false;
   std::map<Key, std::future<Inputs>> expected_;
 
@@ -48,5 +48,7 @@ class Loader {
   std::deque<std::pair<Key, std::packaged_task<Inputs()>>> queue_;
   std::vector<std::jthread> threads_;
 };
+
+Inputs CopyTo(const Device& device, Inputs inputs);
 
 }  // namespace ballast

@@ -14,6 +14,7 @@ enum class Purpose : uint8_t {
   kEvaluation = 5,
   kUpdate = 6,
   kCallback = 7,
+  kStep = 8,
 };
 
 // SplitMix64's step and finalizer.
@@ -26,6 +27,11 @@ constexpr uint64_t Scramble(uint64_t x) {
 
 constexpr uint64_t SeedFor(uint64_t seed, Purpose purpose, uint64_t a = 0, uint64_t b = 0) {
   return Scramble(Scramble(Scramble(Scramble(seed) ^ static_cast<uint64_t>(purpose)) ^ a) ^ b);
+}
+
+// The seed for a step's later calls, from that of its first.
+constexpr uint64_t SeedForCall(uint64_t first, int call) {
+  return call == 0 ? first : Scramble(first ^ Scramble(call));
 }
 
 }  // namespace ballast

@@ -1,20 +1,25 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
-#include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <vector>
 
 #include "worker/engine/device/device.h"
-#include "worker/engine/program.h"
 
 namespace ballast {
 
-// The global generators: Torch's for the CPU and the device, and the program's. Replicas take
+// The global generators: Torch's for the CPU and the device, and the language's. Replicas take
 // turns with them.
 class Generators {
  public:
-  Generators(const Device& device, Program& program);
+  // Those that are not Torch's.
+  struct Others {
+    std::function<void(uint64_t)> seed = [](uint64_t /*seed*/) {};
+    std::function<std::function<void()>()> save = [] { return [] {}; };
+  };
+
+  Generators(const Device& device, Others others);
 
   void Seed(uint64_t seed);
 
@@ -23,7 +28,7 @@ class Generators {
 
  private:
   std::vector<at::Generator> generators_;
-  Program& program_;
+  Others others_;
 };
 
 }  // namespace ballast

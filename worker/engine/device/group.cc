@@ -118,6 +118,23 @@ std::vector<std::string> Group::GatherBytes(const std::string& bytes) {
   return texts;
 }
 
+std::vector<std::string> Group::GatherEqual(const std::string& bytes) {
+  if (size() == 1) return {bytes};
+  const int64_t words = (std::ssize(bytes) + 7) / 8;
+  const at::Tensor mine = at::zeros({words}, at::kLong);
+  std::memcpy(mine.data_ptr(), bytes.data(), bytes.size());
+  at::Tensor all = at::empty({size() * words}, mine.options().device(device_));
+  AllGather(all, mine.to(device_))();
+  Confirm();
+  all = ToHost(all);
+  std::vector<std::string> texts(size());
+  for (int rank = 0; rank < size(); ++rank) {
+    texts[rank].assign(static_cast<const char*>(all.const_data_ptr()) + (rank * words * 8),
+                       bytes.size());
+  }
+  return texts;
+}
+
 c10::intrusive_ptr<c10d::Backend> ConnectUnlessCancelled(
     const std::shared_ptr<Cancellation>& cancellation,
     std::function<c10::intrusive_ptr<c10d::Backend>()> connect) {

@@ -64,6 +64,8 @@ class Group {
 
   // Every worker's text, in rank order. It confirms.
   std::vector<std::string> GatherBytes(const std::string& bytes);
+  // The same in one collective, for texts of one length.
+  std::vector<std::string> GatherEqual(const std::string& bytes);
 
  protected:
   using Work = c10::intrusive_ptr<c10d::Work>;

@@ -46,6 +46,50 @@ struct Call {
   double eps = 0;
 };
 
+// The sum of a float64 row over the group. Each replica's loss depends on every row, so the
+// gradient is the same sum.
+class GroupSum : public torch::autograd::Function<GroupSum> {
+ public:
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& row, int64_t layer) {
+    if (current_peers == nullptr) {
+      throw PermanentError(
+          "backward through a BatchNorm must run in the call that ran its forward");
+    }
+    context->saved_data["layer"] = layer;
+    return current_peers->Combine(static_cast<int>(layer), Direction::kBackward, row).clone();
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    return {apply(grads[0], context->saved_data["layer"].toInt()), {}};
+  }
+};
+
+// The gradients of the input, the weight and the bias, in operators that can be differentiated
+// again. The statistics depend on every replica's input, so they are computed anew.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> DifferentiableGradients(
+    const at::Tensor& input, const at::Tensor& scale, const at::Tensor& output_gradient,
+    const at::Tensor& count, double eps, int64_t layer) {
+  std::vector<int64_t> others = {0};
+  for (int64_t dim = 2; dim < input.dim(); ++dim) others.push_back(dim);
+  std::vector<int64_t> per_channel(input.dim(), 1);
+  per_channel[1] = -1;
+  const auto group_mean = [&](const at::Tensor& sums) {
+    const at::Tensor total = GroupSum::apply(sums.to(at::kDouble), layer);
+    return (total / count.clamp_min(1)).to(scale.scalar_type()).view(per_channel);
+  };
+  const at::Tensor x = input.to(scale.scalar_type());
+  const at::Tensor dy = output_gradient.to(scale.scalar_type());
+  const at::Tensor centred = x - group_mean(x.sum(others));
+  const at::Tensor inverse_std = (group_mean(centred.square().sum(others)) + eps).rsqrt();
+  const at::Tensor x_hat = centred * inverse_std;
+  at::Tensor products = (dy * x_hat).sum(others);
+  at::Tensor plain = dy.sum(others);
+  const std::vector<at::Tensor> means = group_mean(at::cat({products, plain})).chunk(2, 1);
+  const at::Tensor dx =
+      (dy - means[1] - x_hat * means[0]) * (scale.view(per_channel) * inverse_std);
+  return {dx.to(input.scalar_type()), std::move(products), std::move(plain)};
+}
+
 class SyncBatchNorm : public torch::autograd::Function<SyncBatchNorm> {
  public:
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
@@ -96,9 +140,8 @@ class SyncBatchNorm : public torch::autograd::Function<SyncBatchNorm> {
           dy, input, scale, {}, {}, statistics.mean, statistics.InverseStd(), /*train=*/true,
           statistics.eps, {true, true, true});
     } else {
-      throw PermanentError(
-          "synchronised BatchNorm has no double backward (create_graph, as in a gradient penalty). "
-          "Use another normalisation there, or set training.batch_norm_group: 1");
+      std::tie(grad_input, grad_weight, grad_bias) = DifferentiableGradients(
+          input, scale, dy, count, statistics.eps, context->saved_data["layer"].toInt());
     }
     return {grad_input,
             context->saved_data["has_weight"].toBool() ? grad_weight : at::Tensor(),

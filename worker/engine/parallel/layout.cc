@@ -1,5 +1,7 @@
 #include "worker/engine/parallel/layout.h"
 
+#include <numeric>
+
 namespace ballast {
 
 int Layout::HostOf(int replica) const {
@@ -32,6 +34,12 @@ std::vector<Layout::Wave> Layout::Waves() const {
     if (HostedBy(worker).begin % group_size != 0) waves.back().shared = true;
   }
   return waves;
+}
+
+Layout::Wave Layout::OneWave() const {
+  Wave wave{std::vector<int>(hosted().size()), Waves().back().shared};
+  std::iota(wave.replicas.begin(), wave.replicas.end(), hosted().begin);
+  return wave;
 }
 
 }  // namespace ballast

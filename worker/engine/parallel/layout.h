@@ -31,6 +31,9 @@ struct Layout {
   // group anywhere spans workers, every worker's last wave is shared, so that all count the same
   // rounds.
   std::vector<Wave> Waves() const;
+
+  // All of them at once, as a gather needs. It counts the same rounds as Waves.
+  Wave OneWave() const;
 };
 
 }  // namespace ballast

@@ -77,10 +77,10 @@ std::unique_ptr<torch::autograd::SavedVariableHooks> OffloadScope::NewHooks() {
   return active() ? std::make_unique<Offloaded>(*current_scope) : nullptr;
 }
 
-OffloadScope::OffloadScope(const Device& device, const Replica& replica) : device_(device) {
-  for (const auto* tensors : {&replica.parameters, &replica.buffers}) {
-    for (const at::Tensor& tensor : *tensors)
-      resident_.insert(tensor.storage().unsafeGetStorageImpl());
+OffloadScope::OffloadScope(const Device& device, const Model& model) : device_(device) {
+  for (const auto* tensors : {&model.parameters, &model.buffers}) {
+    for (const NamedTensor& each : *tensors)
+      resident_.insert(each.tensor.storage().unsafeGetStorageImpl());
   }
   current_scope = this;
 }

@@ -4,7 +4,8 @@
 
 #include <set>
 
-#include "worker/engine/parallel/replicas.h"
+#include "worker/engine/device/device.h"
+#include "worker/engine/tensors.h"
 
 namespace ballast {
 
@@ -14,8 +15,8 @@ namespace ballast {
 // the memory of one.
 class OffloadScope {
  public:
-  // The replica's parameters and buffers stay where they are.
-  OffloadScope(const Device& device, const Replica& replica);
+  // The model's parameters and buffers stay where they are.
+  OffloadScope(const Device& device, const Model& model);
   OffloadScope(const OffloadScope&) = delete;
   OffloadScope& operator=(const OffloadScope&) = delete;
   ~OffloadScope();

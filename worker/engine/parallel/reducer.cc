@@ -1,7 +1,8 @@
 #include "worker/engine/parallel/reducer.h"
 
 #include <ATen/ATen.h>
-#include <torch/csrc/autograd/variable.h>
+
+#include <ranges>
 
 namespace ballast {
 namespace {
@@ -13,54 +14,22 @@ constexpr int kDelivered = -1;
 
 }  // namespace
 
-class Reducer::Hook final : public torch::autograd::PostAccumulateGradHook {
- public:
-  Hook(Reducer& reducer, int slot, int parameter)
-      : reducer_(reducer), slot_(slot), parameter_(parameter) {}
-
-  void operator()(const at::Tensor& /*tensor*/) override { reducer_.OnGradient(slot_, parameter_); }
-
- private:
-  Reducer& reducer_;
-  int slot_;
-  int parameter_;
-};
-
-Reducer::Reducer(Replicas& replicas, const Layout& layout, Group& group, bool fast)
-    : replicas_(replicas), layout_(layout), group_(group), fast_(fast) {
-  CutIntoBuckets();
+Reducer::Reducer(const NamedTensors& parameters, std::vector<int> planned, const Layout& layout,
+                 Group& group, bool fast)
+    : planned_(std::move(planned)), layout_(layout), group_(group), fast_(fast) {
+  CutIntoBuckets(parameters);
   for (int worker = 0; worker < layout.workers; ++worker) {
     covers_.push_back(Cover(layout.HostedBy(worker), layout.replicas));
   }
   swapping_ = layout.workers == 2 && covers_[0].size() == 1 && covers_[1].size() == 1;
-  for (int slot = 0; slot < std::ssize(replicas.hosted()); ++slot) {
-    for (const Bucket& bucket : buckets_) {
-      for (const int parameter : bucket.parameters) {
-        torch::autograd::impl::set_post_acc_grad_hooks(
-            replicas.hosted()[slot].parameters[parameter],
-            std::make_unique<Hook>(*this, slot, parameter));
-      }
-    }
-  }
-}
-
-Reducer::~Reducer() {
-  for (const Replica& replica : replicas_.hosted()) {
-    for (const at::Tensor& parameter : replica.parameters) {
-      torch::autograd::impl::set_post_acc_grad_hooks(parameter, nullptr);
-      parameter.mutable_grad().reset();
-    }
-  }
 }
 
 // Backward reaches the last parameters first. The cut does not depend on the workers.
-void Reducer::CutIntoBuckets() {
-  const NamedTensors& parameters = replicas_.parameters();
+void Reducer::CutIntoBuckets(const NamedTensors& parameters) {
   bucket_of_.assign(parameters.size(), -1);
   offset_of_.assign(parameters.size(), 0);
-  for (int index = static_cast<int>(parameters.size()) - 1; index >= 0; --index) {
+  for (const int index : std::views::reverse(planned_)) {
     const at::Tensor& tensor = parameters[index].tensor;
-    if (!tensor.requires_grad() || tensor.numel() == 0) continue;
     const int64_t limit = buckets_.size() == 1 ? kFirstBucketBytes : kBucketBytes;
     if (buckets_.empty() || buckets_.back().size * tensor.element_size() >= limit ||
         parameters[buckets_.back().parameters[0]].tensor.dtype() != tensor.dtype()) {
@@ -71,14 +40,13 @@ void Reducer::CutIntoBuckets() {
     buckets_.back().parameters.push_back(index);
     buckets_.back().size += tensor.numel();
   }
-  if (buckets_.empty()) throw PermanentError("the model has no parameter that requires a gradient");
 }
 
 // Padded to equal slices for the workers.
 at::Tensor Reducer::NewBuffer(int bucket) const {
   const int64_t size = buckets_[bucket].size;
   const int64_t slice = (size + layout_.workers - 1) / layout_.workers;
-  const at::Tensor& like = replicas_.parameters()[buckets_[bucket].parameters[0]].tensor;
+  const at::Tensor& like = replicas_->model().parameters[buckets_[bucket].parameters[0]].tensor;
   at::Tensor buffer = at::empty({slice * layout_.workers}, like.options());
   if (buffer.numel() > size) buffer.slice(0, size).zero_();
   return buffer;
@@ -86,23 +54,24 @@ at::Tensor Reducer::NewBuffer(int bucket) const {
 
 // Fused optimizers walk a parameter and its gradient in memory order, so the strides must agree.
 at::Tensor Reducer::ViewOf(const at::Tensor& buffer, int parameter) const {
-  const at::Tensor& like = replicas_.parameters()[parameter].tensor;
+  const at::Tensor& like = replicas_->model().parameters[parameter].tensor;
   return buffer.as_strided(like.sizes(), like.strides(), offset_of_[parameter]);
 }
 
-void Reducer::Reset() {
-  const size_t hosted = replicas_.hosted().size();
+void Reducer::Begin(Replicas& replicas) {
+  replicas_ = &replicas;
+  replicas.OnGradient([this](int parameter) { OnGradient(parameter); });
+  const size_t hosted = layout_.hosted().size();
   flights_.clear();
   for (const Bucket& bucket : buckets_) {
     flights_.push_back({TreeSum<at::Tensor>(layout_.replicas),
                         std::vector<int>(hosted, static_cast<int>(bucket.parameters.size()))});
   }
-  for (const Replica& replica : replicas_.hosted()) {
-    for (const at::Tensor& parameter : replica.parameters) parameter.mutable_grad().reset();
-  }
   in_last_pass_.assign(hosted, false);
   late_ = false;
   used_.assign(bucket_of_.size(), false);
+  unplanned_.clear();
+  sparse_.clear();
   rounds_ = 0;
   sent_ = 0;
 }
@@ -114,11 +83,19 @@ void Reducer::EndLastPass(int replica) {
   for (int bucket = 0; bucket < std::ssize(buckets_); ++bucket) {
     if (flights_[bucket].awaited[slot] != kDelivered) Deliver(slot, bucket);
   }
+  for (int parameter = 0; parameter < std::ssize(bucket_of_); ++parameter) {
+    const at::Tensor gradient =
+        std::exchange(replicas_->model().parameters[parameter].tensor.mutable_grad(), {});
+    if (bucket_of_[parameter] < 0 && gradient.defined() && gradient.numel() > 0) {
+      unplanned_.push_back(parameter);
+    }
+  }
 }
 
-void Reducer::OnGradient(int slot, int parameter) {
-  if (!in_last_pass_[slot] || !trust_hooks_) return;
+void Reducer::OnGradient(int parameter) {
+  const int slot = replicas_->current();
   const int bucket = bucket_of_[parameter];
+  if (!in_last_pass_[slot] || !trust_hooks_ || bucket < 0) return;
   int& awaited = flights_[bucket].awaited[slot];
   if (awaited == kDelivered) {
     trust_hooks_ = false;
@@ -128,24 +105,31 @@ void Reducer::OnGradient(int slot, int parameter) {
   }
 }
 
+// One dense gradient makes the sum dense.
+void Reducer::NoteEntries(int parameter, const at::Tensor& gradient) {
+  if (!gradient.is_sparse()) {
+    sparse_.erase(parameter);
+  } else if (!used_[parameter] || sparse_.contains(parameter)) {
+    sparse_[parameter].Add(SparseEntries::Of(gradient, group_));
+  }
+}
+
 void Reducer::Deliver(int slot, int bucket) {
   const at::NoGradGuard no_grad;
   at::Tensor buffer = NewBuffer(bucket);
   std::vector<at::Tensor> views;
   std::vector<at::Tensor> gradients;
   for (const int parameter : buckets_[bucket].parameters) {
-    at::Tensor& gradient = replicas_.hosted()[slot].parameters[parameter].mutable_grad();
+    at::Tensor& gradient = replicas_->model().parameters[parameter].tensor.mutable_grad();
     if (!gradient.defined()) {
       ViewOf(buffer, parameter).zero_();
       continue;
     }
-    if (gradient.is_sparse()) {
-      throw PermanentError(replicas_.parameters()[parameter].name +
-                           " has a sparse gradient. Make its layer with `sparse` false");
-    }
+    NoteEntries(parameter, gradient);
     used_[parameter] = true;
     views.push_back(ViewOf(buffer, parameter));
-    gradients.push_back(std::move(gradient));
+    gradients.push_back(gradient.is_sparse() ? gradient.coalesce().to_dense() : gradient);
+    gradient.reset();
   }
   if (!views.empty()) at::_foreach_copy_(views, gradients);
   views.clear();
@@ -238,7 +222,7 @@ void Reducer::SumAndGather(Flight& flight) {
 }
 
 Reducer::Report Reducer::report() const {
-  Report report{.late = late_};
+  Report report{.late = late_, .unplanned = unplanned_, .sparse = sparse_};
   for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
     report.complete_at.push_back(flights_[bucket].complete_at);
     for (const int parameter : buckets_[bucket].parameters) {
@@ -257,18 +241,26 @@ bool Reducer::Agree(const std::vector<Report>& reports) {
     buckets_[bucket].due = due;
   }
   std::vector<size_t> unused_by(used_.size());
+  std::vector<size_t> sparse_in(used_.size());
   for (const Report& report : reports) {
     late_ |= report.late;
     for (const int parameter : report.unused) ++unused_by[parameter];
+    for (const auto& [parameter, entries] : report.sparse) {
+      ++sparse_in[parameter];
+      sparse_[parameter].Add(entries);
+    }
   }
-  for (size_t i = 0; i < used_.size(); ++i) used_[i] = unused_by[i] < reports.size();
+  for (int i = 0; i < std::ssize(used_); ++i) {
+    used_[i] = unused_by[i] < reports.size();
+    if (unused_by[i] + sparse_in[i] < reports.size()) sparse_.erase(i);
+  }
   // Even a step that is redone leaves no collective half issued.
   while (sent_ < std::ssize(buckets_)) SendNext();
   return !late_;
 }
 
 Reducer::Sum Reducer::Finish() {
-  Sum sum{.gradients = std::vector<at::Tensor>(bucket_of_.size())};
+  Sum sum{.gradients = std::vector<at::Tensor>(bucket_of_.size()), .sparse = sparse_};
   for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
     const Flight& flight = flights_[bucket];
     if (flight.pending) flight.pending();

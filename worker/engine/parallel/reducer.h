@@ -2,11 +2,13 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <map>
 #include <vector>
 
 #include "worker/engine/device/group.h"
 #include "worker/engine/parallel/layout.h"
 #include "worker/engine/parallel/replicas.h"
+#include "worker/engine/parallel/sparse.h"
 #include "worker/engine/parallel/tree_sum.h"
 
 namespace ballast {
@@ -30,6 +32,15 @@ class Reducer {
     std::vector<int> complete_at;
     // The parameters to which none of its replicas gave a gradient.
     std::vector<int> unused;
+    // Those that got one although they are in no bucket.
+    std::vector<int> unplanned;
+    // For those whose gradients were all sparse, which entries they had.
+    std::map<int, SparseEntries> sparse;
+
+    template <typename Io>
+    void Fields(Io& io) {
+      io(late, complete_at, unused, unplanned, sparse);
+    }
   };
 
   struct Sum {
@@ -37,16 +48,19 @@ class Reducer {
     std::vector<at::Tensor> gradients;
     // The storage behind them.
     std::vector<at::Tensor> buckets;
+    // Sparse gradients travel dense. These entries make them sparse again.
+    std::map<int, SparseEntries> sparse;
   };
 
-  // With `fast`, the workers' sums are added by the back end's all-reduce, in an order of its own.
-  Reducer(Replicas& replicas, const Layout& layout, Group& group, bool fast);
-  Reducer(const Reducer&) = delete;
-  Reducer& operator=(const Reducer&) = delete;
-  ~Reducer();
+  // It sums the gradients of the `planned` parameters, which are indices in rising order. With
+  // `fast`, the workers' sums are added by the back end's all-reduce, in an order of its own.
+  Reducer(const NamedTensors& parameters, std::vector<int> planned, const Layout& layout,
+          Group& group, bool fast);
 
-  // Frees everything of the last step, finished or not.
-  void Reset();
+  const std::vector<int>& planned() const { return planned_; }
+
+  // Starts a call, and frees everything of the last, finished or not.
+  void Begin(Replicas& replicas);
 
   // Before and after the backward pass that completes a replica's gradients.
   void BeginLastPass(int replica);
@@ -62,8 +76,6 @@ class Reducer {
   Sum Finish();
 
  private:
-  class Hook;
-
   struct Bucket {
     std::vector<int> parameters;
     int64_t size = 0;
@@ -82,10 +94,11 @@ class Reducer {
     Group::Pending pending;
   };
 
-  void CutIntoBuckets();
+  void CutIntoBuckets(const NamedTensors& parameters);
+  void NoteEntries(int parameter, const at::Tensor& gradient);
   at::Tensor NewBuffer(int bucket) const;
   at::Tensor ViewOf(const at::Tensor& buffer, int parameter) const;
-  void OnGradient(int slot, int parameter);
+  void OnGradient(int parameter);
   void Deliver(int slot, int bucket);
   bool IsDue(int bucket) const;
   void SendNext();
@@ -93,12 +106,12 @@ class Reducer {
   void Scatter(Flight& flight, std::vector<at::Tensor> partials);
   void SumAndGather(Flight& flight);
 
-  Replicas& replicas_;
+  const std::vector<int> planned_;
   const Layout layout_;
   Group& group_;
   const bool fast_;
   std::vector<Bucket> buckets_;
-  // By parameter. A frozen one is in bucket -1.
+  // By parameter. One that is not planned is in bucket -1.
   std::vector<int> bucket_of_;
   std::vector<int64_t> offset_of_;
   // By worker, the subtrees that it holds.
@@ -107,10 +120,13 @@ class Reducer {
   // False once a parameter has got two gradients in one pass, as under reentrant checkpointing.
   bool trust_hooks_ = true;
 
+  Replicas* replicas_ = nullptr;
   std::vector<Flight> flights_;
   std::vector<bool> in_last_pass_;
   bool late_ = false;
   std::vector<bool> used_;
+  std::vector<int> unplanned_;
+  std::map<int, SparseEntries> sparse_;
   int rounds_ = 0;
   int sent_ = 0;
 };

@@ -45,7 +45,8 @@ struct ReplicaScheduler::Runner {
   std::jthread thread;
 };
 
-ReplicaScheduler::ReplicaScheduler() : caller_(std::make_unique<Waiter>()) {}
+ReplicaScheduler::ReplicaScheduler(bool always_threads)
+    : always_threads_(always_threads), caller_(std::make_unique<Waiter>()) {}
 
 ReplicaScheduler::~ReplicaScheduler() {
   for (const auto& runner : runners_) runner->waiter.Wake();
@@ -84,8 +85,8 @@ bool ReplicaScheduler::PassTurn() {
 void ReplicaScheduler::Run(int count, const std::function<void(int)>& body,
                            const std::function<void()>& between_laps) {
   between_laps_ = &between_laps;
-  if (count == 1) {
-    // Alone, it needs no thread: its lap ends where it yields.
+  if (count == 1 && !always_threads_) {
+    // Its lap ends where it yields.
     Attempt([&] { body(0); });
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
     return;

@@ -11,7 +11,8 @@ namespace ballast {
 // threads because a body yields from deep inside a model's forward or backward pass.
 class ReplicaScheduler {
  public:
-  ReplicaScheduler();
+  // A body that runs by itself needs no thread, and gets one only with `always_threads`.
+  explicit ReplicaScheduler(bool always_threads = false);
   ~ReplicaScheduler();
 
   // Runs body(0) to body(count - 1), in order, again and again. After each lap in which any
@@ -30,6 +31,7 @@ class ReplicaScheduler {
   void Serve(Runner& runner);
   bool PassTurn();
 
+  const bool always_threads_;
   std::unique_ptr<Waiter> caller_;
   std::vector<std::unique_ptr<Runner>> runners_;
   // Whose turn it is, or -1 for the caller of Run.

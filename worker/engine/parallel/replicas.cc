@@ -1,116 +1,193 @@
 #include "worker/engine/parallel/replicas.h"
 
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/variable.h>
 
-#include <algorithm>
+#include <unordered_set>
 
-#include "worker/engine/data/seeds.h"
+#include "worker/interface/errors.h"
 
 namespace ballast {
 namespace {
 
-NamedTensors Distinct(const NamedTensors& all, std::map<std::string, std::string>& aliases) {
-  NamedTensors distinct;
-  std::map<const c10::TensorImpl*, std::string> first_names;
-  for (const NamedTensor& each : all) {
-    const auto [first, is_new] = first_names.emplace(each.tensor.unsafeGetTensorImpl(), each.name);
-    if (is_new) {
-      distinct.push_back(each);
-    } else {
-      aliases[each.name] = first->second;
-    }
-  }
-  return distinct;
+// Larger ones are tables and masks, which a copy in every call would only slow.
+constexpr size_t kLargestUnregistered = 256 << 10;
+
+class GradientHook final : public torch::autograd::PostAccumulateGradHook {
+ public:
+  GradientHook(std::function<void(int)> hook, int parameter)
+      : hook_(std::move(hook)), parameter_(parameter) {}
+
+  void operator()(const at::Tensor& /*tensor*/) override { hook_(parameter_); }
+
+ private:
+  std::function<void(int)> hook_;
+  int parameter_;
+};
+
+// As `handle.data = value`, for every holder of the handle. The version counter goes along, or one
+// replica's write would look to autograd like a change to what another has saved.
+void Point(const at::Tensor& handle, const at::Tensor& value) {
+  handle.unsafeGetTensorImpl()->shallow_copy_from(value.getIntrusivePtr());
+  handle.unsafeGetTensorImpl()->set_version_counter(value.unsafeGetTensorImpl()->version_counter());
 }
 
-bool SameShapes(const NamedTensors& a, const NamedTensors& b) {
-  return std::ranges::equal(a, b, [](const NamedTensor& x, const NamedTensor& y) {
-    return x.name == y.name && x.tensor.sizes() == y.tensor.sizes();
-  });
+std::vector<at::Tensor> Clones(const std::vector<at::Tensor>& tensors) {
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> clones;
+  clones.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) clones.push_back(at::empty_like(tensor));
+  if (!clones.empty()) at::_foreach_copy_(clones, tensors);
+  return clones;
 }
 
 }  // namespace
 
-std::vector<at::Tensor> TensorsOf(const NamedTensors& named) {
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(named.size());
-  for (const NamedTensor& each : named) tensors.push_back(each.tensor);
-  return tensors;
-}
-
-void Replica::LoadBuffers(const std::vector<at::Tensor>& values) const {
-  if (buffers.empty()) return;
-  model->CollectBuffers();
-  const at::NoGradGuard no_grad;
-  at::_foreach_copy_(buffers, values);
-}
-
-Replicas::Replicas(Program& program, const Device& device, at::ScalarType dtype, uint64_t seed)
-    : program_(program),
-      options_(at::TensorOptions(device.id()).dtype(dtype)),
-      seed_(seed),
-      generators_(device, program) {
-  const Made first = Make();
-  for (const auto& [name, tensor] : first.parameters) {
-    parameters_.push_back({name, ToDevice(tensor).requires_grad_(tensor.requires_grad())});
+Replicas::Replicas(const Model& model, TrackedModules& tracked, int count,
+                   std::span<const Model> copies)
+    : model_(model), copies_(copies), attributes_(tracked.WatchAttributes()), turns_(count) {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (const NamedTensors* registered : {&model.parameters, &model.buffers}) {
+    for (const NamedTensor& each : *registered) seen.insert(each.tensor.unsafeGetTensorImpl());
   }
-  for (const auto& [name, tensor] : first.buffers) buffers_.push_back({name, ToDevice(tensor)});
-  evaluator_ = Adopt(first);
-  evaluator_.model->SetEvaluating();
-}
-
-at::Tensor Replicas::ToDevice(const at::Tensor& tensor) const {
-  const bool widen = tensor.is_floating_point() && options_.dtype() == at::kDouble;
-  return tensor.detach().to(options_.device(), widen ? at::kDouble : tensor.scalar_type(),
-                            /*non_blocking=*/false, /*copy=*/true);
-}
-
-Replicas::Made Replicas::Make() {
-  generators_.Seed(SeedFor(seed_, Purpose::kModel));
-  std::shared_ptr<Model> model = program_.MakeModel(options_);
-  Model::Contents contents = model->List();
-  transient_ = std::move(contents.transient);
-  return {model, Distinct(contents.parameters, aliases_), Distinct(contents.buffers, aliases_)};
-}
-
-// set_data changes a tensor under every handle to it, so members and lists that alias a layer
-// follow.
-Replica Replicas::Adopt(const Made& made) const {
-  if (!SameShapes(made.parameters, parameters_) || !SameShapes(made.buffers, buffers_)) {
-    throw PermanentError("the model must be the same each time that it is made");
-  }
-  for (size_t i = 0; i < evaluator_.parameters.size(); ++i) {
-    if (!made.parameters[i].tensor.is_same(evaluator_.parameters[i])) continue;
-    throw PermanentError("each replica needs a new model, but " + parameters_[i].name +
-                         " is the same object each time. Make or copy it in the model's factory");
-  }
-  Replica replica{made.model, TensorsOf(made.parameters), TensorsOf(made.buffers)};
-  for (size_t i = 0; i < parameters_.size(); ++i) {
-    replica.parameters[i].set_data(parameters_[i].tensor);
-  }
-  for (size_t i = 0; i < buffers_.size(); ++i)
-    replica.buffers[i].set_data(buffers_[i].tensor.clone());
-  return replica;
-}
-
-void Replicas::CollectParameters() {
-  for (size_t i = 0; i < parameters_.size(); ++i) {
-    const auto& [name, own] = parameters_[i];
-    const at::Tensor& lent = evaluator_.parameters[i];
-    if (lent.requires_grad() != own.requires_grad()) {
-      throw PermanentError(name +
-                           " was frozen or unfrozen during the run. Set its group's learning "
-                           "rate to 0 for a while instead");
+  for (at::Tensor& tensor : attributes_->tensors()) {
+    if (!tensor.requires_grad() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+        !tensor.is_inference() && tensor.is_non_overlapping_and_dense() &&
+        tensor.nbytes() <= kLargestUnregistered &&
+        seen.insert(tensor.unsafeGetTensorImpl()).second) {
+      unregistered_.push_back(std::move(tensor));
     }
-    if (lent.const_data_ptr() == own.const_data_ptr()) continue;
-    own.detach().copy_(lent.detach());
-    lent.set_data(own);
+  }
+  Read(model_, start_);
+}
+
+Replicas::~Replicas() { Reset(); }
+
+void Replicas::Reset() {
+  if (!std::exchange(start_.begun, false)) return;
+  for (const Model& model : copies_.empty() ? std::span(&model_, 1) : copies_) {
+    for (const NamedTensor& each : model.parameters) {
+      if (hooked_) torch::autograd::impl::set_post_acc_grad_hooks(each.tensor, nullptr);
+      each.tensor.mutable_grad().reset();
+    }
+  }
+  Write(model_, start_);
+}
+
+void Replicas::OnGradient(const std::function<void(int)>& hook) {
+  const std::span<const Model> models = copies_.empty() ? std::span(&model_, 1) : copies_;
+  for (const auto& [name, tensor] : models[0].parameters) {
+    if (torch::autograd::impl::post_acc_grad_hooks(tensor) == nullptr) continue;
+    throw PermanentError(name +
+                         " has a post-accumulate hook, which would see one replica's gradient. Use "
+                         "the optimizer's register_step_pre_hook, which sees the step's");
+  }
+  hooked_ = true;
+  for (const Model& model : models) {
+    for (int i = 0; i < std::ssize(model.parameters); ++i) {
+      torch::autograd::impl::set_post_acc_grad_hooks(model.parameters[i].tensor,
+                                                     std::make_unique<GradientHook>(hook, i));
+    }
   }
 }
 
-void Replicas::Host(int count) {
-  while (std::ssize(hosted_) < count) hosted_.push_back(Adopt(Make()));
-  hosted_.resize(count);
+const at::Tensor& Replicas::Handle(const Model& model, size_t index) const {
+  return index < model.buffers.size() ? model.buffers[index].tensor
+                                      : unregistered_[index - model.buffers.size()];
+}
+
+void Replicas::Read(const Model& model, Turn& turn) const {
+  turn.begun = true;
+  turn.gradients.resize(model.parameters.size());
+  turn.trainable.resize(model.parameters.size());
+  for (size_t i = 0; i < model.parameters.size(); ++i) {
+    turn.gradients[i] = std::exchange(model.parameters[i].tensor.mutable_grad(), {});
+    turn.trainable[i] = model.parameters[i].tensor.requires_grad();
+  }
+  turn.values.resize(model.buffers.size() + unregistered_.size());
+  for (size_t i = 0; i < turn.values.size(); ++i) turn.values[i] = Handle(model, i).tensor_data();
+}
+
+void Replicas::Write(const Model& model, Turn& turn) const {
+  for (size_t i = 0; i < model.parameters.size(); ++i) {
+    const at::Tensor& parameter = model.parameters[i].tensor;
+    parameter.mutable_grad() = std::exchange(turn.gradients[i], {});
+    if (parameter.requires_grad() != turn.trainable[i])
+      parameter.set_requires_grad(turn.trainable[i]);
+  }
+  for (size_t i = 0; i < turn.values.size(); ++i) Point(Handle(model, i), turn.values[i]);
+}
+
+void Replicas::BeginTurn(int slot) {
+  current_ = slot;
+  Turn& turn = turns_[slot];
+  if (turn.begun) {
+    attributes_->Restore(slot);
+  } else {
+    turn = {true, std::vector<at::Tensor>(start_.trainable.size()), start_.trainable,
+            Clones(start_.values)};
+  }
+  Write(model(), turn);
+}
+
+void Replicas::EndTurn() {
+  Read(model(), turns_[current_]);
+  attributes_->Stash(current_);
+}
+
+void Replicas::Finish() {
+  if (current_ > 0) {
+    Discard();
+    return;
+  }
+  if (!model_.buffers.empty()) attributes_->CollectBuffers();
+  EndTurn();
+}
+
+void Replicas::Discard() {
+  EndTurn();
+  turns_[current_] = {};
+  attributes_->Stash(current_);  // Nothing has changed now, so this frees what it held.
+}
+
+std::vector<at::Tensor> Replicas::start_buffers() const {
+  return {start_.values.begin(), start_.values.begin() + std::ssize(model_.buffers)};
+}
+
+std::vector<at::Tensor> Replicas::first_buffers() const {
+  return {turns_[0].values.begin(), turns_[0].values.begin() + std::ssize(model_.buffers)};
+}
+
+std::vector<int> Replicas::first_toggled() const {
+  std::vector<int> toggled;
+  for (int i = 0; i < std::ssize(start_.trainable); ++i) {
+    if (turns_[0].trainable[i] != start_.trainable[i]) toggled.push_back(i);
+  }
+  return toggled;
+}
+
+void Replicas::Commit(const std::vector<at::Tensor>& buffers, const std::vector<int>& toggled) {
+  for (const int parameter : toggled) start_.trainable[parameter].flip();
+  Reset();
+  attributes_->Keep(0);
+
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> targets;
+  std::vector<at::Tensor> values;
+  // The buffers go last, because an attribute may be a view of one.
+  for (size_t i = start_.values.size(); i-- > 0;) {
+    const at::Tensor& own = Handle(model_, i);
+    const at::Tensor& value = i < buffers.size() ? buffers[i] : turns_[0].values[i];
+    if (own.is_alias_of(value)) continue;
+    if (own.sizes() == value.sizes() && own.dtype() == value.dtype() &&
+        own.is_non_overlapping_and_dense() && !own.is_inference()) {
+      targets.push_back(own);
+      values.push_back(value);
+    } else {
+      Point(own, value.to(own.device(), value.scalar_type(), false, /*copy=*/true));
+    }
+  }
+  if (!targets.empty()) at::_foreach_copy_(targets, values);
 }
 
 }  // namespace ballast

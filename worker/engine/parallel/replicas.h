@@ -2,77 +2,78 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <map>
+#include <functional>
 #include <memory>
-#include <string>
+#include <span>
 #include <vector>
 
-#include "worker/engine/device/generators.h"
-#include "worker/engine/program.h"
+#include "worker/engine/tracked.h"
 
 namespace ballast {
 
-std::vector<at::Tensor> TensorsOf(const NamedTensors& named);
-
-// One module object. Its buffers and gradients are its own, and its parameters' storage is shared.
-struct Replica {
-  std::shared_ptr<Model> model;
-  // In the order of Replicas::parameters() and Replicas::buffers().
-  std::vector<at::Tensor> parameters;
-  std::vector<at::Tensor> buffers;
-
-  void LoadBuffers(const std::vector<at::Tensor>& values) const;
-};
-
-// The model's state on this worker, and the replicas that compute with it. A step begins by copying
-// the buffers to each replica and ends by copying replica 0's back, so one that is given up changes
-// nothing.
+// The replicas that a worker hosts, for the length of one call. They take turns on the user's
+// modules: while one has its turn, the gradients, buffers, frozen flags and attributes there are
+// its own. Each starts from the modules as the call found them, and unless Commit is called, that
+// is how they are left. So a call that is given up changes nothing.
 class Replicas {
  public:
-  Replicas(Program& program, const Device& device, at::ScalarType dtype, uint64_t seed);
+  // With `copies`, each has one of those in place of `model`.
+  Replicas(const Model& model, TrackedModules& tracked, int count,
+           std::span<const Model> copies = {});
+  Replicas(const Replicas&) = delete;
+  Replicas& operator=(const Replicas&) = delete;
+  ~Replicas();
 
-  // Each tensor once, under its first name, however many modules share it.
-  const NamedTensors& parameters() const { return parameters_; }
-  const NamedTensors& buffers() const { return buffers_; }
-  // The further names of shared tensors, and the first name of each.
-  const std::map<std::string, std::string>& aliases() const { return aliases_; }
+  // Those of the replica whose turn it is.
+  const Model& model() const { return ModelOf(current_); }
+  int current() const { return current_; }
 
-  // The buffers that are not part of the model's state dict.
-  const std::set<std::string>& transient() const { return transient_; }
+  // From now on, calls `hook` with a parameter's index whenever its gradient has been added to.
+  void OnGradient(const std::function<void(int)>& hook);
 
-  Generators& generators() { return generators_; }
+  void BeginTurn(int slot);
+  void EndTurn();
+  // Ends the replica's last turn. Only what the first replica leaves is kept.
+  void Finish();
+  // Ends the turn, and forgets all that the replica has done.
+  void Discard();
 
-  // Makes or drops replicas until there are `count`.
-  void Host(int count);
-  std::vector<Replica>& hosted() { return hosted_; }
+  // The buffers as the call found them.
+  std::vector<at::Tensor> start_buffers() const;
 
-  // Always in evaluation mode, so the others stay in the modes that the task gave their layers.
-  Replica& evaluator() { return evaluator_; }
+  // What the first replica has left: its buffers, and the parameters that it has frozen or
+  // unfrozen.
+  std::vector<at::Tensor> first_buffers() const;
+  std::vector<int> first_toggled() const;
 
-  // After the program has had the evaluator: takes over what it assigned to a parameter's `.data`.
-  void CollectParameters();
+  // Gives the modules these buffers and flags, the first replica's attributes, and back their own
+  // gradients.
+  void Commit(const std::vector<at::Tensor>& buffers, const std::vector<int>& toggled);
 
  private:
-  struct Made {
-    std::shared_ptr<Model> model;
-    NamedTensors parameters;
-    NamedTensors buffers;
+  struct Turn {
+    bool begun = false;
+    std::vector<at::Tensor> gradients;
+    std::vector<bool> trainable;
+    // The buffers, and then `unregistered_`.
+    std::vector<at::Tensor> values;
   };
 
-  Made Make();
-  Replica Adopt(const Made& made) const;
-  at::Tensor ToDevice(const at::Tensor& tensor) const;
+  const Model& ModelOf(int slot) const { return copies_.empty() ? model_ : copies_[slot]; }
+  const at::Tensor& Handle(const Model& model, size_t index) const;
+  void Read(const Model& model, Turn& turn) const;
+  void Write(const Model& model, Turn& turn) const;
+  void Reset();
 
-  Program& program_;
-  const at::TensorOptions options_;
-  const uint64_t seed_;
-  Generators generators_;
-  NamedTensors parameters_;
-  NamedTensors buffers_;
-  std::map<std::string, std::string> aliases_;
-  std::set<std::string> transient_;
-  Replica evaluator_;
-  std::vector<Replica> hosted_;
+  const Model& model_;
+  const std::span<const Model> copies_;
+  const std::unique_ptr<Attributes> attributes_;
+  // Small tensors that are plain attributes. They follow the turn as buffers do.
+  std::vector<at::Tensor> unregistered_;
+  Turn start_;
+  std::vector<Turn> turns_;
+  int current_ = 0;
+  bool hooked_ = false;
 };
 
 }  // namespace ballast

@@ -31,17 +31,8 @@ at::Tensor Rounds::Gather(int64_t tag, const at::Tensor& values) {
   return pieces.size() == 1 ? pieces[0] : at::cat(pieces, 1);
 }
 
-std::vector<std::string> Rounds::Close(const std::function<std::string()>& make_bytes) {
-  before_each_();
-  const std::string bytes = make_bytes();
-  if (group_.size() == 1) return {bytes};
-  const size_t room = capacity_ * sizeof(double);
-  const at::Tensor frame = at::full({kHeader + capacity_}, kClosing, at::kDouble);
-  frame.data_ptr<double>()[1] = static_cast<double>(bytes.size());
-  std::memcpy(frame.data_ptr<double>() + kHeader, bytes.data(), std::min(room, bytes.size()));
-  const at::Tensor frames = group_.ToHost(Exchange(frame.to(group_.device())));
-
-  const at::Tensor history = group_.ToHost(at::stack(tags_));
+void Rounds::CheckTags() {
+  const at::Tensor history = group_.ToHost(at::stack(std::exchange(tags_, {})));
   const auto tags = history.accessor<double, 2>();
   for (int64_t round = 0; round < tags.size(0); ++round) {
     for (int rank = 1; rank < group_.size(); ++rank) {
@@ -52,6 +43,19 @@ std::vector<std::string> Rounds::Close(const std::function<std::string()>& make_
 
   // Not sooner: after a true mismatch, the others would not be here to take part.
   group_.Confirm();
+}
+
+std::vector<std::string> Rounds::Close(const std::function<std::string()>& make_bytes) {
+  before_each_();
+  const std::string bytes = make_bytes();
+  if (group_.size() == 1) return {bytes};
+  const size_t room = capacity_ * sizeof(double);
+  const at::Tensor frame = at::full({kHeader + capacity_}, kClosing, at::kDouble);
+  frame.data_ptr<double>()[1] = static_cast<double>(bytes.size());
+  std::memcpy(frame.data_ptr<double>() + kHeader, bytes.data(), std::min(room, bytes.size()));
+  const at::Tensor frames = group_.ToHost(Exchange(frame.to(group_.device())));
+
+  CheckTags();
   std::vector<std::string> texts;
   for (int rank = 0; rank < group_.size(); ++rank) {
     const double* theirs = frames.const_data_ptr<double>() + (rank * frame.numel());

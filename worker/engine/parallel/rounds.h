@@ -10,11 +10,11 @@
 
 namespace ballast {
 
-// The gathers of one step: one for each BatchNorm, and one that closes the step.
+// The rounds of one call: one for each BatchNorm or gather, and one that closes the call.
 //
 // All send frames of one size, tagged with what they are for. So a worker that skips a BatchNorm
 // meets its peers' frame with a valid collective, and the tags tell what happened, where a plain
-// gather would hang or crash. Tags are read only at the close, so no round waits for the device.
+// gather would hang or crash. Tags are read at the close, so no BatchNorm waits for the device.
 class Rounds {
  public:
   // The tag of the closing round. Other tags are above it.
@@ -36,6 +36,9 @@ class Rounds {
 
   // `values` is a float64 vector on the device. Returns one row for each worker.
   at::Tensor Gather(int64_t tag, const at::Tensor& values);
+
+  // Waits for the device, and throws Mismatch unless all rounds so far had equal tags.
+  void CheckTags();
 
   // Returns every worker's bytes, or throws Mismatch. `make_bytes` runs after `before_each`.
   std::vector<std::string> Close(const std::function<std::string()>& make_bytes);

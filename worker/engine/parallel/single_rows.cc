@@ -2,6 +2,8 @@
 
 #include <torch/nn/modules/batchnorm.h>
 
+#include "worker/engine/device/group.h"
+
 namespace ballast {
 
 bool SingleRows::IsRefusal(const std::exception& error) {
@@ -18,13 +20,14 @@ void SingleRows::Add(const std::shared_ptr<torch::nn::Module>& module) {
   module->eval();
 }
 
-SingleRows::SingleRows(const std::vector<Replica>& replicas) {
-  for (const Replica& replica : replicas) {
-    if (replica.model->module() == nullptr) continue;
-    for (const auto& module : replica.model->module()->modules()) {
-      Add<torch::nn::BatchNorm1dImpl>(module);
-      Add<torch::nn::BatchNorm2dImpl>(module);
-      Add<torch::nn::BatchNorm3dImpl>(module);
+SingleRows::SingleRows(std::span<const Model> models) {
+  for (const Model& model : models) {
+    for (const auto& root : model.modules) {
+      for (const auto& module : root->modules()) {
+        Add<torch::nn::BatchNorm1dImpl>(module);
+        Add<torch::nn::BatchNorm2dImpl>(module);
+        Add<torch::nn::BatchNorm3dImpl>(module);
+      }
     }
   }
 }

@@ -3,9 +3,9 @@
 #include <exception>
 #include <map>
 #include <optional>
-#include <vector>
+#include <span>
 
-#include "worker/engine/parallel/replicas.h"
+#include "worker/engine/tensors.h"
 
 namespace ballast {
 
@@ -18,7 +18,7 @@ class SingleRows {
  public:
   static bool IsRefusal(const std::exception& error);
 
-  explicit SingleRows(const std::vector<Replica>& replicas);
+  explicit SingleRows(std::span<const Model> models);
   SingleRows(const SingleRows&) = delete;
   SingleRows& operator=(const SingleRows&) = delete;
   ~SingleRows();

@@ -1,5 +1,7 @@
 #include "worker/engine/session/rendezvous_store.h"
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
 #include <algorithm>
 
 namespace ballast {
@@ -47,8 +49,10 @@ class RendezvousStore final : public c10d::Store {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Store> NewRendezvousStore(std::shared_ptr<Rendezvous> rendezvous) {
-  return c10::make_intrusive<RendezvousStore>(std::move(rendezvous));
+c10::intrusive_ptr<c10d::Store> NewRendezvousStore(std::shared_ptr<Rendezvous> rendezvous,
+                                                   const std::string& prefix) {
+  return c10::make_intrusive<c10d::PrefixStore>(
+      prefix, c10::make_intrusive<RendezvousStore>(std::move(rendezvous)));
 }
 
 }  // namespace ballast

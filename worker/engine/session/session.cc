@@ -1,387 +1,437 @@
 #include "worker/engine/session/session.h"
 
-#include <ATen/Parallel.h>
-
-#include <algorithm>
 #include <format>
-#include <future>
-#include <thread>
 
-#include "worker/engine/session/init_from.h"
-#include "worker/engine/session/rendezvous_store.h"
-#include "worker/engine/train/bytes.h"
-#include "worker/engine/train/evaluator.h"
-#include "worker/engine/train/pass_scope.h"
-#include "worker/engine/train/state_copy.h"
+#include "worker/engine/data/seeds.h"
+#include "worker/engine/device/bytes.h"
+#include "worker/engine/parallel/gather.h"
+#include "worker/engine/train/gradients.h"
+#include "worker/engine/train/predict.h"
 
 namespace ballast {
 namespace {
 
 // In float16 each skip halves the loss scale, so this is far more than finding a good one takes.
 constexpr int64_t kMostSkipsInARow = 25;
-constexpr double kDestroyGroupSeconds = 30;
-constexpr double kLongestCollectiveSeconds = 240 * 3600;
 
-using Seconds = std::chrono::duration<double>;
-
-// What cuBLAS, cuDNN and the driver allocate for themselves fails with no type of its own.
-bool IsOutOfMemory(const std::exception& error, const Device& device) {
-  const std::string message = MessageOf(error);
-  // Later lines may be a traceback, which quotes the program.
-  const auto says = [headline = message.substr(0, message.find('\n'))](const char* text) {
-    return headline.find(text) != std::string::npos;
-  };
-  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
-         says("_STATUS_ALLOC_FAILED") || says("CUDA error: out of memory") ||
-         (says("unable to find an engine") && device.HasRunOutOfMemory());
+double SecondsWaited(const Group& group) {
+  return std::chrono::duration<double>(group.cancellation().waits().total).count();
 }
 
-StepTime TimeOf(const StepResult& result, double whole, double saving) {
-  return {.data = result.data_seconds,
-          .compute = std::max(0.0, whole - saving - result.data_seconds - result.waiting_seconds),
-          .waiting = result.waiting_seconds,
-          .saving = saving};
+void RefuseInsidePass() {
+  if (GatherScope::active()) {
+    throw PermanentError("backward and predict cannot be called from the function given to either");
+  }
 }
 
 }  // namespace
 
-Session::Session(Program& program, const Device& device, Runtime& runtime, JobInfo job)
+Session::Session(const Device& device, Runtime& runtime, JobInfo job, TrackedModules& modules,
+                 TrackedState& rest, Generators::Others generators)
     : device_(device),
       runtime_(runtime),
       job_(std::move(job)),
-      dataset_size_(program.training_data().size()),
-      settings_(job_.settings),
-      state_(program, settings_, device),
-      adapter_(state_, settings_, device),
-      checkpoints_(runtime.Start(adapter_, *this)) {}
+      generators_(device, std::move(generators)),
+      state_(modules, rest, job_.settings),
+      group_(device, runtime, job_,
+             {.claim = [this] { return keeper_->ClaimAt(position()); },
+              .settle = [this](const std::vector<Claim>& claims) { Settle(claims); },
+              .release = [this] { trainer_.reset(); }}),
+      recovery_(device, runtime, group_,
+                [this](const std::string& name) { OnNondeterminism(name); }),
+      reporter_(runtime, group_),
+      nondeterminism_([this](const std::string& name) { OnNondeterminism(name); }) {}
 
-void Session::Run() {
+void Session::SeedForModel() { generators_.Seed(SeedFor(settings().seed, Purpose::kModel)); }
+
+void Session::SeedForCallback() {
+  const bool evaluation = stage_.info && stage_.info->is_evaluation;
+  generators_.Seed(SeedFor(settings().seed, Purpose::kCallback,
+                           state_.progress.step + (evaluation ? 0 : 1), evaluation ? 1 : 0));
+}
+
+void Session::SetData(const Source& data) {
+  data_ = &data;
+  dataset_size_ = data.size();
+  if (dataset_size_ < 1) throw PermanentError("the training data is empty");
+}
+
+int64_t Session::total_steps() const {
+  return TotalSteps(settings(), state_.progress, dataset_size_);
+}
+
+void Session::Start(const LoopOptions& options) {
+  options_ = options;
+  state_.Refresh();
+  if (state_.has_average() && state_.ParametersOf(kMainModule).empty()) {
+    throw PermanentError("training.ema_decay averages the module that is tracked as `model`");
+  }
+  state_.ResetAverage();  // The program may have loaded weights since it tracked them.
+  keeper_ = std::make_unique<StateKeeper>(
+      state_, group_, device_, runtime_, job_,
+      StateAdapter::Facts{dataset_size_, options.follows_evaluations});
+}
+
+Position Session::position() const {
+  const Progress& progress = state_.progress;
+  return {(2 * progress.step) + (options_.evaluations && progress.evaluated ? 1 : 0),
+          stage_.info ? stage_.calls : kBoundary};
+}
+
+bool Session::IsEvaluationDue() const {
+  return options_.evaluations &&
+         ballast::IsEvaluationDue(settings(), state_.progress, dataset_size_);
+}
+
+double Session::lr_factor() const {
+  return ScheduleFactor(settings().schedule, state_.progress.step, total_steps());
+}
+
+void Session::OnNondeterminism(const std::string& name) {
+  if (keeper_ == nullptr || !nondeterministic_.insert(name).second) return;
+  keeper_->NoteNondeterminism();
+  runtime_.Notify(EventKind::kSameBitsEnded,
+                  "the operator " + name + " has no deterministic kernel");
+}
+
+// Does what must be done before this worker leaves the job.
+template <typename Action>
+auto Session::Guarded(const Action& action) {
+  if (failure_) throw std::runtime_error("the loop cannot go on after this error: " + *failure_);
   try {
-    while (true) {
-      if (!ran_out_of_memory_ && !device_.HasRunOutOfMemory()) {
-        ServeGeneration();
-        continue;
-      }
-      // Short of memory, cuDNN takes another algorithm, and its thread remembers that choice.
-      std::async(std::launch::async, [this] {
-        at::init_num_threads();
-        ServeGeneration();
-      }).get();
-    }
+    return action();
+  } catch (const Abandoned&) {
+    throw;
   } catch (const Dismissed&) {
-    checkpoints_->FinishWriting();
-    if (outcome_) DestroyLastGroup();
+    keeper_->checkpoints().FinishWriting();
     throw;
   } catch (const Orphaned&) {
-    if (holding_ == Holding::kJobState) checkpoints_->SaveAlone();
+    if (!stage_.info && keeper_->holds_job_state()) keeper_->checkpoints().SaveAlone();
     throw;
-  } catch (const PermanentError&) {
-    runtime_.Close();  // The metrics up to the failure are worth having.
+  } catch (const std::exception& error) {
+    failure_ = MessageOf(error);
     throw;
   }
 }
 
-std::vector<std::string> Session::Gather(const std::string& mine) {
-  return group_->GatherBytes(mine);
+// In a handler. Afterwards the worker is in no generation.
+void Session::Recover() {
+  // Nothing can mend the state in the middle of the user's loop.
+  if (state_.changing && stage_.info && !options_.restartable) throw;
+  recovery_.Handle(std::current_exception(),
+                   {.step = state_.progress.step + 1,
+                    .changing = state_.changing,
+                    .has_waiting_replicas = trainer_ && trainer_->has_waiting_replicas()});
+  keeper_->Interrupt();
+  group_.Leave();
 }
 
-void Session::CopyFirstWorkersState() {
-  state_.changing = generation_.rank != 0;
-  CopyFrom(0, /*receive=*/generation_.rank != 0);
-  state_.changing = false;
+void Session::Settle(const std::vector<Claim>& claims) {
+  if (keeper_->Settle(claims)) {
+    runtime_.SetActivity("reporting its start", kForever);
+    runtime_.Rewind(reporter_.Summarize(state_.progress, total_steps()));
+  }
+  keeper_->checkpoints().Entered();
+  runtime_.ReportSettled();
+  reporter_.ForgetPace();
+  vote_is_due_ = false;
 }
 
-bool Session::deterministic() const { return settings_.deterministic && !met_nondeterminism_; }
-
-void Session::ServeGeneration() {
-  runtime_.SetActivity("waiting for a generation", kForever);
-  generation_ = runtime_.EnterNextGeneration();
-  settings_ = generation_.settings;
-  if (generation_.size() > offloading_since_size_) workarounds_.offloading = false;
-  // For evaluation, the optimizer and callbacks. Each replica has its own.
-  const NondeterminismWatch watch([this](const std::string& name) { EndSameBitsFor(name); });
+std::optional<StepInfo> Session::Next() {
+  RefuseInsidePass();
   try {
-    Connect();
-    AgreeOnState();
-    Train();
-  } catch (const GroupBroken& error) {
-    runtime_.ReportBroken(BreakKind::kCollective, error.what());
-  } catch (const ProgramError& error) {
-    if (generation_.cancellation->cancelled()) {
-      // If it was more than the echo of a broken group, it will come again.
-      runtime_.ReportBroken(BreakKind::kCollective, error.what());
-    } else if (!Recover(error)) {
-      throw;
-    }
-  } catch (const c10::Error& error) {
-    if (!Recover(error)) throw;
-  } catch (const PermanentError& error) {
-    if (!Recover(error)) throw;
+    return Guarded([this] {
+      EndStage();
+      while (true) {
+        try {
+          if (group_.Acquire() == nullptr || PassBoundary()) return BeginStage();
+          keeper_->Interrupt();
+          group_.Leave();
+        } catch (const std::exception&) {
+          Recover();
+        }
+      }
+    });
+  } catch (const Dismissed&) {
+    if (!outcome_) throw;
+    group_.LeaveForGood();
+    return std::nullopt;
   }
-  DestroyGroup();
 }
 
-bool Session::Recover(const std::exception& error) {
-  const std::string cause = MessageOf(error);
-  const std::optional<std::string> nondeterministic = NondeterministicOperator(cause);
-  if (IsOutOfMemory(error, device_)) {
-    HandleOutOfMemory(cause);
-  } else if (SingleRows::IsRefusal(error) && !std::exchange(workarounds_.single_rows, true)) {
-    runtime_.ReportBroken(BreakKind::kRetry, cause);
-  } else if (nondeterministic && !state_.changing &&
-             !std::exchange(workarounds_.relaxed_determinism, true)) {
-    EndSameBitsFor(*nondeterministic);
-    runtime_.ReportBroken(BreakKind::kRetry, cause);
-  } else if (group_ != nullptr && group_->AwaitNewsOfAbort()) {
-    runtime_.ReportBroken(BreakKind::kCollective, cause);
-  } else {
-    return false;
+// False if the generation is over.
+bool Session::PassBoundary() {
+  Progress& progress = state_.progress;
+  Checkpoints& checkpoints = keeper_->checkpoints();
+  const bool suspended = group_.generation().suspended;
+  runtime_.SetActivity(std::format("ending step {}", progress.step), job_.step_seconds);
+  state_.Refresh();
+  CallHeader header{.step = progress.step,
+                    .signature = SignatureOf(state_.model()),
+                    .metric_names = std::hash<std::string>()(Encode(progress.fresh)),
+                    .stop = progress.stopped,
+                    .evaluated = progress.evaluated};
+  if (vote_is_due_ && !IsEvaluationDue() && !Finished()) {
+    header.votes = checkpoints.Vote();
+    header.votes.regroup = runtime_.Superseded();
   }
-  return true;
-}
+  const double waited = SecondsWaited(group_.all());
+  header = ExchangeHeaders(header, group_.all(), group_.generation().members);
+  reporter_.AddBoundary(SecondsWaited(group_.all()) - waited);
+  progress.evaluated = header.evaluated;
+  if (header.metric_names_differ) ShareMetrics();
+  if (header.stop && !std::exchange(progress.stopped, true)) {
+    runtime_.Record(reporter_.Summarize(progress, total_steps()), {}, std::nullopt);
+  }
 
-void Session::EndSameBitsFor(const std::string& nondeterministic_operator) {
-  met_nondeterminism_ = true;
-  runtime_.Notify(EventKind::kSameBitsEnded,
-                  "the operator " + nondeterministic_operator + " has no deterministic kernel");
-}
-
-void Session::Train() {
-  const bool stopped_before = state_.progress.stopped;
-  // Its peers may not have been asked to stop. They learn of it when all next agree on the state.
-  const auto spread_stop = [&] {
-    if (state_.progress.stopped == stopped_before) return false;
-    runtime_.ReportBroken(BreakKind::kRetry, "the program asked to stop");
-    return true;
-  };
-  const auto trains = [this] { return !Finished() && !generation_.suspended; };
   // One that only saves does not evaluate, which may be what has failed.
-  if (!generation_.suspended) EvaluateIfDue();
-  if (spread_stop()) return;
-  if (trains()) checkpoints_->ActOn({});
-  while (trains()) {
-    const Votes votes = TakeStep();
-    if (spread_stop()) return;
-    EvaluateIfDue();
-    if (spread_stop()) return;
-    if (!Finished()) checkpoints_->ActOn(votes);
-    if (votes.regroup) return;
+  if (IsEvaluationDue() && !suspended) return true;
+  if (!Finished() && !suspended) {
+    vote_is_due_ = false;
+    checkpoints.ActOn(header.votes);
+    return !header.votes.regroup;
   }
-  const bool finished = Finished() && !IsEvaluationDue(settings_, state_.progress, dataset_size_);
+  const bool finished = Finished() && !IsEvaluationDue();
   if (finished) {
     trainer_.reset();  // Its loaders must be done before the program goes on.
-    outcome_ = {state_.progress.step, state_.progress.metrics, checkpoints_->UriNow()};
-    state_.replicas().evaluator().LoadBuffers(state_.weights().buffers);
+    outcome_ = {progress.step, progress.metrics, checkpoints.UriNow()};
   }
-  checkpoints_->SaveAndWait(finished);
+  checkpoints.SaveAndWait(finished);
+  return false;
 }
 
-void Session::Connect() {
-  // Its peers may be in the middle of a step or an evaluation, so this can take as long as those.
-  runtime_.SetActivity("connecting to its peers", job_.startup_seconds);
-  const Seconds last_resort(
-      std::min(2 * (job_.startup_seconds + job_.step_seconds), kLongestCollectiveSeconds));
-  group_ = device_.Connect({.rank = generation_.rank,
-                            .size = generation_.size(),
-                            .store = NewRendezvousStore(runtime_.OpenRendezvous()),
-                            .address = job_.address,
-                            .timeout = std::chrono::ceil<std::chrono::milliseconds>(last_resort),
-                            .cancellation = generation_.cancellation});
+// What only some workers have logged, as under `is_main`, is the job's too.
+void Session::ShareMetrics() {
+  Progress& progress = state_.progress;
+  Metrics mine;
+  for (const std::string& name : progress.fresh) mine[name] = progress.metrics.at(name);
+  Metrics all;
+  for (Metrics& each : DecodeEach<Metrics>(group_.all().GatherBytes(Encode(mine)))) all.merge(each);
+  progress.fresh.clear();
+  for (const auto& [name, value] : all) {
+    progress.metrics[name] = value;
+    progress.fresh.push_back(name);
+  }
+  runtime_.Record(reporter_.Summarize(progress, total_steps()), all, std::nullopt);
 }
 
-void Session::AgreeOnState() {
-  struct Claim {
-    // Orders what the workers hold. Survivors of a loss may be a step or an evaluation apart.
-    int64_t version;
-    int64_t dataset_size;
-    uint64_t shape;
-    // The step at which its program asked to stop, or -1.
-    int64_t stopped_at;
-  };
-  constexpr int64_t kJobStateVersion = 2;
-  const Progress& progress = state_.progress;
-  Claim mine{static_cast<int64_t>(holding_), dataset_size_, ShapeOf(state_), -1};
-  if (holding_ == Holding::kJobState) {
-    mine.version += (2 * progress.step) + (progress.evaluated ? 1 : 0);
-    if (progress.stopped) mine.stopped_at = progress.step;
+StepInfo Session::BeginStage() {
+  const StepInfo info = StepInfoOf(settings(), state_.progress, dataset_size_, IsEvaluationDue());
+  // A save copies the state beside a step's passes only if nothing can change it before those end.
+  if (!options_.restartable || info.is_evaluation) keeper_->checkpoints().AwaitCopy();
+  if (!options_.restartable)
+    generators_.Seed(SeedFor(settings().seed, Purpose::kStep, info.number));
+  stage_ = {.info = info};
+  reporter_.Begin(keeper_->checkpoints().TakeStall());
+  if (settings().precision == Precision::kFloat16 && !info.is_evaluation) {
+    reporter_.Set("loss_scale", LossScale(settings(), state_.progress));
   }
-  const auto claims = DecodeEach<Claim>(group_->GatherBytes(Encode(mine)));
-  const auto best = std::ranges::max_element(claims, {}, &Claim::version);
-  if (best->dataset_size != mine.dataset_size || best->shape != mine.shape) {
-    throw std::runtime_error(std::format(
-        "its model or its data ({} samples) differs from its peers' ({} samples). Every node needs "
-        "the same program and data",
-        mine.dataset_size, best->dataset_size));
-  }
-
-  const bool cold = best->version < kJobStateVersion;
-  const auto source = static_cast<int>(best - claims.begin());
-  // At a fresh start all take one worker's state, in case the task's model is not fully seeded.
-  const bool behind = cold ? group_->rank() != source : mine.version < best->version;
-  if (cold || behind) holding_ = Holding::kNothing;
-  if (!cold || !checkpoints_->RestoreNewest()) {
-    if (best->version == 0) throw Orphaned("no worker has a whole state, so all must start afresh");
-    if (cold && !behind) TakeFirstWeights();
-    if (!behind) holding_ = Holding::kJobState;
-    if (group_->size() > 1 &&
-        (cold || std::ranges::min(claims, {}, &Claim::version).version < best->version)) {
-      CopyFrom(source, behind);
-    }
-  }
-  if (std::ranges::count(claims, progress.step, &Claim::stopped_at) > 0) {
-    state_.progress.stopped = true;
-    // Those that had not heard of it have reported another length.
-    if (!cold) runtime_.Record(CurrentProgress(), {}, std::nullopt);
-  }
-  holding_ = Holding::kJobState;
-  state_.changing = false;
-  state_.Announce(settings_, generation_.rank == 0);
-  if (cold) {
-    runtime_.SetActivity("reporting its start", kForever);
-    runtime_.Rewind(CurrentProgress());
-  }
-  checkpoints_->Entered();
-  runtime_.ReportSettled();
+  SetActivity(/*is_first=*/trainer_ == nullptr);
+  return info;
 }
 
-void Session::CopyFrom(int source, bool receive) {
-  CopyState(*group_, source, receive, state_,
-            [this] { runtime_.SetActivity("copying the state", job_.startup_seconds); });
-}
-
-void Session::TakeFirstWeights() {
-  const std::unique_ptr<WeightsFile> file = runtime_.OpenInitFrom();
-  if (file == nullptr) return;
-  InitFrom(*file, settings_, state_,
-           [this] { runtime_.SetActivity("reading init_from", job_.startup_seconds); });
-  runtime_.Notify(EventKind::kRestore,
-                  "init_from " + file->source().path + ": " + c10::Join("; ", file->notes()));
-}
-
-Votes Session::TakeStep() {
-  const double stall_before = checkpoints_->TakeStall();
-  const auto start = std::chrono::steady_clock::now();
+void Session::SetActivity(bool is_first) {
+  if (stage_.info && stage_.info->is_evaluation) {
+    runtime_.SetActivity("evaluating", job_.step_seconds);
+    return;
+  }
   // A first step compiles, tunes and fills caches.
   runtime_.SetActivity(
       std::format("taking step {}", state_.progress.step + 1),
-      trainer_ ? job_.step_seconds : std::max(job_.step_seconds, job_.startup_seconds));
-  const bool is_first = !trainer_;
-  if (is_first)
-    trainer_ = std::make_unique<Trainer>(settings_, device_, *group_, state_, workarounds_);
-  const Progress next{.step = state_.progress.step + 1,
-                      .position = state_.progress.position + settings_.global_batch};
-  Votes votes = checkpoints_->Vote(IsEvaluationScheduled(settings_, next, dataset_size_));
-  votes.regroup = runtime_.Superseded();
-  const StepResult result = trainer_->Step(votes, [this] { checkpoints_->AwaitCopy(); });
+      is_first ? std::max(job_.step_seconds, job_.startup_seconds) : job_.step_seconds);
+}
 
-  const double took = Seconds(std::chrono::steady_clock::now() - start).count();
-  const auto straggler = pace_.AddStep(took, result.pace);
-  runtime_.Record(CurrentProgress(), result.metrics,
-                  TimeOf(result, stall_before + took, stall_before + checkpoints_->TakeStall()));
-  // The last generation may have hosted more replicas. Doing this sooner would slow a recovery.
-  if (is_first) device_.Trim();
-  for (const std::string& name : result.nondeterministic) EndSameBitsFor(name);
-  step_metrics_ = result.metrics;
-  if (straggler && generation_.rank == 0) {
-    runtime_.Notify(
-        EventKind::kWarning,
-        std::format("worker {} is a straggler: it takes {:.1f} times as long as its peers",
-                    generation_.members[straggler->rank], straggler->factor));
+void Session::EndStage() {
+  if (!stage_.info) return;
+  UpdateAverage();
+  const Stage stage = std::exchange(stage_, {});
+  Progress& progress = state_.progress;
+  progress.stopped = progress.stopped || stage.stop;
+  if (stage.info && stage.info->is_evaluation) {
+    progress.evaluated = true;
+    reporter_.EndEvaluation(progress, total_steps());
+  } else if (stage.stop && stage.calls == 0) {
+    runtime_.Record(reporter_.Summarize(progress, total_steps()), {}, std::nullopt);
+  } else {
+    EndStep(stage);
   }
-  // In float16 a skip now and then is how the loss scale is found.
-  const int64_t skips = state_.progress.skipped_in_a_row;
-  if (skips == 1 && generation_.rank == 0 && settings_.precision != Precision::kFloat16) {
-    runtime_.Notify(
-        EventKind::kWarning,
-        std::format("skipped step {}: the loss or a gradient is not finite", state_.progress.step));
+}
+
+void Session::EndStep(const Stage& stage) {
+  Progress& progress = state_.progress;
+  Advance(settings(), stage.finite, progress);
+  if (!options_.evaluations) {
+    progress.evaluated = stage.predicted;
+    for (const auto& [name, value] : reporter_.metrics()) {
+      progress.fresh.push_back(name);
+      if (name.starts_with("eval_")) progress.evaluated = true;
+    }
+    if (stage.info && stage.info->evaluation_is_due && !progress.evaluated) {
+      reporter_.WarnOnce(
+          "evaluation",
+          std::format("training.eval_every asks for an evaluation in step {}, and the "
+                      "loop made none. Call predict if `step.should_evaluate`",
+                      progress.step));
+    }
   }
-  if (skips >= kMostSkipsInARow || (Finished() && skips == state_.progress.step && skips > 0)) {
+  reporter_.EndStep(progress, total_steps(), keeper_->checkpoints().TakeStall());
+  vote_is_due_ = true;
+  const int64_t skips = progress.skipped_in_a_row;
+  if (skips >= kMostSkipsInARow || (Finished() && skips == progress.step)) {
     throw PermanentError(std::format(
         "the loss or a gradient was not finite in {} steps in a row, up to step {}. Try a lower "
         "learning rate, a warm-up or training.clip_grad_norm",
-        skips, state_.progress.step));
+        skips, progress.step));
   }
-  return result.votes;
 }
 
-void Session::EvaluateIfDue() {
-  if (!IsEvaluationDue(settings_, state_.progress, dataset_size_)) return;
-  const auto set_activity = [this] { runtime_.SetActivity("evaluating", job_.step_seconds); };
-  set_activity();
-  auto [metrics, clashes] = [&] {
-    const DeterminismScope determinism(settings_, workarounds_.relaxed_determinism);
-    return Evaluate(settings_, device_, *group_, state_, set_activity);
-  }();
-  set_activity();
-  for (const auto& [name, value] : metrics) {
-    if (step_metrics_.contains(name)) clashes.push_back(name);
-  }
-  // Not refused: the first evaluation may come at the very end of the run.
-  if (!clashes.empty() && generation_.rank == 0 && !std::exchange(told_of_names_, true)) {
-    runtime_.Notify(EventKind::kWarning, "two metrics are named " + clashes[0] +
-                                             ", so only one is recorded. Rename the program's");
-  }
-  state_.changing = true;
-  for (const auto& [name, value] : metrics) state_.progress.metrics[name] = value;
-  state_.progress.evaluated = true;
-  const bool on_schedule = IsEvaluationScheduled(settings_, state_.progress, dataset_size_);
-  state_.CallBack([&] { return state_.program().AfterEvaluation(metrics, on_schedule); });
-  state_.changing = false;
-  runtime_.Record(CurrentProgress(), metrics, std::nullopt);
-}
-
-bool Session::Finished() const {
-  return state_.progress.step >= TotalSteps(settings_, state_.progress, dataset_size_);
-}
-
-JobProgress Session::CurrentProgress() const {
-  return {.step = state_.progress.step,
-          .total_steps = TotalSteps(settings_, state_.progress, dataset_size_),
-          .samples_per_second = pace_.steps_per_second() * settings_.global_batch,
-          .metrics = state_.progress.metrics};
-}
-
-void Session::HandleOutOfMemory(const std::string& cause) {
-  ran_out_of_memory_ = true;
-  const int64_t step = state_.progress.step + 1;
-  if (!trainer_ || state_.changing || !trainer_->has_waiting_replicas() ||
-      std::exchange(workarounds_.offloading, true)) {
-    runtime_.ReportBroken(
-        BreakKind::kOutOfMemory,
-        std::format("step {} does not fit in memory ({})", step, cause.substr(0, 200)));
+void Session::Attempt(const std::function<void()>& work) {
+  if (!options_.restartable) {
+    work();
     return;
   }
-  offloading_since_size_ = generation_.size();
-  runtime_.Notify(EventKind::kWarning,
-                  std::format("worker {} ran out of memory in step {}, and now parks its replicas' "
-                              "activations in host memory. That is slower, and gives the same bits",
-                              runtime_.worker(), step));
-  runtime_.ReportBroken(BreakKind::kRetry, cause);
-}
-
-// The coordinator no longer times this worker, because the rest of its program may take any time.
-void Session::DestroyLastGroup() {
-  trainer_.reset();
-  std::promise<void> destroyed;
-  const std::future<void> done = destroyed.get_future();
-  std::thread([group = std::move(group_), destroyed = std::move(destroyed)]() mutable {
-    group.reset();
-    destroyed.set_value();
-  }).detach();
-  if (done.wait_for(Seconds(kDestroyGroupSeconds)) == std::future_status::timeout) {
-    throw std::runtime_error("it hung while leaving its group");
+  try {
+    work();
+    return;
+  } catch (const Abandoned&) {
+    stage_ = {};
+  } catch (const std::exception&) {
+    if (failure_) throw;
+    // It came from the loop's own work, which may have been half way through an update.
+    state_.changing = true;
+    Recover();
+    stage_ = {};
   }
 }
 
-void Session::DestroyGroup() {
-  checkpoints_->AwaitCopy();
-  // A worker that cannot get out of its group is killed.
-  runtime_.SetActivity("leaving its group", std::min(kDestroyGroupSeconds, job_.step_seconds));
-  if (state_.changing) holding_ = Holding::kNothing;
-  adapter_.AbandonLoad();
-  trainer_.reset();
-  group_.reset();
-  pace_ = {};
+template <typename Action>
+auto Session::Call(CallHeader header, const Action& action) {
+  RefuseInsidePass();
+  header.step = state_.progress.step;
+  header.calls = stage_.calls;
+  return Guarded([&] {
+    while (true) {
+      try {
+        Group& group = *group_.Acquire();
+        const double waited = SecondsWaited(group);
+        SetActivity(/*is_first=*/trainer_ == nullptr);
+        state_.Refresh();
+        header.signature = SignatureOf(state_.model());
+        if (!options_.restartable) ExchangeHeaders(header, group, group_.generation().members);
+        auto result = action(group);
+        reporter_.AddWaiting(SecondsWaited(group) - waited);
+        ++stage_.calls;
+        return result;
+      } catch (const std::exception&) {
+        Recover();
+        if (options_.restartable) throw Abandoned();
+      }
+    }
+  });
+}
+
+BackwardResult Session::Backward(const LossFunction& loss, const std::string& name) {
+  if (!stage_.info) throw PermanentError("backward was called on a step that is over");
+  const Trainer::Call call{.index = stage_.backward_calls,
+                           .discard = !stage_.finite,
+                           .before_change = [this] { keeper_->checkpoints().AwaitCopy(); }};
+  BackwardResult result = Call({.kind = CallHeader::Kind::kBackward}, [&](Group& group) {
+    if (trainer_ != nullptr) return trainer_->Backward(loss, call);
+    trainer_ = std::make_unique<Trainer>(settings(), device_, group, state_, generators_, *data_,
+                                         recovery_.workarounds());
+    BackwardResult first = trainer_->Backward(loss, call);
+    // The last group may have hosted more replicas. Doing this sooner would slow a recovery.
+    device_.Trim();
+    return first;
+  });
+  generators_.Seed(
+      SeedFor(settings().seed, Purpose::kUpdate, state_.progress.step, stage_.backward_calls++));
+  stage_.finite = stage_.finite && result.finite;
+  stage_.average_is_due = stage_.average_is_due || result.applied;
+  reporter_.AddBackward(result, name);
+  if (result.applied && !result.has_gradient) {
+    reporter_.WarnOnce("no gradient", std::format("in step {}, the loss depends on no parameter "
+                                                  "that requires a gradient",
+                                                  state_.progress.step + 1));
+  }
+  if (result.gathered && settings().accumulation > 1) {
+    reporter_.WarnOnce("gather",
+                       "with training.accumulation, gather joins one pass of each "
+                       "replica, which is only a part of the batch");
+  }
+  return result;
+}
+
+std::vector<std::string> Session::Predict(const Source& source, const PredictFunction& predict) {
+  const auto run = [&](Group& group, std::function<void()> on_progress) {
+    // An evaluation stage draws the same numbers for each of its sets.
+    const Prediction prediction{.settings = settings(),
+                                .device = device_,
+                                .group = group,
+                                .state = state_,
+                                .generators = generators_,
+                                .workarounds = recovery_.workarounds(),
+                                .call = options_.evaluations ? 0 : stage_.calls,
+                                .epoch = stage_.info ? stage_.info->epoch : 0,
+                                .on_progress = std::move(on_progress)};
+    std::vector<std::string> results = prediction.Run(source, predict);
+    generators_.Seed(prediction.SeedAt(source.size()));
+    return results;
+  };
+  if (!stage_.info) {
+    RefuseInsidePass();
+    state_.Refresh();
+    return run(*device_.Connect({}), [] {});
+  }
+  stage_.predicted = true;
+  return Call({.kind = CallHeader::Kind::kPredict, .samples = source.size()}, [&](Group& group) {
+    return run(group, [this] { runtime_.SetActivity("evaluating", job_.step_seconds); });
+  });
+}
+
+MetricSums Session::Evaluate(const Source& source, const LossFunction& loss) {
+  const std::vector<std::string> batches = Predict(source, [&](const Inputs& inputs) {
+    MetricCollector collector(1);
+    collector.Add(0, loss.forward(inputs, 0), inputs.samples);
+    return Encode(collector.Read(group_.current())[0]);
+  });
+  MetricSums total;
+  for (const MetricSums& each : DecodeEach<MetricSums>(batches)) total += each;
+  return total;
+}
+
+void Session::Rehearse(const Source& source, const PredictFunction& forward) {
+  RefuseInsidePass();
+  state_.Refresh();
+  Settings here = settings();
+  here.loader_workers = 0;
+  Loader loader(source, here, here.shuffle, device_);
+  const Inputs inputs = loader.Take(MicroBatchOf(here, state_.progress, source.size(), 0, 0));
+  generators_.Seed(SeedFor(here.seed, Purpose::kModel, state_.progress.step + 1, stage_.calls));
+  Replicas replica(state_.model(), state_.modules(), 1);
+  const GatherScope by_itself(nullptr);
+  const AutocastScope autocast(device_.id(), here.precision);
+  replica.BeginTurn(0);
+  forward(CopyTo(device_, inputs));
+}
+
+double Session::ClipGradients(double max_norm) const {
+  std::vector<at::Tensor> parameters;
+  for (const NamedTensor& each : state_.model().parameters) parameters.push_back(each.tensor);
+  return ballast::ClipGradients(parameters, max_norm);
+}
+
+void Session::UpdateAverage() {
+  if (std::exchange(stage_.average_is_due, false)) state_.UpdateAverage();
+}
+
+void Session::Log(const std::string& name, double value) {
+  CheckMetricName(name);
+  if (!stage_.info) throw PermanentError("log was called on a step that is over");
+  if (GatherScope::active()) {
+    throw PermanentError("log cannot be called for a micro-batch. Return a Loss with `metrics`");
+  }
+  reporter_.Set(name, value);
 }
 
 }  // namespace ballast

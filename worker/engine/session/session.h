@@ -1,82 +1,157 @@
+// The calls that a training loop is made of. Every front end is a loop over these.
 #pragma once
 
+#include <functional>
+#include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "worker/engine/session/pace.h"
-#include "worker/engine/session/state_adapter.h"
-#include "worker/engine/session/worker.h"
-#include "worker/engine/train/trainer.h"
-#include "worker/interface/runtime.h"
+#include "worker/engine/session/call_header.h"
+#include "worker/engine/session/recovery.h"
+#include "worker/engine/session/reporter.h"
+#include "worker/engine/session/state_keeper.h"
+#include "worker/engine/train/pass_scope.h"
+#include "worker/engine/train/progress.h"
 
 namespace ballast {
 
-// A worker's part in a job, from one generation to the next. The state stays in the process
-// throughout.
-class Session final : private Peers {
- public:
-  Session(Program& program, const Device& device, Runtime& runtime, JobInfo job);
+struct LoopOptions {
+  // Evaluations are handed out as stages of their own, when the settings make them due.
+  bool evaluations = false;
+  // See TrainingState.
+  bool follows_evaluations = false;
+  // The loop is the front end's own. It runs each stage through Attempt, makes the same calls on
+  // every worker, and changes nothing before a call.
+  bool restartable = false;
+};
 
-  // Ends only by throwing: Dismissed if all went well.
-  void Run();
+// The end of a run.
+struct Outcome {
+  int64_t step = 0;
+  Metrics metrics;
+  std::string checkpoint;
+};
+
+// Unwinds a restartable stage, up to Attempt.
+class Abandoned : public std::exception {};
+
+// A worker's part in a job. All its calls come from one thread, and every worker must make the same
+// ones. They throw Dismissed if the job has no more use for this worker.
+class Session {
+ public:
+  Session(const Device& device, Runtime& runtime, JobInfo job, TrackedModules& modules,
+          TrackedState& rest, Generators::Others generators);
+
+  const Settings& settings() const { return group_.settings(); }
+  bool is_main() const { return group_.is_main(); }
+  ModelState& state() { return state_; }
+
+  // The generators are seeded for each step and after each call. These two are for making a model,
+  // and for the callback that ends a stage.
+  void SeedForModel();
+  void SeedForCallback();
+
+  // Comes before the calls that follow. `data` must outlive this.
+  void SetData(const Source& data);
+  int64_t total_steps() const;
+  // Once all objects are tracked.
+  void Start(const LoopOptions& options);
+
+  // Ends the stage in hand, and begins the next. This is where workers save, pause, join and leave.
+  // Returns nothing once the job has finished and is saved.
+  std::optional<StepInfo> Next();
+
+  // On any worker: the stage in hand is the last. A step in which no call was made does not count.
+  void Stop() { stage_.stop = true; }
+
+  // Before the data is destroyed, if the loop has not ended.
+  void StopLoading() { trainer_.reset(); }
+
+  // Runs a stage's work. After a fault it returns early, and Next hands out the stage again. Unless
+  // the loop is restartable, faults are instead dealt with inside the calls.
+  void Attempt(const std::function<void()>& work);
+
+  // See Trainer::Backward. Once one is not finite, the step's later ones give no gradient either.
+  BackwardResult Backward(const LossFunction& loss, const std::string& name = "");
+
+  // See Prediction. Before the first stage and after the last, each worker does it all by itself.
+  std::vector<std::string> Predict(const Source& source, const PredictFunction& predict);
+  // The sums of a loss over the set, added in batch order.
+  MetricSums Evaluate(const Source& source, const LossFunction& loss);
+
+  // Runs a forward pass on this worker alone and on one micro-batch, and undoes what it leaves
+  // on the modules that are watched. It lets lazy layers find their shapes.
+  void Rehearse(const Source& source, const PredictFunction& forward);
+
+  // Of all tracked parameters. Returns the L2 norm from before.
+  double ClipGradients(double max_norm) const;
+
+  // The schedule's, for the step in hand.
+  double lr_factor() const;
+  // Once the step's update is made. The end of the step sees to it otherwise.
+  void UpdateAverage();
+
+  // Log refuses Ballast's own names.
+  void Log(const std::string& name, double value);
+  Reporter& reporter() { return reporter_; }
 
   // Set once it has begun the job's final save.
   const std::optional<Outcome>& outcome() const { return outcome_; }
 
  private:
-  // What this worker's tensors hold.
-  enum class Holding : uint8_t {
-    kNothing,  // A restore, a copy or an update was cut short.
-    kInitialState,
-    kJobState,
+  // A step or an evaluation.
+  struct Stage {
+    // Unset at a boundary.
+    std::optional<StepInfo> info;
+    int calls = 0;
+    int backward_calls = 0;
+    bool finite = true;
+    bool average_is_due = false;
+    bool predicted = false;
+    bool stop = false;
   };
 
-  std::vector<std::string> Gather(const std::string& mine) override;
-  void CopyFirstWorkersState() override;
-  bool deterministic() const override;
-
-  void ServeGeneration();
-  void Train();
-  void Connect();
-  void AgreeOnState();
-  void TakeFirstWeights();
-  void CopyFrom(int source, bool receive);
-  // Returns what the workers voted for.
-  Votes TakeStep();
-  void EvaluateIfDue();
-  JobProgress CurrentProgress() const;
-  bool Finished() const;
-  // Whether a new generation may get past the error. If so, it asks for one.
-  bool Recover(const std::exception& error);
-  void EndSameBitsFor(const std::string& nondeterministic_operator);
-  void HandleOutOfMemory(const std::string& cause);
-  void DestroyGroup();
-  void DestroyLastGroup();
+  template <typename Action>
+  auto Call(CallHeader header, const Action& action);
+  template <typename Action>
+  auto Guarded(const Action& action);
+  void Recover();
+  void Settle(const std::vector<Claim>& claims);
+  bool PassBoundary();
+  void ShareMetrics();
+  StepInfo BeginStage();
+  void EndStage();
+  void EndStep(const Stage& stage);
+  void SetActivity(bool is_first);
+  Position position() const;
+  bool IsEvaluationDue() const;
+  bool Finished() const { return state_.progress.step >= total_steps(); }
+  void OnNondeterminism(const std::string& name);
 
   const Device& device_;
   Runtime& runtime_;
   const JobInfo job_;
-  const int64_t dataset_size_;
-
-  Settings settings_;
+  Generators generators_;
   ModelState state_;
-  Holding holding_ = Holding::kInitialState;
-  StateAdapter adapter_;
-  const std::unique_ptr<Checkpoints> checkpoints_;
-  std::optional<Outcome> outcome_;
-  Workarounds workarounds_;
-  // The size of the group in which it began to offload. With more workers it tries without again.
-  int offloading_since_size_ = 0;
-  bool ran_out_of_memory_ = false;
-  bool met_nondeterminism_ = false;
-  // Of the last step that it took.
-  Metrics step_metrics_;
-  bool told_of_names_ = false;
+  ElasticGroup group_;
+  Recovery recovery_;
+  Reporter reporter_;
+  const NondeterminismWatch nondeterminism_;
+  std::set<std::string> nondeterministic_;
 
-  // Of the current generation.
-  Generation generation_;
-  std::unique_ptr<Group> group_;
+  const Source* data_ = nullptr;
+  int64_t dataset_size_ = 0;
+  LoopOptions options_;
+  std::unique_ptr<StateKeeper> keeper_;
+  // For the group that the last call was made with.
   std::unique_ptr<Trainer> trainer_;
-  Pace pace_;
+  Stage stage_;
+  // A step has ended in this generation, and the workers have not yet voted on what follows it.
+  bool vote_is_due_ = false;
+  std::optional<Outcome> outcome_;
+  // What ended an earlier call. Its peers have not made that call, so it can make no other.
+  std::optional<std::string> failure_;
 };
 
 }  // namespace ballast

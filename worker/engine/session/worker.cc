@@ -6,18 +6,13 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <format>
 #include <iostream>
-#include <thread>
 
 #include "common/get_env.h"
 #include "common/worker_env.h"
-#include "worker/engine/session/session.h"
-#include "worker/engine/train/pass_scope.h"
-#include "worker/engine/train/task_program.h"
 
 namespace ballast {
 namespace {
@@ -39,8 +34,16 @@ std::string TorchBuild() {
   return c10::sha1(config.substr(start)).str().substr(0, 8);
 }
 
+std::unique_ptr<Device> OpenDevice(const WorkerSetup& setup) {
+  if (setup.open_device) return setup.open_device();
+  return (setup.lone_command ? at::hasCUDA() : GetEnv(kDeviceVariable) == "gpu") ? OpenGpu()
+                                                                                 : OpenCpu();
+}
+
+}  // namespace
+
 // While this lives, the signal asks the worker to leave at a step boundary.
-class LeaveOnSignal {
+class Worker::LeaveOnSignal {
  public:
   // With `once`, the next one does what it did before.
   LeaveOnSignal(int signal, bool once) : signal_(signal) {
@@ -68,87 +71,97 @@ class LeaveOnSignal {
   int signal_;
 };
 
-class Worker {
- public:
-  using Connect = std::function<std::unique_ptr<Runtime>(std::function<Vitals()>)>;
-
-  Worker(std::unique_ptr<Device> device, const Connect& connect)
-      : device_(std::move(device)),
-        sampler_([this](const std::stop_token& stop) { SampleMemory(stop); }),
-        runtime_(connect([this] { return Vitals{memory_now_, memory_peak_, asked_to_leave}; })) {
-    current_runtime = runtime_.get();
-  }
-  ~Worker() { current_runtime = nullptr; }
-
-  const Runtime& runtime() const { return *runtime_; }
-
-  // Returns when it is dismissed: with the outcome, if the job is finished.
-  std::optional<Outcome> Run(const ProgramFactory& make_program, const EngineOptions& options) {
-    try {
-      JobInfo job =
-          runtime_->Join({.spec = options.spec,
-                          .platform = std::format("{}, LibTorch {} (build {})", device_->Kind(),
-                                                  TorchVersion(), TorchBuild()),
-                          .interpreted = options.interpreted});
-      ConfigureTorch(job.settings);
-      runtime_->SetActivity("loading its data", kForever);  // The coordinator times start-up.
-      program_ = make_program(job.settings, *device_);
-      if (program_->training_data().size() < 1) throw PermanentError("the training data is empty");
-      session_.emplace(*program_, *device_, *runtime_, std::move(job));
-      std::optional<LeaveOnSignal> interrupt;
-      if (options.save_on_interrupt) interrupt.emplace(SIGINT, /*once=*/true);
-      session_->Run();
-    } catch (const Dismissed&) {
-      sampler_ = {};  // The program may now exit in the ordinary way, which tears down the device.
-      if (session_) return session_->outcome();
+Worker::Worker(const WorkerSetup& setup, TrackedModules& modules, TrackedState& rest,
+               Generators::Others generators)
+    : alone_(setup.lone_command.has_value()),
+      save_on_interrupt_(setup.save_on_interrupt),
+      signal_(alone_ ? nullptr : std::make_unique<LeaveOnSignal>(SIGTERM, /*once=*/false)),
+      device_(OpenDevice(setup)),
+      sampler_([this](const std::stop_token& stop) { SampleMemory(stop); }) {
+  const auto vitals = [this] { return Vitals{memory_now_, memory_peak_, asked_to_leave}; };
+  if (setup.lone_command) {
+    asked_to_leave = false;
+    runtime_ = runtime::StartLocalJob(vitals, *setup.lone_command);
+  } else {
+    static bool joined = false;
+    if (std::exchange(joined, true)) {
+      throw PermanentError("a job trains once. Submit a job for each run");
     }
-    return std::nullopt;
+    std::signal(SIGPIPE, SIG_IGN);
+    std::setvbuf(stdout, nullptr, _IOLBF, 0);
+    runtime_ = runtime::ConnectToCluster(vitals);
   }
-
- private:
-  // Heartbeats do not ask the device, whose allocator can block behind a stuck collective.
-  void SampleMemory(const std::stop_token& stop) {
-    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
-      const MemoryUse memory = device_->Memory();
-      memory_peak_ = memory.peak;
-      memory_now_ = memory.current;
-    }
-  }
-
-  const std::unique_ptr<Device> device_;
-  std::atomic<int64_t> memory_now_ = 0;
-  std::atomic<int64_t> memory_peak_ = 0;
-  std::jthread sampler_;
-  const std::unique_ptr<Runtime> runtime_;
-  std::unique_ptr<Program> program_;
-  std::optional<Session> session_;
-};
-
-std::unique_ptr<Device> OpenDevice(const EngineOptions& options, bool gpu) {
-  if (options.open_device) return options.open_device();
-  return gpu ? OpenGpu() : OpenCpu();
-}
-
-[[noreturn]] void GiveUp(ExitKind kind, const std::string& cause) {
-  std::cerr << (kind == ExitKind::kLeft ? "leaving: " : "error: ") + cause + "\n";
-  runtime::LeaveExitNote(kind, cause);
-  ExitAtOnce(1);
-}
-
-}  // namespace
-
-Outcome RunInCluster(const ProgramFactory& make_program, const EngineOptions& options) {
-  const LeaveOnSignal terminate(SIGTERM, /*once=*/false);
-  std::signal(SIGPIPE, SIG_IGN);
-  std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  static Worker* worker = nullptr;
   try {
-    if (worker != nullptr) throw PermanentError("a job trains once. Submit a job for each run");
-    worker = new Worker(OpenDevice(options, GetEnv(kDeviceVariable) == "gpu"),
-                        runtime::ConnectToCluster);
-    if (std::optional<Outcome> outcome = worker->Run(make_program, options)) {
-      return *std::move(outcome);
-    }
+    JobInfo job =
+        runtime_->Join({.spec = setup.spec,
+                        .platform = std::format("{}, LibTorch {} (build {})", device_->Kind(),
+                                                TorchVersion(), TorchBuild()),
+                        .interpreted = setup.interpreted,
+                        .outlives_training = setup.outlives_training});
+    ConfigureTorch(job.settings);
+    runtime_->SetActivity("loading its data", kForever);  // The coordinator times start-up.
+    session_ = std::make_unique<Session>(*device_, *runtime_, std::move(job), modules, rest,
+                                         std::move(generators));
+    session_->SeedForModel();
+  } catch (const std::exception&) {
+    Rethrow();
+  }
+  current_runtime = runtime_.get();
+}
+
+Worker::~Worker() {
+  Runtime* own = runtime_.get();
+  current_runtime.compare_exchange_strong(own, nullptr);
+}
+
+at::TensorOptions Worker::options() const {
+  return at::TensorOptions(device_->id()).dtype(ParameterType(session_->settings().precision));
+}
+
+// Heartbeats do not ask the device, whose allocator can block behind a stuck collective.
+void Worker::SampleMemory(const std::stop_token& stop) {
+  for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
+    const MemoryUse memory = device_->Memory();
+    memory_peak_ = memory.peak;
+    memory_now_ = memory.current;
+  }
+}
+
+std::optional<StepInfo> Worker::Next() {
+  if (save_on_interrupt_ && signal_ == nullptr) {
+    signal_ = std::make_unique<LeaveOnSignal>(SIGINT, /*once=*/true);
+  }
+  std::optional<StepInfo> next = session_->Next();
+  if (next) return next;
+  sampler_ = {};  // An ordinary exit tears down the device.
+  signal_.reset();
+  if (alone_) ThrowIfEndedEarly(/*finished=*/true);
+  return std::nullopt;
+}
+
+void Worker::ThrowIfEndedEarly(bool finished) const {
+  const std::string failure = runtime_->LocalFailure();
+  if (!failure.empty()) throw std::runtime_error(failure);
+  if (asked_to_leave || !finished) throw Interrupted();
+}
+
+void Worker::Rethrow() const {
+  try {
+    throw;
+  } catch (const Dismissed&) {
+    if (alone_) ThrowIfEndedEarly(/*finished=*/false);
+    ExitAtOnce(0);
+  } catch (const Orphaned& error) {
+    if (!alone_) GiveUp(ExitKind::kLeft, error.what());
+    throw;
+  }
+}
+
+void ExitForError() {
+  try {
+    throw;
+  } catch (const Dismissed&) {
+    ExitAtOnce(0);
   } catch (const Orphaned& error) {
     GiveUp(ExitKind::kLeft, error.what());
   } catch (const PermanentError& error) {
@@ -156,39 +169,16 @@ Outcome RunInCluster(const ProgramFactory& make_program, const EngineOptions& op
   } catch (const std::exception& error) {
     GiveUp(ExitKind::kError, MessageOf(error));
   }
-  ExitAtOnce(0);
 }
 
-Outcome RunAlone(const ProgramFactory& make_program, const EngineOptions& options,
-                 const std::vector<std::string>& command) {
-  asked_to_leave = false;
-  Worker worker(OpenDevice(options, at::hasCUDA()), [&](std::function<Vitals()> vitals) {
-    return runtime::StartLocalJob(std::move(vitals), command);
-  });
-  std::optional<Outcome> outcome = worker.Run(make_program, options);
-  const std::string failure = worker.runtime().LocalFailure();
-  if (!failure.empty()) throw std::runtime_error(failure);
-  if (asked_to_leave || !outcome) throw Interrupted();
-  return *std::move(outcome);
-}
-
-void RunTask(const std::function<std::unique_ptr<Task>()>& make_task,
-             const EngineOptions& options) {
-  if (GetEnv(kWorkerVariable).empty()) {
-    std::cerr
-        << "This program is a Ballast worker. Name it in a job's `command`, and start the job "
-           "with `ballast run`.\n";
-    ExitAtOnce(2);
+void GiveUp(ExitKind kind, const std::string& cause) {
+  // The metrics up to the failure are worth having.
+  if (Runtime* runtime = current_runtime; runtime != nullptr && kind == ExitKind::kPermanent) {
+    runtime->Close();
   }
-  RunInCluster(
-      [&](const Settings& settings, const Device&) {
-        if (settings.optimizer.kind == OptimizerSettings::Kind::kProgram) {
-          throw PermanentError("training.optimizer.kind: `program` is for ballast.fit only");
-        }
-        return AsProgram(make_task());
-      },
-      options);
-  ExitAtOnce(0);
+  std::cerr << (kind == ExitKind::kLeft ? "leaving: " : "error: ") + cause + "\n";
+  runtime::LeaveExitNote(kind, cause);
+  ExitAtOnce(1);
 }
 
 void WarnInEvents(const std::string& message) {
@@ -198,8 +188,6 @@ void WarnInEvents(const std::string& message) {
 void EndSameBits(const std::string& reason) {
   if (Runtime* runtime = current_runtime) runtime->Notify(EventKind::kSameBitsEnded, reason);
 }
-
-void FailJob(const std::string& cause) { GiveUp(ExitKind::kPermanent, cause); }
 
 void ExitAtOnce(int status) {
   std::cout.flush();

@@ -1,59 +1,79 @@
-// A worker's whole life, for any Program.
+// A worker process: its device, its line to the coordinator, and how it ends.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
-#include "worker/engine/device/device.h"
-#include "worker/engine/program.h"
-#include "worker/interface/settings.h"
+#include "worker/engine/session/session.h"
 
 namespace ballast {
 
-// Loads the data. It runs once, with the device open.
-using ProgramFactory = std::function<std::unique_ptr<Program>(const Settings&, const Device&)>;
-
-struct EngineOptions {
+struct WorkerSetup {
   // A serialized JobSpec with the training fields that the program supplies.
   std::string spec;
   // Opens the worker's device, in place of the one that the agent assigned.
   std::function<std::unique_ptr<Device>()> open_device;
   // See ProgramInfo.
   bool interpreted = false;
-  // With no cluster: the first Ctrl-C saves the state, and then throws Interrupted.
+  bool outlives_training = false;
+  // With this it trains as the one worker of a job that no coordinator knows, and saves under
+  // $BALLAST_HOME. It is recorded, so that a cluster can go on from the checkpoint.
+  std::optional<std::vector<std::string>> lone_command;
+  // With no cluster: the first Ctrl-C in the loop saves the state, and then throws Interrupted.
   bool save_on_interrupt = false;
 };
 
 class Interrupted : public std::exception {};
 
-// The end of a run.
-struct Outcome {
-  int64_t step = 0;
-  Metrics metrics;
-  std::string checkpoint;
+// In a cluster it must never be destroyed, because threads may be stuck in it.
+class Worker {
+ public:
+  // Opens the device, joins the job and seeds the generators.
+  Worker(const WorkerSetup& setup, TrackedModules& modules, TrackedState& rest,
+         Generators::Others generators = {});
+  ~Worker();
+
+  const Device& device() const { return *device_; }
+  // The device, and the parameters' dtype.
+  at::TensorOptions options() const;
+  Session& session() { return *session_; }
+
+  // As Session's. Once the job has finished, the process may exit in the ordinary way.
+  std::optional<StepInfo> Next();
+
+  // In a handler, for what a call on the session has thrown. If this worker is to leave its job, it
+  // exits; with no cluster it throws Interrupted or the cause. Anything else is thrown on.
+  [[noreturn]] void Rethrow() const;
+
+ private:
+  class LeaveOnSignal;
+
+  void SampleMemory(const std::stop_token& stop);
+  void ThrowIfEndedEarly(bool finished) const;
+
+  const bool alone_;
+  const bool save_on_interrupt_;
+  std::unique_ptr<LeaveOnSignal> signal_;
+  const std::unique_ptr<Device> device_;
+  std::atomic<int64_t> memory_now_ = 0;
+  std::atomic<int64_t> memory_peak_ = 0;
+  std::jthread sampler_;
+  std::unique_ptr<Runtime> runtime_;
+  std::unique_ptr<Session> session_;
 };
 
-// Joins the job that an agent started this process for. Returns only if the job is finished, and
-// otherwise exits the process. What it has made lives on, because threads may be stuck in it.
-Outcome RunInCluster(const ProgramFactory& make_program, const EngineOptions& options);
-
-// Trains as the one worker of a job that no coordinator knows, and saves under $BALLAST_HOME.
-// Errors reach the caller. `command` is recorded, so that a cluster can go on from the checkpoint.
-Outcome RunAlone(const ProgramFactory& make_program, const EngineOptions& options,
-                 const std::vector<std::string>& command);
-
-// See RunWorker.
-[[noreturn]] void RunTask(const std::function<std::unique_ptr<Task>()>& make_task,
-                          const EngineOptions& options = {});
+// In a handler, in a cluster: tells the agent why this worker ends, and exits.
+[[noreturn]] void ExitForError();
+[[noreturn]] void GiveUp(ExitKind kind, const std::string& cause);
 
 // These add an event to the job that this process is in.
 void WarnInEvents(const std::string& message);
 void EndSameBits(const std::string& reason);
-
-// Fails the job that this process was started for, with no retry.
-[[noreturn]] void FailJob(const std::string& cause);
 
 // Flushes the output and exits, without destroying anything.
 [[noreturn]] void ExitAtOnce(int status);

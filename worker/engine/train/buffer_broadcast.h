@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "worker/engine/device/group.h"
@@ -9,8 +10,16 @@ namespace ballast {
 // Gives every worker replica 0's buffers, in one collective.
 class BufferBroadcast {
  public:
-  // `buffers` are those of the worker's first replica.
-  BufferBroadcast(Group& group, std::vector<at::Tensor> buffers);
+  // By buffer, for those whose shape a pass has changed.
+  using Shapes = std::map<int, std::vector<int64_t>>;
+
+  // `start` has the shapes from before the passes.
+  static Shapes Resized(const std::vector<at::Tensor>& buffers,
+                        const std::vector<at::Tensor>& start);
+
+  // `buffers` are those of the worker's first replica, and `resized` is the first worker's.
+  BufferBroadcast(Group& group, std::vector<at::Tensor> buffers,
+                  const std::vector<at::Tensor>& start, const Shapes& resized);
 
   const std::vector<at::Tensor>& Await();
 

@@ -15,6 +15,12 @@ constexpr auto kReservedNames = std::to_array<std::string_view>(
 
 }  // namespace
 
+void CheckMetricName(const std::string& name) {
+  if (std::ranges::find(kReservedNames, name) == kReservedNames.end()) return;
+  throw PermanentError("a metric cannot be named \"" + name +
+                       "\", because Ballast records that one itself");
+}
+
 MetricSums& MetricSums::operator+=(const MetricSums& other) {
   weight += other.weight;
   for (const auto& [name, sum] : other.sums) sums[name] += sum;
@@ -40,9 +46,7 @@ void MetricCollector::Add(int64_t index, const Loss& loss, int64_t samples) {
   add("loss", loss.total);
   add("", loss.weight.defined() ? loss.weight : at::scalar_tensor(samples, at::kDouble));
   for (const auto& [name, value] : loss.metrics) {
-    if (std::ranges::find(kReservedNames, name) != kReservedNames.end()) {
-      throw PermanentError("a metric cannot be named \"" + name + "\", because that name is taken");
-    }
+    CheckMetricName(name);
     add(name, value);
   }
 }

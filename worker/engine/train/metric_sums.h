@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "worker/engine/device/group.h"
-#include "worker/engine/train/progress.h"
+#include "worker/interface/progress.h"
 #include "worker/task.h"
 
 namespace ballast {
@@ -24,6 +24,9 @@ struct MetricSums {
     io(weight, sums);
   }
 };
+
+// Throws PermanentError for a name that is one of Ballast's own.
+void CheckMetricName(const std::string& name);
 
 // Collects losses on the device, and reads them all in one copy.
 class MetricCollector {

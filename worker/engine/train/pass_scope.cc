@@ -3,9 +3,22 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/autocast_mode.h>
+#include <c10/core/AutogradState.h>
 
 namespace ballast {
 namespace {
+
+const NondeterminismWatch* current_watch = nullptr;
+
+c10::WarningHandler* WatchingHandler() {
+  struct Handler final : c10::WarningHandler {
+    void process(const c10::Warning& warning) override {
+      if (!NondeterminismWatch::Report(warning.msg())) WarningHandler::process(warning);
+    }
+  };
+  static Handler handler;
+  return &handler;
+}
 
 // Set before every pass, because the program may have changed them, as with cudnn.benchmark.
 void SetDeterminism(bool deterministic, bool warn_only) {
@@ -51,7 +64,10 @@ std::optional<std::string> NondeterministicOperator(std::string_view message) {
   return std::string(name);
 }
 
-AutocastScope::AutocastScope(at::Device device, Precision precision) : device_(device.type()) {
+AutocastScope::AutocastScope(at::Device device, Precision precision)
+    : device_(device.type()),
+      was_enabled_(at::autocast::is_autocast_enabled(device_)),
+      dtype_before_(at::autocast::get_autocast_dtype(device_)) {
   // Replicas would share the cache, and whether a weight's cast is reused changes its gradient's
   // bits. A model may turn autocast on by itself, so this is for every precision.
   at::autocast::set_autocast_cache_enabled(false);
@@ -61,18 +77,33 @@ AutocastScope::AutocastScope(at::Device device, Precision precision) : device_(d
   at::autocast::set_autocast_enabled(device_, true);
 }
 
-AutocastScope::~AutocastScope() { at::autocast::set_autocast_enabled(device_, false); }
+AutocastScope::~AutocastScope() {
+  at::autocast::set_autocast_enabled(device_, was_enabled_);
+  at::autocast::set_autocast_dtype(device_, dtype_before_);
+}
 
-void NondeterminismWatch::process(const c10::Warning& warning) {
-  if (!Report(warning.msg())) WarningHandler::process(warning);
+NondeterminismWatch::NondeterminismWatch(std::function<void(const std::string&)> on_operator)
+    : on_operator_(std::move(on_operator)) {
+  current_watch = this;
+  // It passes on whatever is not watched for, so it can stay.
+  c10::WarningUtils::set_warning_handler(WatchingHandler());
+}
+
+NondeterminismWatch::~NondeterminismWatch() {
+  if (current_watch == this) current_watch = nullptr;
 }
 
 bool NondeterminismWatch::Report(const std::string& warning) {
-  auto* const watch = dynamic_cast<NondeterminismWatch*>(c10::WarningUtils::get_warning_handler());
   const std::optional<std::string> name = NondeterministicOperator(warning);
-  if (watch == nullptr || !name) return false;
-  watch->on_operator_(*name);
+  if (current_watch == nullptr || !name) return false;
+  current_watch->on_operator_(*name);
   return true;
+}
+
+PassThread::PassThread(const at::ThreadLocalState& callers)
+    : settings_(callers), warnings_(WatchingHandler()) {
+  // Backward must stay on this thread, whose turn it is.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
 }  // namespace ballast

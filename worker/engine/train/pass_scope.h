@@ -1,6 +1,7 @@
 // Torch's settings for a job's forward and backward passes. Most are per thread.
 #pragma once
 
+#include <ATen/ThreadLocalState.h>
 #include <ATen/core/Tensor.h>
 #include <c10/util/Exception.h>
 
@@ -43,22 +44,35 @@ class AutocastScope {
 
  private:
   at::DeviceType device_;
+  bool was_enabled_;
+  at::ScalarType dtype_before_;
 };
 
-// Passes on the name of each operator on this thread that has no deterministic kernel.
-class NondeterminismWatch final : public c10::WarningHandler {
+// While this lives, it is given the name of each operator that has no deterministic kernel, if that
+// runs on this thread or under a PassThread. There is one at a time.
+class NondeterminismWatch {
  public:
-  explicit NondeterminismWatch(std::function<void(const std::string&)> on_operator)
-      : on_operator_(std::move(on_operator)) {}
+  explicit NondeterminismWatch(std::function<void(const std::string&)> on_operator);
+  NondeterminismWatch(const NondeterminismWatch&) = delete;
+  NondeterminismWatch& operator=(const NondeterminismWatch&) = delete;
+  ~NondeterminismWatch();
 
-  void process(const c10::Warning& warning) override;
-
-  // Takes a warning that went another way. False unless it is one of those, on a watched thread.
+  // Takes a warning that went another way. False unless it is one of those, and is watched for.
   static bool Report(const std::string& warning);
 
  private:
   std::function<void(const std::string&)> on_operator_;
-  c10::WarningUtils::WarningHandlerGuard guard_{this};
+};
+
+// Makes this thread fit to run passes. They see the caller's settings, such as its autocast,
+// whether or not they run on the caller's thread.
+class PassThread {
+ public:
+  explicit PassThread(const at::ThreadLocalState& callers);
+
+ private:
+  at::ThreadLocalStateGuard settings_;
+  c10::WarningUtils::WarningHandlerGuard warnings_;
 };
 
 }  // namespace ballast

@@ -29,9 +29,17 @@ bool IsEvaluationDue(const Settings& settings, const Progress& progress, int64_t
          IsEvaluationScheduled(settings, progress, dataset_size);
 }
 
-StepInfo StepInfoOf(const Settings& settings, const Progress& progress, int64_t dataset_size) {
-  return {progress.step, progress.position / dataset_size,
-          TotalSteps(settings, progress, dataset_size)};
+StepInfo StepInfoOf(const Settings& settings, const Progress& progress, int64_t dataset_size,
+                    bool is_evaluation) {
+  const int64_t steps = is_evaluation ? 0 : 1;
+  const Progress after{.step = progress.step + steps,
+                       .position = progress.position + (steps * settings.global_batch)};
+  return {.number = progress.step,
+          .epoch = progress.position / dataset_size,
+          .next_epoch = after.position / dataset_size,
+          .total_steps = TotalSteps(settings, progress, dataset_size),
+          .is_evaluation = is_evaluation,
+          .evaluation_is_due = IsEvaluationScheduled(settings, after, dataset_size)};
 }
 
 bool IsEvaluationScheduled(const Settings& settings, const Progress& progress,
@@ -74,6 +82,7 @@ void Advance(const Settings& settings, bool finite, Progress& progress) {
   ++progress.step;
   progress.position += settings.global_batch;
   progress.evaluated = false;
+  progress.fresh.clear();
   progress.skipped_in_a_row = finite ? 0 : progress.skipped_in_a_row + 1;
   if (settings.precision != Precision::kFloat16) return;
   progress.loss_scale = LossScale(settings, progress);

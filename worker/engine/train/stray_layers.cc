@@ -4,7 +4,10 @@
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
+#include <map>
 #include <set>
+
+#include "worker/interface/errors.h"
 
 namespace ballast {
 namespace {
@@ -60,11 +63,9 @@ void AfterOperator(const at::RecordFunction& call, at::ObserverContext* /*contex
 
 }  // namespace
 
-void RefuseStrayLayers(const NamedTensors& names, const Replica& replica,
-                       const std::function<void()>& forward) {
+void RefuseStrayLayers(const NamedTensors& parameters, const std::function<void()>& forward) {
   Search state;
-  for (size_t i = 0; i < names.size(); ++i)
-    state.registered[StorageOf(replica.parameters[i])] = names[i].name;
+  for (const auto& [name, tensor] : parameters) state.registered[StorageOf(tensor)] = name;
   state.registered.erase(nullptr);
   search = &state;
   const at::CallbackHandle handle =
@@ -82,8 +83,8 @@ void RefuseStrayLayers(const NamedTensors& names, const Replica& replica,
   }
   if (state.finding.empty()) return;
   throw PermanentError(state.finding +
-                       " is registered nowhere in the model, so it would not be trained or saved. "
-                       "Register it as a module or a parameter, or turn its requires_grad off");
+                       " is registered nowhere in a tracked module, so it would not be trained or "
+                       "saved. Register it there, track it, or turn its requires_grad off");
 }
 
 }  // namespace ballast

@@ -1,86 +1,95 @@
 #pragma once
 
 #include <functional>
-#include <set>
-#include <string>
+#include <memory>
 #include <vector>
 
-#include "worker/engine/data/loader.h"
+#include "worker/engine/data/step_loader.h"
+#include "worker/engine/device/generators.h"
 #include "worker/engine/parallel/reducer.h"
-#include "worker/engine/parallel/statistics.h"
+#include "worker/engine/parallel/replica_scheduler.h"
+#include "worker/engine/state/model_state.h"
 #include "worker/engine/train/metric_sums.h"
-#include "worker/engine/train/model_state.h"
-#include "worker/interface/checkpoints.h"
+#include "worker/engine/train/pass.h"
 
 namespace ballast {
 
-struct StepResult {
-  // True where any worker's was.
-  Votes votes;
-  // The loss or a gradient was not finite, so nothing was updated.
-  bool skipped = false;
+struct BackwardResult {
+  // The loss, the gradient and BatchNorm's statistics.
+  bool finite = true;
+  // The gradient and the buffers have been handed over.
+  bool applied = false;
+  bool has_gradient = false;
+  bool gathered = false;
+  // The loss and its further sums, over their weight. With `applied`, also "grad_norm".
   Metrics metrics;
   // By worker, the seconds for each replica that were not spent waiting for peers.
   std::vector<double> pace;
-  // This worker's time in waiting for its batches, and for its peers.
+  // This worker's time in waiting for its batches.
   double data_seconds = 0;
-  double waiting_seconds = 0;
-  // The operators that were first seen in this step to have no deterministic kernel.
-  std::vector<std::string> nondeterministic;
+
+  // 0 if the batch had no weight.
+  double loss() const { return metrics.contains("loss") ? metrics.at("loss") : 0; }
 };
 
-// Ways round a step that has failed. They have a price, so they start out off.
-struct Workarounds {
-  // See SingleRows.
-  bool single_rows = false;
-  // See OffloadScope.
-  bool offloading = false;
-  // See DeterminismScope. It comes with the end of the same-bits promise.
-  bool relaxed_determinism = false;
-};
-
-// Takes steps with one group of workers.
+// Computes whole batches' gradients with one group of workers.
 class Trainer {
  public:
-  Trainer(const Settings& settings, const Device& device, Group& group, ModelState& state,
-          Workarounds workarounds = {});
+  struct Call {
+    // Its place among the step's calls.
+    int index = 0;
+    // Computes the loss, and hands over nothing.
+    bool discard = false;
+    // The state does not change until this has returned.
+    std::function<void()> before_change = [] {};
+  };
 
-  // Every worker of the group must call it. The state does not change until `before_update` has
-  // returned. If it throws, the state is as it was, or is marked as `changing`.
-  StepResult Step(Votes votes, const std::function<void()>& before_update = [] {});
+  Trainer(const Settings& settings, const Device& device, Group& group, ModelState& state,
+          Generators& generators, const Source& data, Workarounds workarounds = {});
+
+  // Adds the gradient of the step that follows the state's progress to the parameters', and takes
+  // over replica 0's buffers. If that is not finite, it drops all gradients instead.
+  //
+  // Every worker of the group must call it. If it throws, the state is as it was, or is marked as
+  // `changing`.
+  BackwardResult Backward(const LossFunction& loss, const Call& call);
 
   // Whether some of this worker's replicas hold their activations while others run.
   bool has_waiting_replicas() const {
-    return layout_.group_size > 1 && layout_.hosted().size() > 1;
+    return (layout_.group_size > 1 || one_wave_) && layout_.hosted().size() > 1;
   }
 
  private:
+  // What has been learnt of one of a step's calls.
+  struct Plan {
+    std::unique_ptr<Reducer> reducer;
+    uint64_t shapes = 0;
+    // Parameters that are frozen when it begins, and that its function trains.
+    std::vector<int> unfrozen;
+    bool checked = false;
+  };
   struct Summary;
+  struct Attempt;
 
-  // What one pass of a replica reads, `ahead` steps after the next.
-  MicroBatch BatchOf(int ahead, int replica, int pass) const;
-  void Prefetch();
-  std::vector<Summary> RunReplicas(Votes votes);
-  void RunReplica(int replica, MetricCollector& sums);
-  Loss Forward(const Replica& replica, const MicroBatch& batch, int64_t& samples);
-  void Apply(const Reducer::Sum& sum, const std::vector<at::Tensor>& buffers,
-             const MetricSums& total, StepResult& result);
+  void Prepare(Plan& plan);
+  std::optional<BackwardResult> Try(const LossFunction& loss, const Call& call, Plan& plan);
+  std::vector<Summary> RunReplicas(Attempt& attempt, bool& gathered);
+  void RunReplica(int replica, Attempt& attempt);
 
   const Settings settings_;
   const Device& device_;
   const Workarounds workarounds_;
   Group& group_;
   ModelState& state_;
+  Generators& generators_;
   const Layout layout_;
-  const int64_t dataset_size_;
   ReplicaScheduler scheduler_;
-  Loader loader_;
-  Reducer reducer_;
-  StatisticsExchange statistics_;
-  bool first_step_ = true;
-  Cancellation::Clock::duration data_time_{};
-  std::set<std::string> nondeterministic_;
-  std::vector<std::string> newly_nondeterministic_;
+  StepLoader loader_;
+  std::map<int, Plan> plans_;
+  bool one_wave_ = false;
 };
+
+// A hash of what the workers' collectives depend on: the tensors' shapes, and which are frozen.
+uint64_t SignatureOf(const Model& model);
 
 }  // namespace ballast

@@ -1,0 +1,28 @@
+"""Tells `break` from an exception, which close a `for` loop's generator in just the same way."""
+
+import dis
+import inspect
+from types import FrameType
+
+# With these a loop drops its iterator of its own accord. None of them can raise.
+_DROPS = {"POP_TOP", "POP_ITER", "END_FOR"}
+
+
+def _instruction(frame: FrameType) -> str:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def is_leaving_on_purpose(frame: FrameType | None) -> bool:
+    """`frame` is the one that has just dropped the generator.
+
+    An exception unwinds a frame while that is still at the instruction which raised.
+    """
+    # Its iterator has run out, and was one like `islice` that held the generator.
+    if frame is not None and _instruction(frame) == "FOR_ITER":
+        return True
+    while frame is not None:
+        if _instruction(frame) in _DROPS:
+            return True
+        # A generator in between, such as a progress bar's, is being closed by its own caller.
+        frame = frame.f_back if frame.f_code.co_flags & inspect.CO_GENERATOR else None
+    return False

@@ -1,0 +1,74 @@
+"""This process as a worker: joining a job, and how it ends."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+
+from ballast import _engine, _native, _torch_private
+from ballast._errors import Error, PermanentError, describe
+from ballast._tracked import Tracked
+
+# The address of a C function that returns a new Device, for running on simulated ones.
+open_device = 0
+
+
+def is_alone() -> bool:
+    return "BALLAST_WORKER_ID" not in os.environ
+
+
+def give_up(error: BaseException) -> NoReturn:
+    """In a cluster: exits, and the job's status shows the error."""
+    _engine.give_up(isinstance(error, PermanentError), describe(error))
+
+
+@contextlib.contextmanager
+def giving_up() -> Iterator[None]:
+    """With no cluster, an exception goes on to the caller."""
+    try:
+        yield
+    except BaseException as error:
+        if is_alone():
+            raise
+        give_up(error)
+
+
+def _read_training(fields: Mapping[str, Any], caller: str) -> bytes:
+    """Returns a JobSpec, by way of the reader of job files."""
+
+    def spell(value: object) -> str:
+        if isinstance(value, torch.dtype):
+            return str(value).removeprefix("torch.")
+        if isinstance(value, os.PathLike):
+            return str(os.fspath(value))
+        raise PermanentError(f"{caller}: a `training` field cannot be a {type(value).__name__}")
+
+    text = json.dumps(fields, default=spell, ensure_ascii=False)
+    try:
+        return _native.edit_spec(b"", [f"training={text}"], caller)
+    except Error as error:
+        raise PermanentError(str(error), error.code) from None
+
+
+def join(tracked: Tracked, training: Mapping[str, Any], caller: str) -> _engine.Worker:
+    alone = is_alone()
+    if alone and "BALLAST_CHECKPOINT_DIR" in os.environ:
+        raise PermanentError(f"{caller} needs `launch: engine`, which is the default")
+    _torch_private.check()
+    if alone:
+        training = {"loader_workers": 0, **training}  # So that a debugger can stop in the dataset.
+    # Ctrl-C is left alone if the program handles it, or if it would not reach this thread.
+    save_on_interrupt = (
+        alone
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        and threading.current_thread() is threading.main_thread()
+    )
+    command = [sys.executable, *sys.argv] if alone else None
+    spec = _read_training(training, caller)
+    return _engine.Worker(tracked, spec, command, save_on_interrupt, open_device)

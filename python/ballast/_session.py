@@ -1,0 +1,108 @@
+"""The engine's calls, with what Python must do around each. Every front end is a loop over these."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ballast import _context, _engine, _lazy, _packing, _passes, _process, _torch_setup
+from ballast._data import Recipe
+from ballast._loaders import Loaders, Source
+from ballast._tracked import Tracked
+
+_open: "Session | None" = None
+
+
+class Session:
+    def __init__(self, training: Mapping[str, Any], caller: str) -> None:
+        """Joins the job, opens the device and seeds the generators."""
+        global _open
+        if _open is not None and _process.is_alone():
+            _open.close()  # As when a notebook's cell is run again.
+        self.tracked = Tracked()
+        self.finished = False
+        with contextlib.ExitStack() as stack:
+            _torch_setup.enter(stack)
+            self.worker = _process.join(self.tracked, training, caller)
+            # Undone when training ends.
+            self.stack = stack.pop_all()
+        _open = self
+        self.settings = self.worker.settings()
+        self.device = torch.device(self.worker.device())
+        self.dtype = torch.float64 if self.settings.float64 else torch.float32
+        if self.device.type == "cuda":
+            # Or seeds that the script set earlier would take effect in the middle of a step.
+            torch.cuda.init()
+            self.worker.seed_for_model()
+        self.context = _context.current = _context.Context(self.device)
+        self.context.total_steps = self.settings.steps
+        self.context.is_main = self.worker.is_main()
+
+    def set_data(self, recipe: Recipe, others: Sequence[Recipe] = ()) -> list[Source]:
+        """Returns the sources of `others`, which share the training data's loaders."""
+        self._loaders = Loaders(
+            [recipe, *others, Recipe(recipe.dataset, list)], self.settings.loader_workers
+        )
+        self.stack.callback(self._loaders.close)
+        self.data, *sources, self._plain_samples = self._loaders.sources()
+        self.worker.set_data(self.data)
+        self.context.total_steps = self.worker.total_steps()
+        self._loaders.start()
+        return sources
+
+    def start(
+        self, evaluations: bool = False, follows: bool = False, restartable: bool = False
+    ) -> None:
+        """See LoopOptions in the engine."""
+        _torch_setup.keep_compiler_off()
+        self.tracked.start(
+            self.device, self.settings.has_average, self._plain_samples.fingerprint()
+        )
+        self.worker.start(evaluations, follows, restartable)
+
+    def next(self) -> _engine.StepInfo | None:
+        context = self.context
+        if context.stopping:
+            self.worker.stop()
+        context.stopping = False
+        info = self.worker.next()
+        context.is_main = self.worker.is_main()
+        if info is None:
+            self.finished = True
+            context.step = context.total_steps = self.worker.total_steps()
+            self._release()
+        else:
+            context.step, context.epoch = info.number, info.epoch
+            context.total_steps = info.total_steps
+        return info
+
+    def backward(self, function: Callable[[Any], Any], name: str = "") -> _engine.BackwardResult:
+        lazy = self.materialize(self.data, function)
+        result = self.worker.backward(_passes.as_loss(function), name)
+        _lazy.check_still_lazy(self.tracked.modules, lazy)
+        self.context.is_main = self.worker.is_main()
+        return result
+
+    def predict(self, data: Source, function: Callable[[Any], Any]) -> list[Any]:
+        lazy = self.materialize(data, function) if data.size else set()
+        results = self.worker.predict(data, _passes.as_prediction(function))
+        _lazy.check_still_lazy(self.tracked.modules, lazy)
+        self.context.is_main = self.worker.is_main()
+        return [_packing.loads(each) for each in results]
+
+    def materialize(self, data: Source, function: Callable[[Any], Any]) -> set[str]:
+        return _lazy.materialize(self.worker, self.tracked.modules, data, function)
+
+    def close(self) -> None:
+        """Whether or not training has ended. Nothing is saved."""
+        self.worker.close()
+        self._release()
+        if _context.current is self.context:
+            _context.current = None
+
+    def _release(self) -> None:
+        global _open
+        if _open is self:
+            _open = None
+        self.stack.close()

@@ -1,0 +1,176 @@
+#include "python/binding/python_objects.h"
+
+#include <torch/csrc/Exceptions.h>
+
+#include "python/binding/python_attributes.h"
+
+namespace ballast {
+namespace {
+
+using Pairs = std::vector<std::pair<std::string, at::Tensor>>;
+
+NamedTensors Named(const Pairs& pairs) {
+  NamedTensors named;
+  for (const auto& [name, tensor] : pairs) named.push_back({name, tensor});
+  return named;
+}
+
+class PythonSource final : public Source {
+ public:
+  explicit PythonSource(const py::object& source)
+      : source_(Hold(source)),
+        size_(source.attr("size").cast<int64_t>()),
+        prefetches_(source.attr("prefetches").cast<bool>()),
+        shuffles_(source.attr("shuffles").cast<bool>()) {}
+
+  int64_t size() const override { return size_; }
+  bool prefetches() const override { return prefetches_; }
+  bool shuffles() const override { return shuffles_; }
+
+  Inputs Load(const MicroBatch& batch, std::span<const Sample> samples) const override {
+    std::vector<int64_t> indices;
+    std::vector<uint64_t> seeds;
+    for (const Sample& sample : samples) {
+      indices.push_back(sample.index);
+      seeds.push_back(sample.seed);
+    }
+    auto [structure, tensors, count] = Call<std::tuple<std::string, Batch, int64_t>>(
+        source_, "make", batch.step, batch.epoch, batch.replica, batch.replicas, batch.pass,
+        batch.passes, indices, seeds);
+    return {std::move(tensors), count, std::move(structure)};
+  }
+
+ private:
+  Held source_;
+  int64_t size_;
+  bool prefetches_;
+  bool shuffles_;
+};
+
+class PythonModules final : public TrackedModules {
+ public:
+  explicit PythonModules(const py::object& modules) : modules_(Hold(modules)) {}
+
+  std::optional<Listing> List() override {
+    using Entries = std::vector<std::tuple<std::string, std::string, at::Tensor, bool>>;
+    const auto listed =
+        Call<std::optional<std::pair<Entries, Entries>>>(modules_, "list_if_changed");
+    if (!listed) return std::nullopt;
+    Listing listing;
+    for (const auto& each : listed->first)
+      listing.parameters.push_back(std::make_from_tuple<Entry>(each));
+    for (const auto& each : listed->second)
+      listing.buffers.push_back(std::make_from_tuple<Entry>(each));
+    return listing;
+  }
+
+  std::unique_ptr<Attributes> WatchAttributes() override {
+    return InPython([&] { return WatchPythonAttributes(*modules_); });
+  }
+
+ private:
+  Held modules_;
+};
+
+class PythonState final : public TrackedState {
+ public:
+  explicit PythonState(const py::object& tracked) : tracked_(Hold(tracked)) {}
+
+  Snapshot Save() override {
+    auto [tensors, description] = Call<std::pair<Pairs, std::string>>(tracked_, "save");
+    return {Named(tensors), std::move(description)};
+  }
+
+  NamedTensors BeginLoad(const std::string& description) override {
+    return Named(Call<Pairs>(tracked_, "begin_load", description));
+  }
+
+  std::vector<std::string> EndLoad(bool from_checkpoint, int64_t step, int64_t epoch) override {
+    return Call<std::vector<std::string>>(tracked_, "end_load", from_checkpoint, step, epoch);
+  }
+
+  std::vector<std::string> ExtraStateKeys() override {
+    return Call<std::vector<std::string>>(tracked_, "extra_state_keys");
+  }
+
+  void SetExtraStates(const std::map<std::string, Snapshot>& states) override {
+    InPython([&] { tracked_->attr("set_extra_states")(ToPython(states)); });
+  }
+
+  NamedTensors Continue(const NamedTensors& like, int64_t step, int64_t epoch) override {
+    Pairs pairs;
+    for (const auto& [name, tensor] : like) pairs.emplace_back(name, tensor);
+    return Named(Call<Pairs>(tracked_, "continue_from", pairs, step, epoch));
+  }
+
+ private:
+  Held tracked_;
+};
+
+// Not through Python, where the engine's own exceptions would lose their types.
+void Backward(const at::Tensor& loss) {
+  InPython([&] {
+    try {
+      const py::gil_scoped_release released;
+      loss.backward();
+    } catch (python_error& error) {
+      error.restore();
+      throw py::error_already_set();
+    }
+  });
+}
+
+}  // namespace
+
+std::unique_ptr<TrackedModules> WrapModules(const py::object& tracked) {
+  return std::make_unique<PythonModules>(tracked.attr("modules"));
+}
+
+std::unique_ptr<TrackedState> WrapState(const py::object& tracked) {
+  return std::make_unique<PythonState>(tracked);
+}
+
+std::unique_ptr<Source> WrapSource(const py::object& source) {
+  return std::make_unique<PythonSource>(source);
+}
+
+LossFunction WrapLoss(const py::object& function) {
+  const auto forward = [function = Hold(function)](const Inputs& inputs, int /*slot*/) {
+    auto [total, weight, metrics] = InPython([&] {
+      return (*function)(py::bytes(inputs.structure), inputs.tensors, inputs.samples)
+          .cast<std::tuple<at::Tensor, at::Tensor, std::map<std::string, at::Tensor>>>();
+    });
+    return Loss{std::move(total), std::move(weight), std::move(metrics)};
+  };
+  return {forward, Backward};
+}
+
+PredictFunction WrapPredict(const py::object& function) {
+  return [function = Hold(function)](const Inputs& inputs) {
+    return InPython([&] {
+      return (*function)(py::bytes(inputs.structure), inputs.tensors).cast<std::string>();
+    });
+  };
+}
+
+Generators::Others PythonGenerators() {
+  const Held generators = Hold(py::module_::import("ballast._generators"));
+  return {.seed = [generators](uint64_t seed) { Call(generators, "seed", seed); },
+          .save = [generators]() -> std::function<void()> {
+            return [restore = InPython([&] { return Hold(generators->attr("save")()); })] {
+              Call(restore, "__call__");
+            };
+          }};
+}
+
+py::dict ToPython(const std::map<std::string, Snapshot>& extra_states) {
+  py::dict states;
+  for (const auto& [name, state] : extra_states) {
+    py::dict named;
+    for (const NamedTensor& each : state.tensors) named[Text(each.name)] = each.tensor;
+    states[Text(name)] = py::make_tuple(state.description, named);
+  }
+  return states;
+}
+
+}  // namespace ballast

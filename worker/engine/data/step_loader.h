@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <map>
+
+#include "worker/engine/data/loader.h"
+#include "worker/interface/progress.h"
+#include "worker/interface/settings.h"
+
+namespace ballast {
+
+// What one pass of a replica reads in the step that follows `progress` by `ahead`.
+MicroBatch MicroBatchOf(const Settings& settings, const Progress& progress, int64_t dataset_size,
+                        int replica, int pass, int ahead = 0);
+
+// The micro-batches of a worker's replicas, step by step. Each is loaded once, however many times
+// its step reads it.
+class StepLoader {
+ public:
+  StepLoader(const Source& source, const Settings& settings, const Device& device, Range replicas);
+
+  // Moves to the step that follows `progress`, and starts loading it and the next.
+  void Seek(const Progress& progress);
+
+  // On the device, and the caller's own: it may write to the tensors.
+  Inputs Take(int replica, int pass);
+
+  // How long Take has taken since the last call.
+  double TakeSeconds() { return std::exchange(time_, {}).count(); }
+
+ private:
+  const Settings settings_;
+  const Device& device_;
+  const Range replicas_;
+  const int64_t dataset_size_;
+  Loader loader_;
+  Progress at_{.step = -1};
+  std::map<std::pair<int, int>, Inputs> loaded_;
+  std::chrono::duration<double> time_{};
+};
+
+}  // namespace ballast

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "worker/engine/device/generators.h"
+#include "worker/engine/parallel/layout.h"
+#include "worker/engine/parallel/replica_scheduler.h"
+#include "worker/engine/parallel/replicas.h"
+#include "worker/engine/parallel/rounds.h"
+#include "worker/engine/parallel/single_rows.h"
+#include "worker/interface/errors.h"
+
+namespace ballast {
+
+// Runs a worker's replicas through one call, so that they share BatchNorm statistics and gathers.
+// At either, a replica posts its part and yields. When all of a wave have, one collective serves
+// them.
+class ReplicaExchange {
+ public:
+  // A gather was reached while some replicas had not started. No collective has been issued yet.
+  struct NeedsOneWave : std::exception {};
+
+  // `single_rows` may be null.
+  ReplicaExchange(Replicas& replicas, const Layout& layout, Group& group,
+                  ReplicaScheduler& scheduler, const Generators& generators,
+                  const SingleRows* single_rows);
+
+  // The values that one round must carry for the model's widest BatchNorm.
+  int64_t RoundCapacity() const;
+
+  // Calls body(replica) for every hosted replica, in its turn. With nothing to exchange none
+  // yields, and they run one after another.
+  void Run(Rounds& rounds, bool one_wave, const std::function<void(int)>& body);
+
+  bool has_gathered() const { return has_gathered_; }
+
+  PermanentError Explain(const Rounds::Mismatch& mismatch) const;
+
+ private:
+  class Seat;
+
+  void CheckSamePlace(const Layout::Wave& wave, const std::vector<Seat>& seats) const;
+  void MergeStatistics(const Layout::Wave& wave, std::vector<Seat>& seats, Rounds& rounds) const;
+  void Gather(std::vector<Seat>& seats, Rounds& rounds);
+  std::vector<int64_t> AgreeOnRows(const std::vector<Seat>& seats, Rounds& rounds) const;
+  PermanentError Diverged(const std::string& first, int64_t first_tag, const std::string& other,
+                          int64_t other_tag) const;
+
+  Replicas& replicas_;
+  const Layout layout_;
+  Group& group_;
+  ReplicaScheduler& scheduler_;
+  const Generators& generators_;
+  const SingleRows* single_rows_;
+  bool has_gathered_ = false;
+};
+
+}  // namespace ballast

@@ -1,0 +1,58 @@
+#include "worker/engine/session/call_header.h"
+
+#include <format>
+
+#include "worker/engine/device/bytes.h"
+#include "worker/interface/errors.h"
+
+namespace ballast {
+namespace {
+
+std::string Describe(const CallHeader& header) {
+  if (header.kind == CallHeader::Kind::kBoundary) {
+    return std::format("had {} after step {}", header.stop ? "left its loop" : "made its last call",
+                       header.step);
+  }
+  return std::format("was in call {} of step {}, to {}", header.calls + 1, header.step + 1,
+                     header.kind == CallHeader::Kind::kBackward
+                         ? "backward"
+                         : std::format("predict over {} samples", header.samples));
+}
+
+}  // namespace
+
+CallHeader ExchangeHeaders(const CallHeader& mine, Group& group, const std::vector<int>& members) {
+  const auto all = DecodeEach<CallHeader>(group.GatherEqual(Encode(mine)));
+  const auto name = [&](int rank) {
+    return std::ssize(members) == group.size() ? std::format("worker {}", members[rank])
+                                               : std::string("a worker");
+  };
+  CallHeader merged = all[0];
+  for (int rank = 1; rank < group.size(); ++rank) {
+    const CallHeader& each = all[rank];
+    if (each.kind != merged.kind || each.step != merged.step || each.calls != merged.calls ||
+        each.samples != merged.samples) {
+      throw PermanentError(std::format(
+          "the workers' loops differ: {} {}, while {} {}. In a step, every worker must make the "
+          "same number of backward and predict calls, in the same order. Do not let one depend on "
+          "`is_main`, the clock or anything else that is a worker's own",
+          name(0), Describe(all[0]), name(rank), Describe(each)));
+    }
+    if (each.signature != merged.signature) {
+      throw PermanentError(std::format(
+          "after step {}, {} and {} differ in which parameters are frozen, or in a tensor's shape. "
+          "Make such a change on every worker, not under `is_main`",
+          each.step, name(0), name(rank)));
+    }
+    merged.votes.regroup |= each.votes.regroup;
+    merged.votes.save |= each.votes.save;
+    merged.votes.saving |= each.votes.saving;
+    merged.votes.save_failed |= each.votes.save_failed;
+    merged.metric_names_differ |= each.metric_names != merged.metric_names;
+    merged.stop |= each.stop;
+    merged.evaluated |= each.evaluated;
+  }
+  return merged;
+}
+
+}  // namespace ballast

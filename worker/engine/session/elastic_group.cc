@@ -1,0 +1,144 @@
+#include "worker/engine/session/elastic_group.h"
+
+#include <algorithm>
+#include <format>
+#include <future>
+#include <numeric>
+#include <thread>
+
+#include "worker/engine/device/bytes.h"
+#include "worker/engine/session/rendezvous_store.h"
+
+namespace ballast {
+namespace {
+
+constexpr double kDestroyGroupSeconds = 30;
+constexpr double kLongestCollectiveSeconds = 240 * 3600;
+
+using Seconds = std::chrono::duration<double>;
+
+}  // namespace
+
+ElasticGroup::ElasticGroup(const Device& device, Runtime& runtime, const JobInfo& job, Hooks hooks)
+    : device_(device),
+      runtime_(runtime),
+      job_(job),
+      hooks_(std::move(hooks)),
+      settings_(job.settings),
+      is_main_(job.first_worker == runtime.worker()) {}
+
+Group* ElasticGroup::Acquire() {
+  if (settled_) return all_.get();
+  const bool in_step = hooks_.claim().position.call != kBoundary;
+  if (all_ == nullptr && !orphaned_) {
+    try {
+      Enter();
+    } catch (const Orphaned&) {
+      orphaned_ = std::current_exception();
+    }
+  }
+  if (!orphaned_) return Agree();
+  // It can save what it has only at a boundary, and needs nobody to get there.
+  if (!in_step) std::rethrow_exception(orphaned_);
+  if (part_ == nullptr) part_ = device_.Connect({});
+  is_detour_ = true;
+  return part_.get();
+}
+
+void ElasticGroup::Enter() {
+  runtime_.SetActivity("waiting for a generation", kForever);
+  generation_ = runtime_.EnterNextGeneration();
+  // The same one for as long as it lives, because it may have opened files.
+  is_main_ = std::ranges::count(generation_.members, job_.first_worker) > 0
+                 ? job_.first_worker == runtime_.worker()
+                 : generation_.rank == 0;
+  std::vector<int> ranks(generation_.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  all_ = Connect(ranks, "all");
+}
+
+std::unique_ptr<Group> ElasticGroup::Connect(const std::vector<int>& ranks,
+                                             const std::string& prefix) {
+  // Its peers may be in the middle of a step or an evaluation, so this can take as long as those.
+  runtime_.SetActivity("connecting to its peers", job_.startup_seconds);
+  const Seconds last_resort(
+      std::min(2 * (job_.startup_seconds + job_.step_seconds), kLongestCollectiveSeconds));
+  return device_.Connect(
+      {.rank = static_cast<int>(std::ranges::find(ranks, generation_.rank) - ranks.begin()),
+       .size = static_cast<int>(ranks.size()),
+       .store = NewRendezvousStore(runtime_.OpenRendezvous(), prefix),
+       .address = job_.address,
+       .timeout = std::chrono::ceil<std::chrono::milliseconds>(last_resort),
+       .cancellation = generation_.cancellation});
+}
+
+Group* ElasticGroup::Agree() {
+  while (true) {
+    const Claim mine = hooks_.claim();
+    const auto claims = DecodeEach<Claim>(all_->GatherEqual(Encode(mine)));
+    const std::vector<int> ahead = WhoGoesAhead(claims, generation_.suspended);
+    if (ahead.empty()) {
+      DropPart();
+      is_detour_ = false;
+      settings_ = generation_.settings;
+      hooks_.settle(claims);
+      settled_ = true;
+      return all_.get();
+    }
+    const Position& position = claims[ahead[0]].position;
+    const bool goes = std::ranges::count(ahead, generation_.rank) > 0;
+    if (position.call != kBoundary && ahead != part_ranks_) {
+      DropPart();
+      part_ranks_ = ahead;
+      ++parts_;
+      if (goes) part_ = Connect(ahead, std::format("part{}", parts_));
+    }
+    if (!goes) {
+      runtime_.SetActivity("waiting for its peers to end a step", job_.startup_seconds);
+      continue;
+    }
+    if (position.call == kBoundary) return nullptr;
+    // A call that others have made must be made again as they made it.
+    const bool behind = std::ranges::max(claims, {}, &Claim::Version).position > position;
+    if (!behind) settings_ = generation_.settings;
+    is_detour_ = behind || generation_.suspended;
+    return part_.get();
+  }
+}
+
+bool ElasticGroup::AwaitNewsOfAbort() const {
+  return (part_ != nullptr && part_->AwaitNewsOfAbort()) ||
+         (all_ != nullptr && all_->AwaitNewsOfAbort());
+}
+
+void ElasticGroup::DropPart() {
+  if (part_ != nullptr) hooks_.release();
+  part_.reset();
+  part_ranks_.clear();
+}
+
+void ElasticGroup::Leave() {
+  // A worker that cannot get out of its group is killed.
+  runtime_.SetActivity("leaving its group", std::min(kDestroyGroupSeconds, job_.step_seconds));
+  hooks_.release();
+  DropPart();
+  all_.reset();
+  settled_ = is_detour_ = false;
+  parts_ = 0;
+}
+
+void ElasticGroup::LeaveForGood() {
+  hooks_.release();
+  settled_ = false;
+  std::promise<void> destroyed;
+  const std::future<void> done = destroyed.get_future();
+  std::thread([group = std::move(all_), destroyed = std::move(destroyed)]() mutable {
+    group.reset();
+    destroyed.set_value();
+  }).detach();
+  if (done.wait_for(Seconds(kDestroyGroupSeconds)) == std::future_status::timeout) {
+    throw std::runtime_error("it hung while leaving its group");
+  }
+}
+
+}  // namespace ballast

@@ -1,0 +1,92 @@
+#include "worker/engine/session/recovery.h"
+
+#include <format>
+
+#include "worker/engine/parallel/single_rows.h"
+#include "worker/engine/tracked.h"
+#include "worker/engine/train/pass_scope.h"
+
+namespace ballast {
+namespace {
+
+// What cuBLAS, cuDNN and the driver allocate for themselves fails with no type of its own.
+bool IsOutOfMemory(const std::exception& error, const Device& device) {
+  const std::string message = MessageOf(error);
+  // Later lines may be a traceback, which quotes the program.
+  const auto says = [headline = message.substr(0, message.find('\n'))](const char* text) {
+    return headline.find(text) != std::string::npos;
+  };
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         says("_STATUS_ALLOC_FAILED") || says("CUDA error: out of memory") ||
+         (says("unable to find an engine") && device.HasRunOutOfMemory());
+}
+
+}  // namespace
+
+Recovery::Recovery(const Device& device, Runtime& runtime, const ElasticGroup& group,
+                   std::function<void(const std::string&)> on_nondeterminism)
+    : device_(device),
+      runtime_(runtime),
+      group_(group),
+      on_nondeterminism_(std::move(on_nondeterminism)) {}
+
+Workarounds Recovery::workarounds() {
+  if (group_.generation().size() > offloading_since_size_) workarounds_.offloading = false;
+  if (device_.HasRunOutOfMemory()) workarounds_.fresh_threads = true;
+  return workarounds_;
+}
+
+void Recovery::Handle(const std::exception_ptr& error, const Circumstances& now) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const GroupBroken& broken) {
+    runtime_.ReportBroken(BreakKind::kCollective, broken.what());
+  } catch (const ProgramError& raised) {
+    if (!WorkAround(raised, now)) throw;
+  } catch (const c10::Error& raised) {
+    if (!WorkAround(raised, now)) throw;
+  } catch (const PermanentError& raised) {
+    if (!WorkAround(raised, now)) throw;
+  }
+}
+
+bool Recovery::WorkAround(const std::exception& error, const Circumstances& now) {
+  const std::string cause = MessageOf(error);
+  const std::optional<std::string> nondeterministic = NondeterministicOperator(cause);
+  if (dynamic_cast<const ProgramError*>(&error) != nullptr && group_.is_broken()) {
+    // If it was more than the echo of a broken group, it will come again.
+    runtime_.ReportBroken(BreakKind::kCollective, cause);
+  } else if (IsOutOfMemory(error, device_)) {
+    HandleOutOfMemory(cause, now);
+  } else if (SingleRows::IsRefusal(error) && !std::exchange(workarounds_.single_rows, true)) {
+    runtime_.ReportBroken(BreakKind::kRetry, cause);
+  } else if (nondeterministic && !now.changing &&
+             !std::exchange(workarounds_.relaxed_determinism, true)) {
+    on_nondeterminism_(*nondeterministic);
+    runtime_.ReportBroken(BreakKind::kRetry, cause);
+  } else {
+    if (!group_.AwaitNewsOfAbort()) return false;
+    runtime_.ReportBroken(BreakKind::kCollective, cause);
+  }
+  return true;
+}
+
+void Recovery::HandleOutOfMemory(const std::string& cause, const Circumstances& now) {
+  workarounds_.fresh_threads = true;
+  if (now.changing || !now.has_waiting_replicas || std::exchange(workarounds_.offloading, true)) {
+    const std::string problem =
+        std::format("step {} does not fit in memory ({})", now.step, cause.substr(0, 200));
+    if (group_.is_detour()) throw Orphaned(problem + ", so this worker cannot end it");
+    runtime_.ReportBroken(BreakKind::kOutOfMemory, problem);
+    return;
+  }
+  offloading_since_size_ = group_.generation().size();
+  runtime_.Notify(EventKind::kWarning,
+                  std::format("worker {} ran out of memory in step {}, and now parks its replicas' "
+                              "activations in host memory (offloading). That is slower, and gives "
+                              "the same bits",
+                              runtime_.worker(), now.step));
+  runtime_.ReportBroken(BreakKind::kRetry, cause);
+}
+
+}  // namespace ballast

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <mutex>
+#include <set>
+
+#include "worker/engine/device/staging.h"
+#include "worker/engine/state/model_state.h"
+#include "worker/interface/training_state.h"
+
+namespace ballast {
+
+// Lets the runtime save and restore a ModelState.
+class StateAdapter final : public TrainingState {
+ public:
+  struct Facts {
+    int64_t dataset_size = 0;
+    bool follows_evaluations = false;
+  };
+
+  // Throws PermanentError for a state that cannot be saved.
+  StateAdapter(ModelState& state, const Device& device, Facts facts);
+
+  const Progress& progress() const override { return state_.progress; }
+  int64_t dataset_size() const override { return facts_.dataset_size; }
+  bool follows_evaluations() const override { return facts_.follows_evaluations; }
+  std::vector<std::string> ParameterOrder() const override;
+
+  StateSnapshot Save() override;
+  bool HasDiverged(const TensorInfo& tensor, std::span<char> bytes) const override;
+
+  std::vector<TensorInfo> BeginLoad(const std::string& description,
+                                    const std::vector<TensorInfo>& saved) override;
+  std::span<char> Place(TensorRange range) override;
+  void Write(TensorRange range, std::span<const char> bytes) override;
+  std::vector<std::string> EndLoad(Progress progress) override;
+  // Lets go of the tensors of a load that was cut short.
+  void AbandonLoad() { loading_.clear(); }
+
+ private:
+  ModelState& state_;
+  const Facts facts_;
+  const Device& device_;
+  Staging load_staging_;
+  // A save copies while training goes on.
+  Staging save_staging_;
+  // What has been trainable at a save. The thread of an earlier one may be reading it.
+  mutable std::mutex mutex_;
+  std::set<std::string> trained_;
+  NamedTensors loading_;
+};
+
+}  // namespace ballast
