@@ -64,6 +64,10 @@ class Encoder:
             return value
         if isinstance(value, bytes):
             return {"bytes": base64.b64encode(value).decode()}
+        if isinstance(value, torch.Tensor) and value.is_sparse:
+            # As it is, because coalescing would round.
+            parts = self.encode((value._indices(), value._values()), name)
+            return {"value": parts, "sparse": list(value.shape), "coalesced": value.is_coalesced()}
         if isinstance(value, torch.Tensor):
             return self._tensor(value.detach(), name)
         kind = _kind_of(value)
@@ -113,7 +117,7 @@ class Encoder:
             or tensor.is_nested
             or tensor.is_meta
         ):
-            _refuse(name, "sparse, quantized, nested or meta tensor")
+            _refuse(name, "compressed sparse, quantized, nested or meta tensor")
         while name in self.tensors:  # The keys 1 and "1" are spelt alike.
             name += "'"
         self.tensors[name] = tensor
@@ -157,6 +161,12 @@ class Decoder:
                 return frozenset(members) if "type" in value else set(members)
             case {"deque": limit, "value": items}:
                 return collections.deque(inner(items), limit)
+            case {"sparse": shape, "coalesced": coalesced, "value": parts}:
+                # It shares their memory, so it is filled when they are.
+                indices, values = inner(parts)
+                return torch.sparse_coo_tensor(
+                    indices, values, shape, check_invariants=False, is_coalesced=coalesced
+                )
             case {"bytes": text}:
                 return base64.b64decode(text)
             case {"float": text}:

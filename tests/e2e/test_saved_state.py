@@ -31,13 +31,13 @@ ODD = [
         np.bytes_(b""),
     ),
     *(np.array(["a"]), np.array([None]), np.ma.array([1], mask=[True]), {torch.ones(()): 1}),
-    *(torch.eye(2).to_sparse(), torch.empty(2, device="meta"), collections.defaultdict()),
+    *(torch.eye(2).to_sparse_csr(), torch.empty(2, device="meta"), collections.defaultdict()),
     collections.namedtuple("Pair", "a b")(1, 2),
 ]
 ARRAYS = [
     *(torch.arange(6.0).view(2, 3).t(), torch.tensor(3), torch.ones(1).expand(4), torch.ones(0, 2)),
     *(np.arange(4).reshape(2, 2).T, np.array(1.5), np.arange(3)[::-1], np.arange(2, dtype=">f4")),
-    *(np.str_("a"), float("nan"), torch.tensor([1j]).conj()),
+    *(np.str_("a"), float("nan"), torch.tensor([1j]).conj(), torch.eye(2).to_sparse()),
 ]
 
 
@@ -70,7 +70,9 @@ def round_trip(value):
 
 def assert_same(restored, value):
     assert type(restored) is (str if isinstance(value, np.str_) else type(value))
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if torch.is_tensor(value) and value.is_sparse:
+        torch.testing.assert_close(restored, value, rtol=0, atol=0)
+    elif isinstance(value, torch.Tensor | np.ndarray):
         assert (restored.tolist(), restored.shape) == (value.tolist(), value.shape)
         assert getattr(restored.dtype, "name", restored.dtype) == getattr(
             value.dtype, "name", value.dtype
