@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ballast import _engine, _native, _torch_private
+from ballast import _engine, _native
 from ballast._errors import Error, PermanentError, describe
 from ballast._tracked import Tracked
 
@@ -60,7 +60,6 @@ def join(tracked: Tracked, training: Mapping[str, Any], caller: str) -> _engine.
     alone = is_alone()
     if alone and "BALLAST_CHECKPOINT_DIR" in os.environ:
         raise PermanentError(f"{caller} needs `launch: engine`, which is the default")
-    _torch_private.check()
     if alone:
         training = {"loader_workers": 0, **training}  # So that a debugger can stop in the dataset.
     # Ctrl-C is left alone if the program handles it, or if it would not reach this thread.

@@ -6,7 +6,16 @@ from typing import Any
 
 import torch
 
-from ballast import _context, _engine, _lazy, _packing, _passes, _process, _torch_setup
+from ballast import (
+    _context,
+    _engine,
+    _lazy,
+    _packing,
+    _passes,
+    _process,
+    _torch_private,
+    _torch_setup,
+)
 from ballast._data import Recipe
 from ballast._loaders import Loaders, Source
 from ballast._tracked import Tracked
@@ -20,6 +29,7 @@ class Session:
         global _open
         if _open is not None and _process.is_alone():
             _open.close()  # As when a notebook's cell is run again.
+        _torch_private.check()
         self.tracked = Tracked()
         self.finished = False
         with contextlib.ExitStack() as stack:

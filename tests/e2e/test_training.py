@@ -128,8 +128,9 @@ def test_a_replica_that_skips_a_batch_norm_gets_an_error_that_names_it(cluster, 
     assert "BatchNorm layer head" in cluster.fail(spec)["message"]
 
 
-def test_a_double_backward_through_batch_norm_is_refused(cluster):
-    assert "double backward" in cluster.fail(probe("misuse=double-backward", workers=2))["message"]
+def test_a_gradient_penalty_through_batch_norm_keeps_the_bits(cluster):
+    alone, three = (cluster.train(probe("penalty", workers=workers)) for workers in (1, 3))
+    assert digest(alone) == digest(three) != digest(cluster.train(probe()))
 
 
 def test_an_overflow_on_one_replica_is_skipped_by_all(cluster):

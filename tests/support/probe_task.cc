@@ -84,7 +84,7 @@ class ProbeModel final : public nn::Module {
   // Each sample's loss.
   at::Tensor Forward(const Batch& batch, const Faults& faults) {
     const at::Tensor place = batch[2].remainder(8);
-    at::Tensor x = batch[0];
+    at::Tensor x = batch[0].requires_grad_(options_.contains("penalty"));
     for (size_t i = 0; i < layers_.size(); ++i) {
       x = layers_[i](x);
       if (i == 0 && x.requires_grad()) {
@@ -109,7 +109,12 @@ class ProbeModel final : public nn::Module {
       logits = logits + (place == 0).unsqueeze(1) * rare_;
     }
     at::Tensor losses = at::cross_entropy_loss(logits, batch[1], {}, at::Reduction::None);
-    Misuse(losses);
+    Misuse();
+    if (options_.contains("penalty") && is_training()) {
+      const auto slopes =
+          torch::autograd::grad({losses.sum()}, {batch[0]}, {}, true, /*create_graph=*/true);
+      losses = losses + slopes[0].square().sum(1);
+    }
     if (head_.is_empty()) return losses;
     const at::Tensor rows = (place < 3).nonzero().flatten();
     if (rows.numel() == 0 && options_.contains("skip-empty")) return losses;
@@ -118,7 +123,7 @@ class ProbeModel final : public nn::Module {
   }
 
  private:
-  void Misuse(const at::Tensor& losses) {
+  void Misuse() {
     const std::string misuse = options_.Text("misuse");
     if (misuse == "max-norm") {
       const at::NoGradGuard no_grad;
@@ -127,8 +132,6 @@ class ProbeModel final : public nn::Module {
       out_->bias.data().mul_(0.5);
     } else if (misuse == "nondeterministic") {
       at::zeros({2}).put_(at::tensor({int64_t{0}, int64_t{0}}), at::ones({2}));
-    } else if (misuse == "double-backward") {
-      torch::autograd::grad({losses.sum()}, {layers_[0]->weight}, {}, true, /*create_graph=*/true);
     }
   }
 

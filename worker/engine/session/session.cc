@@ -134,7 +134,7 @@ void Session::Settle(const std::vector<Claim>& claims) {
   keeper_->checkpoints().Entered();
   runtime_.ReportSettled();
   reporter_.ForgetPace();
-  vote_is_due_ = false;
+  vote_is_due_ = superseded_ = false;
 }
 
 std::optional<StepInfo> Session::Next() {
@@ -173,7 +173,7 @@ bool Session::PassBoundary() {
                     .evaluated = progress.evaluated};
   if (vote_is_due_ && !IsEvaluationDue() && !Finished()) {
     header.votes = checkpoints.Vote();
-    header.votes.regroup = runtime_.Superseded();
+    header.votes.regroup = superseded_;
   }
   const double waited = SecondsWaited(group_.all());
   header = ExchangeHeaders(header, group_.all(), group_.generation().members);
@@ -217,6 +217,7 @@ void Session::ShareMetrics() {
 
 StepInfo Session::BeginStage() {
   const StepInfo info = StepInfoOf(settings(), state_.progress, dataset_size_, IsEvaluationDue());
+  if (!info.is_evaluation) superseded_ = runtime_.Superseded();
   // A save copies the state beside a step's passes only if nothing can change it before those end.
   if (!options_.restartable || info.is_evaluation) keeper_->checkpoints().AwaitCopy();
   if (!options_.restartable)
@@ -269,7 +270,7 @@ void Session::EndStep(const Stage& stage) {
     if (stage.info && stage.info->evaluation_is_due && !progress.evaluated) {
       reporter_.WarnOnce(
           "evaluation",
-          std::format("training.eval_every asks for an evaluation in step {}, and the "
+          std::format("the job asks for an evaluation in step {}, and the "
                       "loop made none. Call predict if `step.should_evaluate`",
                       progress.step));
     }

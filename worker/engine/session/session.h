@@ -149,6 +149,8 @@ class Session {
   Stage stage_;
   // A step has ended in this generation, and the workers have not yet voted on what follows it.
   bool vote_is_due_ = false;
+  // As of that step's start: a newer generation is waiting.
+  bool superseded_ = false;
   std::optional<Outcome> outcome_;
   // What ended an earlier call. Its peers have not made that call, so it can make no other.
   std::optional<std::string> failure_;
