@@ -65,10 +65,12 @@ ballast_library(ballast_sim
   DEPS ballast_engine
   HEADERS_OF ballast_torch_headers)
 add_library(sim_plugin MODULE)
-ballast_configure(sim_plugin SOURCES support/sim_plugin.cc DEPS ballast_sim HEADERS_OF ballast_torch_headers)
+ballast_configure(sim_plugin SOURCES support/countdown.cc support/sim_plugin.cc
+  DEPS ballast_sim HEADERS_OF ballast_torch_headers)
 set_target_properties(sim_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 add_executable(probe-worker)
-ballast_configure(probe-worker SOURCES support/faulty_machine.cc support/probe_main.cc
+ballast_configure(probe-worker
+  SOURCES support/countdown.cc support/faulty_machine.cc support/probe_loop.cc support/probe_main.cc
   DEPS ballast_probe ballast_sim ballast_worker
   HEADERS_OF ballast_torch_headers)
 

@@ -7,6 +7,7 @@ import signal
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from support.cluster import digest, is_alive, members, probe, until
 from support.elastic import elastic, pids
 from support.kept import assert_kept, saved_steps
@@ -97,11 +98,12 @@ def processes_of(job):
     return found
 
 
-def test_chaos_ends_on_the_undisturbed_digest(new_cluster, faults):
+@pytest.mark.parametrize("options", [[], ["loop"]], ids=["task", "own-loop"])
+def test_chaos_ends_on_the_undisturbed_digest(new_cluster, faults, options):
     cluster = new_cluster(BALLAST_HEARTBEAT_TIMEOUT="3").up(2)
     fields = {"ema_decay": 0.9, "eval_every_steps": 7, "global_batch": 19, "accumulation": 2}
     policy = {"checkpoint": POLICY, "spec": {"max_restarts": 10}}
-    job = cluster.submit(elastic(faults.option, **fields, **policy))
+    job = cluster.submit(elastic(faults.option, *options, **fields, **policy))
     chaos, fired = Chaos(cluster, job), Counter()
     kinds = [chaos.kill_worker, chaos.stop_worker, chaos.kill_agent, chaos.kill_coordinator]
     kinds += [chaos.resize, chaos.pause, chaos.preempt, chaos.long_outage]
@@ -114,7 +116,7 @@ def test_chaos_ends_on_the_undisturbed_digest(new_cluster, faults):
     chaos.running()
     steps = cluster.json("pause", job)["step"] + 3
     final = cluster.resume({"id": job}, 3, f"training.steps={steps}")
-    reference = cluster.train(elastic(workers=1, steps=steps, **fields))
+    reference = cluster.train(elastic(*options, workers=1, steps=steps, **fields))
     assert digest(final) == digest(reference)
     assert cluster.values(job) == cluster.values(reference["id"])
     assert final["same_bits"]

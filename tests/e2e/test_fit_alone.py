@@ -52,6 +52,28 @@ def test_equals_plain_pytorch_on_the_whole_batch(feature):
     zoo.assert_close(loaded, expected)
 
 
+@pytest.mark.parametrize("form", ["one function", "a function each"])
+def test_a_list_of_optimizers_with_a_scheduler_each(form):
+    makers = [
+        lambda model: torch.optim.Adam(model[0].parameters(), 0.01, eps=1e-3),
+        lambda model: torch.optim.SGD(model[1:].parameters(), 0.1, 0.9),
+    ]
+    result = fit(
+        optimizer=makers if form == "a function each" else lambda m: [make(m) for make in makers],
+        scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
+        scheduler_interval="step",
+    )
+    expected = zoo.make("batch_norm").double()
+    optimizers = [make(expected) for make in makers]
+    for step in range(6):
+        expected.zero_grad()
+        zoo.train_plainly(expected, DATA, 14, step + 1, optimizers[0], first=step)
+        optimizers[1].step()
+        for each in optimizers:
+            each.param_groups[0]["lr"] /= 2
+    zoo.assert_close(result.model, expected)
+
+
 def test_batch_norm_with_one_row_for_each_replica():
     zoo.assert_close(fit(global_batch=4).model, plainly("batch_norm", batch=4))
 

@@ -1,5 +1,6 @@
 // probe-worker [NAME[=VALUE]]...: trains the probe task. It takes the task's options, and:
 //
+//   loop            runs the loop of probe_loop.h, and takes its options
 //   own-training    supplies the training fields itself
 //   children=FILE   starts a child, and a grandchild in a session of its own, and appends their
 //   pids
@@ -15,7 +16,9 @@
 
 #include "common/get_env.h"
 #include "common/worker_env.h"
+#include "tests/support/countdown.h"
 #include "tests/support/faulty_machine.h"
+#include "tests/support/probe_loop.h"
 #include "tests/support/probe_task.h"
 #include "tests/support/sim_device.h"
 #include "worker/run/main.h"
@@ -45,10 +48,16 @@ int main(int argc, char** argv) {
   if (ballast::GetEnv(ballast::kDeviceVariable) == "gpu" &&
       !ballast::GetEnv("SIM_LEDGER").empty()) {
     options.open_device = ballast::OpenAssignedSimulatedGpu;
+  } else if (probe.contains("countdown")) {
+    options.open_device = [] { return std::unique_ptr<ballast::Device>(OpenCountdownCpu()); };
   } else if (probe.contains("faults")) {
     options.open_device = ballast::OpenFaultyCpu;
   }
   if (probe.contains("faults")) ballast::InjectMachineFaults(ballast::Faults(probe["faults"]));
+  if (probe.contains("loop")) {
+    options.training.mutable_optimizer()->set_kind(ballast::v1::OPTIMIZER_KIND_SGD);
+    ballast::RunLoop([&](ballast::Run& run) { ballast::RunProbeLoop(run, probe); }, options);
+  }
   at::Tensor misplaced;
   ballast::RunWorker(
       [&] {

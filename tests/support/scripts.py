@@ -21,6 +21,18 @@ def fit_probe(*options, **fields):
     return python_job(SUPPORT / "fit_probe.py", *options, **fields)
 
 
+def loop_probe(*options, **fields):
+    return python_job(SUPPORT / "loop_probe.py", *options, **fields)
+
+
+def script(folder, text):
+    """Writes a program after the usual imports, and returns its spec."""
+    lines = ["import os, sys, time, torch, ballast", "from torch import nn"]
+    lines += ["from torch.optim import lr_scheduler", "context = ballast.context"]
+    (folder / "train.py").write_text("\n".join([*lines, textwrap.dedent(text)]))
+    return {"command": ["python", str(folder / "train.py")], "device": "cpu"}
+
+
 def tiny_script(folder, before="", after="", **arguments):
     """Writes a program with one weight, and returns its spec. Keywords of `fit` are source text."""
     usual = {
@@ -33,11 +45,8 @@ def tiny_script(folder, before="", after="", **arguments):
         "loader_workers": 0,
     }
     call = ", ".join(f"{name}={text}" for name, text in (usual | arguments).items())
-    lines = ["import os, sys, time, torch, ballast", "from torch import nn"]
-    lines += ["from torch.optim import lr_scheduler", "context = ballast.context"]
-    lines += [textwrap.dedent(before), f"result = ballast.fit({call})", textwrap.dedent(after)]
-    (folder / "train.py").write_text("\n".join(lines))
-    return {"command": ["python", str(folder / "train.py")], "device": "cpu"}
+    parts = [textwrap.dedent(before), f"result = ballast.fit({call})", textwrap.dedent(after)]
+    return script(folder, "\n".join(parts))
 
 
 class Gates:

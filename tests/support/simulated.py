@@ -1,4 +1,4 @@
-"""simulated.py MODULE ARG...: runs a ballast.fit program on its simulated device."""
+"""simulated.py MODULE ARG...: runs a Python program on its simulated device."""
 
 import ctypes
 import os
@@ -13,9 +13,12 @@ import torch
 from ballast import _process
 
 
+def plugin():
+    return ctypes.CDLL(str(Path(shutil.which("probe-worker")).with_name("libsim_plugin.so")))
+
+
 def use_simulated_device():
-    plugin = ctypes.CDLL(str(Path(shutil.which("probe-worker")).with_name("libsim_plugin.so")))
-    _process.open_device = ctypes.cast(plugin.OpenSimulatedDevice, ctypes.c_void_p).value
+    _process.open_device = ctypes.cast(plugin().OpenSimulatedDevice, ctypes.c_void_p).value
     torch.utils.rename_privateuse1_backend("sim")
     torch._register_device_module("sim", types.SimpleNamespace(is_available=lambda: False))
 

@@ -131,5 +131,9 @@ def train_plainly(model, data, batch, steps, optimizer, first=0):
     return model
 
 
+def assert_same_state(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
+
+
 def assert_close(ours, theirs):
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-9)
+    assert_same_state(ours.state_dict(), theirs.state_dict())

@@ -1,0 +1,152 @@
+"""A loop of the user's own, in C++ and in Python, through faults in the middle of a step."""
+
+import itertools
+import os
+import signal
+from collections import Counter
+
+import pytest
+from support.cluster import digest, is_alive, members, probe, until
+from support.elastic import pids
+from support.kept import saved_steps
+from support.scripts import Gates, loop_probe
+
+SIZE = {"steps": 6, "replicas": 5, "global_batch": 13, "eval_every_steps": 2}
+
+
+def cpp_loop(*options, **fields):
+    return probe("loop", "depth=1", "dropout=0.2", *options, **SIZE | fields)
+
+
+def python_loop(*options, **fields):
+    return loop_probe(*options, **SIZE | fields)
+
+
+def assert_same(cluster, job, reference):
+    assert digest(job) == digest(reference)
+    assert cluster.values(job["id"]) == cluster.values(reference["id"])
+    assert job["same_bits"]
+    assert cluster.events(job["id"], "RESTORE") == []
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        pytest.param(cpp_loop, [], id="c++"),
+        pytest.param(python_loop, ["exchanges=0"], id="python-calls"),
+        pytest.param(python_loop, [], id="python", marks=pytest.mark.long),
+    ],
+)
+def test_a_kill_at_every_call_and_exchange_of_a_step(cluster, tmp_path, make, options):
+    """In turn each of the 3 dies, and the survivors go on or must wait for its replacement."""
+    reference, fired = cluster.train(make()), Counter()
+    for point in itertools.count():
+        file, workers = tmp_path / str(point), 3 if point // 3 % 2 else "1:3"
+        job = cluster.train(
+            make(*options, f"countdown={point % 3},{point},{file}", workers=workers)
+        )
+        assert_same(cluster, job, reference)
+        if not file.exists():
+            break
+        assert cluster.points(job["id"])[2]["workers"] == 3
+        assert "killed by signal 9" in cluster.events(job["id"], "FAILURE")[0]
+        fired[file.read_text()] += 1
+    exchanges = fired.pop("in an exchange", 0)
+    assert exchanges == fired.pop("before an exchange", 0)
+    assert exchanges > 15 or options
+    assert list(fired.values()) == [1] * 6
+
+
+def endless(faults, **fields):
+    return cpp_loop(faults.option, **{"steps": 10**9, "eval_every_steps": None} | fields)
+
+
+def assert_undisturbed(cluster, job):
+    cluster.await_training(job, 3)
+    paused = cluster.json("pause", job)
+    assert_same(
+        cluster, paused, cluster.train(cpp_loop(steps=paused["step"], eval_every_steps=None))
+    )
+
+
+def activity(status, worker):
+    return next(each["activity"] for each in members(status) if each["id"] == worker)
+
+
+@pytest.mark.parametrize("behind", [[0], [0, 1]], ids=["one", "two"])
+@pytest.mark.parametrize("call", ["first", "second"])
+def test_survivors_that_are_a_call_apart(cluster, faults, call, behind):
+    """Those ahead have made their update, so the others redo the call among themselves."""
+    job = cluster.submit(endless(faults, workers="1:4"))
+    before = pids(cluster.await_training(job, 4))
+    gate = {"first": "top.block", "second": "between.block"}[call]
+    # Once one waits here, the others cannot get past the next call.
+    faults.set(f"{gate}.3")
+    faults.await_fired(f"{gate}.3")
+    for worker in behind:
+        faults.set(f"commit.block.{worker}")
+    faults.clear(f"{gate}.3")
+    for worker in behind:
+        faults.await_fired(f"commit.block.{worker}")
+    os.kill(before[3], signal.SIGKILL)
+    cluster.await_job(job, lambda s: "connecting" in activity(s, 2), "the one ahead to regroup")
+    for worker in behind:
+        faults.clear(f"commit.block.{worker}")
+    cluster.cli("resize", job, 3)
+    assert_undisturbed(cluster, job)
+    assert len(cluster.events(job, "FAILURE")) == 1
+
+
+def test_a_pause_and_a_joiner_wait_for_the_step_to_end(cluster, faults):
+    job = cluster.submit(endless(faults, workers=3))
+    before = pids(cluster.await_training(job, 3))
+    faults.set("between.block")
+    faults.await_fired("between.block")
+    os.kill(before[1], signal.SIGKILL)
+    cluster.await_job(job, lambda s: 3 in pids(s), "its replacement")
+    faults.clear("between.block")
+    assert pids(cluster.await_training(job, 3))[0] == before[0]
+    assert_undisturbed(cluster, job)
+
+
+def test_with_no_coordinator_a_survivor_ends_its_step_alone_and_saves(new_cluster, faults):
+    cluster = new_cluster(BALLAST_WORKER_PATIENCE="1").up(2)
+    job = cluster.submit(endless(faults, workers="1:2"))
+    before = pids(cluster.await_training(job, 2))
+    faults.set("between.block")
+    faults.await_fired("between.block")
+    os.kill(cluster.info["server_pid"], signal.SIGKILL)
+    os.kill(before[1], signal.SIGKILL)
+    faults.clear("between.block")
+    until(lambda: not is_alive(before[0]), "the survivor to leave")
+    (saved,) = saved_steps(cluster, job)
+    cluster.up(2).await_event(job, f"restored step {saved} ")
+    cluster.await_training(job, 2)
+    paused = cluster.json("pause", job)
+    reference = cluster.train(cpp_loop(steps=paused["step"], eval_every_steps=None))
+    assert digest(paused) == digest(reference)
+
+
+@pytest.mark.parametrize("make", [cpp_loop, python_loop])
+def test_a_resume_on_another_count_has_all_that_the_loop_changed(cluster, make):
+    reference = cluster.train(make())
+    job = cluster.resume(cluster.train(make(steps=3, workers=2)), 3, "training.steps=6")
+    assert digest(job) == digest(reference)
+    assert job["same_bits"]
+    assert cluster.cli("logs", job["id"]).stdout.count("began 6 steps") == 1
+
+
+def test_a_joiner_gets_all_that_the_loop_changed(cluster, tmp_path):
+    gates = Gates(tmp_path / "gates", 3)
+    job = cluster.submit(gates.wrap(python_loop()))
+    with gates.at(cluster, job, 3):
+        cluster.cli("resize", job, "1:2")
+        until(lambda: len(members(cluster.status(job))) == 2, "the joiner")
+    assert_same(cluster, cluster.wait(job), cluster.train(python_loop()))
+    assert cluster.points(job)[-1]["workers"] == 2
+
+
+def test_break_finishes_a_cpp_job(cluster):
+    job = cluster.train(cpp_loop("break=4", workers=2))
+    assert job["step"] == job["total_steps"] == 4
+    assert digest(job) == digest(cluster.train(cpp_loop(steps=4)))
