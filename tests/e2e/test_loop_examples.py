@@ -1,12 +1,15 @@
-"""The examples that own their loop."""
+"""The examples that own their loop, and the page that ports a script to one."""
 
 import functools
+import re
+import runpy
+import sys
 
 import pytest
 import torch
 from support import loop_examples, plain_ballast
 from support.cluster import digest
-from support.scripts import kill_and_resize
+from support.scripts import EXAMPLES, kill_and_resize
 
 import ballast
 
@@ -54,3 +57,22 @@ def test_in_float64_an_example_equals_plain_pytorch_on_the_whole_batch(name):
     theirs = loop_examples.run_here(name, plain_ballast)
     assert len(ours["losses"]) >= loop_examples.SIZE["steps"]
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
+
+
+def test_the_porting_page_has_the_diff_between_the_two_scripts():
+    page = (EXAMPLES.parent / "docs/porting.md").read_text()
+    lines = re.search(r"```diff\n(.*?)```", page, re.DOTALL)[1].splitlines()
+    for script, other_side in [("ddp.py", "+"), ("ported.py", "-")]:
+        side = [line[1:] for line in lines if not line.startswith(other_side)]
+        assert side == (EXAMPLES / script).read_text().splitlines()
+    signs = [line[:1] for line in lines]
+    assert signs.count("-") > signs.count("+")
+
+
+def test_the_ported_script_learns(monkeypatch, capsys):
+    script = str(EXAMPLES / "ported.py")
+    monkeypatch.setattr(sys, "argv", [script])
+    runpy.run_path(script, run_name="__main__")
+    losses = [float(each) for each in re.findall(r"epoch \d+: loss (.*)", capsys.readouterr().out)]
+    assert len(losses) == 20
+    assert sum(losses[-5:]) < sum(losses[:5])
