@@ -7,5 +7,8 @@ find_package(ballast REQUIRED)
 add_executable(sine sine.cc)
 target_link_libraries(sine PRIVATE ballast::worker)
 
+add_executable(sine_loop sine_loop.cc)
+target_link_libraries(sine_loop PRIVATE ballast::worker)
+
 add_executable(submit submit.cc)
 target_link_libraries(submit PRIVATE ballast::client)

@@ -45,6 +45,7 @@ def test_the_cpp_example_builds_against_the_installed_package(cluster, tmp_path)
     paused = cluster.json("pause", job)
     spec["training"]["steps"] = paused["step"]
     assert digest(paused) == digest(cluster.train(spec))
+    assert digest(paused) == digest(cluster.train(spec | {"command": [str(built / "sine_loop")]}))
 
     (packages,) = installed.glob("lib/python*/site-packages")
     code = "import ballast; ballast.fit, ballast.Client; print(ballast.__file__)"
