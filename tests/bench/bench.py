@@ -22,6 +22,7 @@ MEASURES = {
     "resnet18": training.throughput("resnet18"),
     "lm": training.throughput("lm"),
     "replicas": training.replicas,
+    "loop": training.own_loop,
     "start": training.start,
     "kill": training.kill,
     "kill-torchft": training.kill_beside_torchft,

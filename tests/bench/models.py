@@ -1,7 +1,8 @@
-"""The benchmarks' models in Python. As a script, trains one through ballast.fit."""
+"""The benchmarks' models in Python. As a script, trains one through ballast.fit or a loop."""
 
 import gzip
 import sys
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -75,8 +76,28 @@ def loss(model, batch):
     return functional.cross_entropy(logits.flatten(0, -2), targets.flatten())
 
 
-if __name__ == "__main__":
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, fused=True)
+
+
+def main(name, way="spec", folder="."):
     import ballast
 
-    data = torch.utils.data.TensorDataset(*tensors(sys.argv[1]))
-    ballast.fit(model=MODELS[sys.argv[1]], data=data, loss=loss)
+    data = torch.utils.data.TensorDataset(*tensors(name, Path(folder)))
+    if way != "loop":
+        ballast.fit(
+            model=MODELS[name], data=data, loss=loss, optimizer=sgd if way == "fit" else None
+        )
+        return
+    run = ballast.init()
+    model = MODELS[name]()
+    optimizer = sgd(model)
+    run.track(model=model, optimizer=optimizer)
+    for step in run.steps(data):
+        step.backward(lambda batch: loss(model, batch))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -41,6 +41,8 @@ class Work(NamedTuple):
     save_every: int = 0
     # The peer must poll for a signal to save at, which costs it an all-reduce in each step.
     resizable: bool = False
+    # With "fit" or "loop", Ballast trains the Python model that way, with a Python optimizer.
+    way: str = ""
 
 
 def read_steps(folder):
@@ -54,9 +56,11 @@ class Ours:
 
     @contextlib.contextmanager
     def training(self):
-        model, workers, shares, save_every, _ = self.work
+        model, workers, shares, save_every, _, way = self.work
         command = ["python", str(HERE / "models.py"), model]
-        if model in ("cnn", "mlp"):
+        if way:
+            command += [way, str(self.data)]
+        elif model in ("cnn", "mlp"):
             command = ["ballast-train", f"--model={model}", f"--data={self.data}"]
         spec = probe(
             spec={"command": command, "max_restarts": 100},
@@ -105,7 +109,7 @@ class Peer:
             port = unused.getsockname()[1]
         flags = [f"--nproc-per-node={workers}", "--max-restarts=100"]
         flags += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        model, _, shares, save_every, resizable = self.work
+        model, _, shares, save_every, resizable, _ = self.work
         words = [self.data, self.folder, model, BATCHES[model], shares, save_every, int(resizable)]
         self.process = subprocess.Popen(
             [

@@ -14,14 +14,27 @@ def compare(bench, work, measure, peer=Peer):
     return results
 
 
-def samples_per_second(bench, work):
-    def measure(run):
-        time.sleep(bench.size(5, 0))
-        steps = until(lambda: (s := run.steps()[WARM_STEPS - 1 :])[1:] and s, "a further step")
-        assert {step.workers for step in steps} == {work.workers}
-        return BATCHES[work.model] * (len(steps) - 1) / (steps[-1].time - steps[0].time)
+def speed(bench, run):
+    time.sleep(bench.size(5, 0))
+    steps = until(lambda: (s := run.steps()[WARM_STEPS - 1 :])[1:] and s, "a further step")
+    assert {step.workers for step in steps} == {run.work.workers}
+    return BATCHES[run.work.model] * (len(steps) - 1) / (steps[-1].time - steps[0].time)
 
-    return compare(bench, work, measure)
+
+def samples_per_second(bench, work):
+    return compare(bench, work, lambda run: speed(bench, run))
+
+
+def own_loop(bench):
+    """Here the peer is ballast.fit."""
+    results = {}
+    for model in bench.size(("cnn", "lm"), ("lm",)):
+        for workers in bench.size((1, 2), (2,)):
+            row = results[f"{model} on {workers} of 2 cores, a loop beside fit, samples/s"] = {}
+            for side, way in (("ballast", "loop"), ("peer", "fit")):
+                with Ours(bench, Work(model, workers, way=way)).training() as run:
+                    row[side] = speed(bench, run)
+    return results
 
 
 def throughput(model):
