@@ -46,8 +46,8 @@ if(NOT BALLAST_WORKER)
 endif()
 
 ballast_test(worker_test LABEL unit
-  SOURCES worker/batch_norm_test.cc worker/data_test.cc worker/membership_test.cc
-          worker/parallel_test.cc worker/traffic_test.cc
+  SOURCES worker/agreement_test.cc worker/batch_norm_test.cc worker/data_test.cc
+          worker/membership_test.cc worker/parallel_test.cc worker/traffic_test.cc
   DEPS ballast_models ballast_engine ballast_runtime_objects
   HEADERS_OF ballast_torch_headers)
 set_source_files_properties(worker/traffic_test.cc PROPERTIES
@@ -108,5 +108,6 @@ set_tests_properties(long_sanitize long_fuzz PROPERTIES LABELS long TIMEOUT 3600
 
 # These are built elsewhere. Here the linters get their flags.
 add_library(only_linted OBJECT EXCLUDE_FROM_ALL)
-ballast_configure(only_linted SOURCES ../examples/cpp/sine.cc ../examples/cpp/submit.cc fuzz/main.cc
+ballast_configure(only_linted
+  SOURCES ../examples/cpp/sine.cc ../examples/cpp/sine_loop.cc ../examples/cpp/submit.cc fuzz/main.cc
   DEPS ballast_worker ballast_client)

@@ -1,9 +1,9 @@
-"""ballast.fit on the simulated devices."""
+"""ballast.fit and an own loop on the simulated devices."""
 
 import pytest
 from support.cluster import digest
 from support.gpus import PLENTY, highest, peaks
-from support.scripts import fit_probe
+from support.scripts import fit_probe, loop_probe
 
 
 def on_gpus(ledger, *options, capacity=PLENTY, **fields):
@@ -53,3 +53,16 @@ def test_activations_that_fill_4_devices_run_on_1(gpus, tmp_path):
 def test_no_layer_is_left_on_another_device(gpus, tmp_path):
     job = gpus.fail(on_gpus(tmp_path / "l", "stray"))
     assert "extras[0] is in a plain list" in job["message"]
+
+
+def loop_on_gpus(ledger, capacity=PLENTY, **fields):
+    env = {"SIM_LEDGER": str(ledger), "SIM_CAPACITY": str(capacity)}
+    return loop_probe(spec={"device": "gpu", "env": env}, **{"steps": 3} | fields)
+
+
+def test_a_loop_resumes_on_its_own_devices_and_peaks_no_higher(gpus, tmp_path):
+    job = gpus.train(loop_on_gpus(tmp_path / "fresh", workers=2, eval_every_steps=2))
+    resumed = resume_from(gpus, job, tmp_path / "resumed", highest(tmp_path / "fresh"))
+    assert gpus.events(resumed["id"], "WARNING") == []
+    assert [list(each) for each in peaks(tmp_path / "resumed").values()] == [[0], [1]]
+    assert digest(resumed) == digest(gpus.train(loop_on_gpus(tmp_path / "alone", steps=6)))

@@ -132,3 +132,18 @@ class TestFewerGpus:
 def test_a_build_without_cuda_says_so_when_given_a_gpu(gpus):
     message = gpus.fail(probe(spec={"device": "gpu"}))["message"]
     assert "built without CUDA" in message or "there is no GPU" in message
+
+
+@pytest.mark.parametrize("part", [2, 24], ids=["offloading", "no-room"])
+def test_an_own_loop_that_runs_out_of_memory(gpus, tmp_path, part):
+    def spec(ledger, capacity):
+        size = {"replicas": 8, "global_batch": 2048, "steps": 3}
+        return on_gpus(tmp_path / ledger, "loop", "width=16", "depth=12", capacity=capacity, **size)
+
+    reference = gpus.train(spec("full", 1 << 30))
+    tight = spec("tight", highest(tmp_path / "full") // part)
+    if part == 2:
+        assert digest(gpus.train(tight)) == digest(reference)
+        assert highest(tmp_path / "tight") < highest(tmp_path / "full") / 2
+    else:
+        assert "on_out_of_memory" in gpus.fail(tight)["message"]

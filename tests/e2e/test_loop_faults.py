@@ -1,5 +1,6 @@
 """A loop of the user's own, in C++ and in Python, through faults in the middle of a step."""
 
+import functools
 import itertools
 import os
 import signal
@@ -9,6 +10,7 @@ import pytest
 from support.cluster import digest, is_alive, members, probe, until
 from support.elastic import pids
 from support.kept import saved_steps
+from support.marks import long_except
 from support.scripts import Gates, loop_probe
 
 SIZE = {"steps": 6, "replicas": 5, "global_batch": 13, "eval_every_steps": 2}
@@ -22,51 +24,52 @@ def python_loop(*options, **fields):
     return loop_probe(*options, **SIZE | fields)
 
 
-def assert_same(cluster, job, reference):
-    assert digest(job) == digest(reference)
-    assert cluster.values(job["id"]) == cluster.values(reference["id"])
+@functools.cache
+def reference(cluster, make):
+    return cluster.train(make())
+
+
+def assert_same(cluster, job, expected):
+    assert digest(job) == digest(expected)
+    assert cluster.values(job["id"]) == cluster.values(expected["id"])
     assert job["same_bits"]
     assert cluster.events(job["id"], "RESTORE") == []
 
 
-@pytest.mark.parametrize(
-    ("make", "options"),
-    [
-        pytest.param(cpp_loop, [], id="c++"),
-        pytest.param(python_loop, ["exchanges=0"], id="python-calls"),
-        pytest.param(python_loop, [], id="python", marks=pytest.mark.long),
-    ],
-)
-def test_a_kill_at_every_call_and_exchange_of_a_step(cluster, tmp_path, make, options):
-    """In turn each of the 3 dies, and the survivors go on or must wait for its replacement."""
-    reference, fired = cluster.train(make()), Counter()
-    for point in itertools.count():
-        file, workers = tmp_path / str(point), 3 if point // 3 % 2 else "1:3"
-        job = cluster.train(
-            make(*options, f"countdown={point % 3},{point},{file}", workers=workers)
-        )
-        assert_same(cluster, job, reference)
-        if not file.exists():
-            break
-        assert cluster.points(job["id"])[2]["workers"] == 3
-        assert "killed by signal 9" in cluster.events(job["id"], "FAILURE")[0]
-        fired[file.read_text()] += 1
-    exchanges = fired.pop("in an exchange", 0)
-    assert exchanges == fired.pop("before an exchange", 0)
-    assert exchanges > 15 or options
+def kill_at(cluster, make, point, folder):
+    """Returns the point's name, or None if the step has fewer. The job must end as undisturbed.
+
+    In turn each of the 3 workers dies, and the survivors go on or must wait for its replacement.
+    """
+    file, workers = folder / str(point), 3 if point // 3 % 2 else "1:3"
+    job = cluster.train(make(f"countdown={point % 3},{point},{file}", workers=workers))
+    assert_same(cluster, job, reference(cluster, make))
+    if not file.exists():
+        return None
+    assert cluster.points(job["id"])[2]["workers"] == 3
+    assert "killed by signal 9" in cluster.events(job["id"], "FAILURE")[0]
+    return file.read_text()
+
+
+@pytest.mark.parametrize("make", long_except([cpp_loop, python_loop], cpp_loop))
+def test_a_kill_at_every_call_and_exchange_of_a_step(cluster, tmp_path, make):
+    points = (kill_at(cluster, make, point, tmp_path) for point in itertools.count())
+    fired = Counter(itertools.takewhile(bool, points))
+    assert fired.pop("in an exchange") == fired.pop("before an exchange") > 15
     assert list(fired.values()) == [1] * 6
+
+
+@pytest.mark.parametrize("point", [6, 28], ids=["first-call", "second-call"])
+def test_a_kill_inside_a_python_call(cluster, tmp_path, point):
+    assert "exchange" in kill_at(cluster, python_loop, point, tmp_path)
 
 
 def endless(faults, **fields):
     return cpp_loop(faults.option, **{"steps": 10**9, "eval_every_steps": None} | fields)
 
 
-def assert_undisturbed(cluster, job):
-    cluster.await_training(job, 3)
-    paused = cluster.json("pause", job)
-    assert_same(
-        cluster, paused, cluster.train(cpp_loop(steps=paused["step"], eval_every_steps=None))
-    )
+def undisturbed(cluster, paused):
+    return cluster.train(cpp_loop(steps=paused["step"], eval_every_steps=None))
 
 
 def activity(status, worker):
@@ -92,21 +95,34 @@ def test_survivors_that_are_a_call_apart(cluster, faults, call, behind):
     cluster.await_job(job, lambda s: "connecting" in activity(s, 2), "the one ahead to regroup")
     for worker in behind:
         faults.clear(f"commit.block.{worker}")
-    cluster.cli("resize", job, 3)
-    assert_undisturbed(cluster, job)
+    assert pids(cluster.await_training(job, 4)).items() > {(i, before[i]) for i in range(3)}
+    paused = cluster.json("pause", job)
+    assert_same(cluster, paused, undisturbed(cluster, paused))
     assert len(cluster.events(job, "FAILURE")) == 1
 
 
-def test_a_pause_and_a_joiner_wait_for_the_step_to_end(cluster, faults):
-    job = cluster.submit(endless(faults, workers=3))
+@pytest.mark.parametrize("waiting", ["joiner", "pause"])
+def test_survivors_end_their_step_before_what_is_waiting(cluster, faults, waiting):
+    job = cluster.submit(endless(faults, workers="1:3"))
     before = pids(cluster.await_training(job, 3))
     faults.set("between.block")
     faults.await_fired("between.block")
+    if waiting == "joiner":
+        cluster.cli("resize", job, "1:4")
+        cluster.await_job(job, lambda status: 3 in pids(status), "the joiner")
+    else:
+        pause = cluster.popen("pause", job)
+        cluster.await_event(job, "saving to pause")
     os.kill(before[1], signal.SIGKILL)
-    cluster.await_job(job, lambda s: 3 in pids(s), "its replacement")
+    cluster.await_event(job, "killed by signal 9")
     faults.clear("between.block")
-    assert pids(cluster.await_training(job, 3))[0] == before[0]
-    assert_undisturbed(cluster, job)
+    if waiting == "joiner":
+        assert pids(cluster.await_training(job, 4))[0] == before[0]
+        paused = cluster.json("pause", job)
+    else:
+        assert pause.wait() == 0
+        paused = cluster.status(job)
+    assert_same(cluster, paused, undisturbed(cluster, paused))
 
 
 def test_with_no_coordinator_a_survivor_ends_its_step_alone_and_saves(new_cluster, faults):
@@ -123,15 +139,13 @@ def test_with_no_coordinator_a_survivor_ends_its_step_alone_and_saves(new_cluste
     cluster.up(2).await_event(job, f"restored step {saved} ")
     cluster.await_training(job, 2)
     paused = cluster.json("pause", job)
-    reference = cluster.train(cpp_loop(steps=paused["step"], eval_every_steps=None))
-    assert digest(paused) == digest(reference)
+    assert digest(paused) == digest(undisturbed(cluster, paused))
 
 
 @pytest.mark.parametrize("make", [cpp_loop, python_loop])
 def test_a_resume_on_another_count_has_all_that_the_loop_changed(cluster, make):
-    reference = cluster.train(make())
     job = cluster.resume(cluster.train(make(steps=3, workers=2)), 3, "training.steps=6")
-    assert digest(job) == digest(reference)
+    assert digest(job) == digest(reference(cluster, make))
     assert job["same_bits"]
     assert cluster.cli("logs", job["id"]).stdout.count("began 6 steps") == 1
 
@@ -142,7 +156,7 @@ def test_a_joiner_gets_all_that_the_loop_changed(cluster, tmp_path):
     with gates.at(cluster, job, 3):
         cluster.cli("resize", job, "1:2")
         until(lambda: len(members(cluster.status(job))) == 2, "the joiner")
-    assert_same(cluster, cluster.wait(job), cluster.train(python_loop()))
+    assert_same(cluster, cluster.wait(job), reference(cluster, python_loop))
     assert cluster.points(job)[-1]["workers"] == 2
 
 
@@ -150,3 +164,17 @@ def test_break_finishes_a_cpp_job(cluster):
     job = cluster.train(cpp_loop("break=4", workers=2))
     assert job["step"] == job["total_steps"] == 4
     assert digest(job) == digest(cluster.train(cpp_loop(steps=4)))
+
+
+def test_an_error_on_one_worker_costs_no_step_and_one_on_all_fails_the_job(cluster, faults):
+    job = cluster.submit(endless(faults, workers="1:3", spec={"max_restarts": 2}))
+    cluster.await_training(job, 3)
+    faults.set("forward.throw.1")
+    cluster.await_event(job, "told to throw")
+    cluster.await_job(job, lambda status: 3 in pids(status), "its replacement")
+    cluster.await_training(job, 3)
+    assert cluster.events(job, "RESTORE") == []
+    faults.set("backward.throw")
+    assert (
+        "told to throw (gave up after 2 restarts)" in cluster.json("wait", job, status=1)["message"]
+    )

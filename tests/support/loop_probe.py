@@ -1,7 +1,6 @@
 """loop_probe.py [NAME=VALUE]...: a loop with two optimizers and every kind of state.
 
 countdown=WORKER,POINTS,FILE   that worker counts down from the top of step 3; see countdown.h
-exchanges=0                    its exchanges do not count
 """
 
 import ctypes
@@ -23,7 +22,7 @@ victim, points, file = options.get("countdown", ",,").split(",")
 plugin = simulated.plugin()
 if "SIM_LEDGER" in os.environ:
     simulated.use_simulated_device()
-elif victim and options.get("exchanges") != "0":
+elif victim:
     _process.open_device = ctypes.cast(plugin.OpenCountdownCpu, ctypes.c_void_p).value
 
 run = ballast.init(loader_workers=0)

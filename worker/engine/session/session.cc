@@ -268,11 +268,10 @@ void Session::EndStep(const Stage& stage) {
       if (name.starts_with("eval_")) progress.evaluated = true;
     }
     if (stage.info && stage.info->evaluation_is_due && !progress.evaluated) {
-      reporter_.WarnOnce(
-          "evaluation",
-          std::format("the job asks for an evaluation in step {}, and the "
-                      "loop made none. Call predict if `step.should_evaluate`",
-                      progress.step));
+      reporter_.WarnOnce("evaluation",
+                         std::format("the job asks for an evaluation in step {}, and the "
+                                     "loop made none. Call predict if `step.should_evaluate`",
+                                     progress.step));
     }
   }
   reporter_.EndStep(progress, total_steps(), keeper_->checkpoints().TakeStall());
