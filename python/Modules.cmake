@@ -16,7 +16,7 @@ endfunction()
 function(ballast_engine_module folder)
   set(binding ${BALLAST_ROOT}/python/binding)
   ballast_python_module(_engine ${folder}
-    SOURCES ${binding}/engine.cc ${binding}/python_attributes.cc ${binding}/python_calls.cc
-            ${binding}/python_objects.cc ${binding}/python_worker.cc
+    SOURCES ${binding}/engine.cc ${binding}/loop_iterator.cc ${binding}/python_attributes.cc
+            ${binding}/python_calls.cc ${binding}/python_objects.cc ${binding}/python_worker.cc
     DEPS ballast_engine ${ARGN})
 endfunction()

@@ -4,6 +4,8 @@ import dis
 import inspect
 from types import FrameType
 
+from ballast import _engine
+
 # With these a loop drops its iterator of its own accord. None of them can raise.
 _DROPS = {"POP_TOP", "POP_ITER", "END_FOR"}
 
@@ -17,9 +19,9 @@ def is_leaving_on_purpose(frame: FrameType | None) -> bool:
 
     An exception unwinds a frame while that is still at the instruction which raised.
     """
-    # Its iterator has run out, and was one like `islice` that held the generator.
+    # An iterator such as `islice` or `zip` held the generator. It has run out, or has raised.
     if frame is not None and _instruction(frame) == "FOR_ITER":
-        return True
+        return not _engine.is_unwinding()
     while frame is not None:
         if _instruction(frame) in _DROPS:
             return True

@@ -27,7 +27,7 @@ class Context:
 
     @property
     def model(self) -> torch.nn.Module:
-        """For fit's callbacks: the model, which is in evaluation mode until the callback returns."""
+        """For fit's callbacks: the model, in evaluation mode until the callback returns."""
         return self.get_model()
 
     def stop(self) -> None:

@@ -126,6 +126,22 @@ class Recipe:
                 torch.set_num_threads(threads)
 
 
+class DatasetWatch:
+    """Notices an assignment to one of a dataset's attributes."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._attributes = getattr(dataset, "__dict__", {})
+        self._first = dict(self._attributes)
+
+    def first_change(self) -> str:
+        """Its name, once."""
+        for name, value in self._attributes.items():
+            if name not in self._first or self._first[name] is not value:
+                self._attributes = {}
+                return str(name)
+        return ""
+
+
 def is_in_memory(dataset: Any) -> bool:
     """Such a set is not worth a process, which could not read it if it is on a GPU."""
     return type(dataset) in (torch.Tensor, TensorDataset, np.ndarray, list, tuple, range)

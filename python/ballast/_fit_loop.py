@@ -57,12 +57,15 @@ class FitLoop:
 
     def run(self) -> None:
         given = self._given
+        # Such an optimizer changes the model between its calls.
+        restartable = not any(each.needs_closure for each in self._optimizations)
         self._session.start(
             evaluations=True,
             follows=given.scheduler_interval == "eval" or given.on_eval is not None,
-            # Such an optimizer changes the model between its calls.
-            restartable=not any(each.needs_closure for each in self._optimizations),
+            restartable=restartable,
+            uniform=restartable and given.on_step is None and given.on_eval is None,
         )
+        self._worker.drop_gradients()
         while (stage := self._session.next()) is not None:
             work = self._evaluate if stage.is_evaluation else self._train
             self._worker.attempt(functools.partial(work, stage))
@@ -153,6 +156,8 @@ class FitLoop:
 
             stack.enter_context(_torch_setup.replacing(context, "get_model", get_model))
             yield
+        # A callback may have run a backward pass of its own.
+        self._worker.drop_gradients()
 
     def _make_model(self) -> nn.Module:
         self._worker.seed_for_model()
@@ -176,7 +181,9 @@ class FitLoop:
         if self._given.optimizer is None:
             self._worker.add_job_optimizer()
             return []
-        for i, (optimizer, scheduler) in enumerate(self._given.make_optimizers(self.model)):
+        with _modes.evaluating([self.model]):
+            made = self._given.make_optimizers(self.model)
+        for i, (optimizer, scheduler) in enumerate(made):
             name = f"{MAIN_OPTIMIZER}_{i + 1}" if i else MAIN_OPTIMIZER
             tracked.optimizations[name] = Optimization(
                 name, tracked.modules, optimizer, scheduler, self._given.scheduler_interval

@@ -28,7 +28,7 @@ def _waiting(modules: Modules) -> list[nn.Module]:
 def materialize(
     worker: _engine.Worker, modules: Modules, data: Source, function: Callable[[Any], Any]
 ) -> set[str]:
-    """Runs `function` once if any layer is still lazy. Returns the tensors that stay without values."""
+    """Runs `function` once if any layer is still lazy. Returns the tensors that it missed."""
     modules.refresh()
     layers = _waiting(modules)
     if not layers:

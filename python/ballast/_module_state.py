@@ -40,11 +40,27 @@ class Changes:
 
     def __init__(self, modules: Modules) -> None:
         self._modules = modules
+        self._first_tensors = self._plain_tensors()
         self._first = self._read()
+
+    def _plain_tensors(self) -> dict[tuple[nn.Module, str], torch.Tensor]:
+        return {
+            (layer, key): value
+            for layer in self._modules.layers.values()
+            for key, value in vars(layer).items()
+            if isinstance(value, torch.Tensor)
+            if (id(vars(layer)), key) not in self._modules.written_by_passes
+        }
 
     def _read(self) -> dict[str, dict[str, Any]]:
         modules = self._modules
         modules.refresh()
+        # Their numbers, such as a cached length, may describe a tensor that is not saved.
+        with_caches = modules.cache_owners() | {
+            layer
+            for (layer, key), tensor in self._plain_tensors().items()
+            if self._first_tensors.get((layer, key)) is not tensor
+        }
         return {
             "training": {name: layer.training for name, layer in modules.layers.items()},
             "requires_grad": {each.name: each.tensor.requires_grad for each in modules.parameters},
@@ -55,6 +71,7 @@ class Changes:
             "attributes": {
                 f"{name}.{key}": value
                 for name, layer in modules.layers.items()
+                if layer not in with_caches
                 for key, value in vars(layer).items()
                 if isinstance(value, _SCALARS) and key != "training"
                 if (id(vars(layer)), key) not in modules.written_by_passes

@@ -106,7 +106,7 @@ class Modules:
     def refresh(self) -> None:
         if self._members == self._current_members():
             return
-        before = {each.name: each for each in self.buffers if each.name in self._caches}
+        before = {each.name: each for each in self.buffers if each.transient}
         self.parameters, self.buffers, self.layers = [], [], {}
         for name, value in sorted(self.named.items(), key=lambda each: each[0] != MAIN):
             if isinstance(value, torch.Tensor):
@@ -115,7 +115,7 @@ class Modules:
                 continue
             parameters, buffers = _entries_of(name, value)
             self.parameters += parameters
-            self.buffers += [before.get(each.name, each) for each in buffers]
+            self.buffers += [self._unless_cache(each, before.get(each.name)) for each in buffers]
             self.layers |= dict(value.named_modules(prefix=name))
         self._hold_to_fixed_names()
         self.parameter_names = {id(each.tensor): each.name for each in reversed(self.parameters)}
@@ -126,6 +126,18 @@ class Modules:
             for table in (layer._parameters, layer._buffers, layer._modules)
         ]
         self._members, self._engine_is_behind = self._current_members(), True
+
+    def _unless_cache(self, now: Entry, before: Entry | None) -> Entry:
+        """An unsaved buffer that is replaced by one of another shape stays out of the state."""
+        if before is None or self._fixed is None:
+            return now
+        if now.tensor.shape != before.tensor.shape:
+            self._caches.add(now.name)
+            _tell_of_cache(now.name)
+        return before if now.name in self._caches else now
+
+    def cache_owners(self) -> set[nn.Module]:
+        return {each.owner for each in self._slots if each.name in self._caches}
 
     def _current_members(self) -> list[int]:
         return [id(each) for table in self._tables for each in table.values()]

@@ -119,7 +119,7 @@ class Optimization:
         """Returns the first group's rate, as it was used."""
         if not self._noting_rate:
             self._noting_rate = True
-            # After the user's hooks, which may set the rate. A wrapper such as Lookahead takes none.
+            # After the user's hooks, which may set the rate. A wrapper like Lookahead takes none.
             with contextlib.suppress(AttributeError):
                 self.optimizer.register_step_pre_hook(self._note_rate)
         self.check_parameters()

@@ -1,5 +1,6 @@
 """This process as a worker: joining a job, and how it ends."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -37,6 +38,22 @@ def giving_up() -> Iterator[None]:
         if is_alone():
             raise
         give_up(error)
+
+
+@contextlib.contextmanager
+def failing_at_exit() -> Iterator[None]:
+    """For a finalizer, whose exception Python only prints."""
+
+    def fail() -> None:
+        sys.stdout.flush()
+        print("ballast: the job could not be finished; see the error above", file=sys.stderr)
+        os._exit(1)
+
+    try:
+        yield
+    except BaseException:
+        atexit.register(fail)
+        raise
 
 
 def _read_training(fields: Mapping[str, Any], caller: str) -> bytes:

@@ -93,6 +93,9 @@ class Steps:
         return self._run.total_steps
 
     def __iter__(self) -> Iterator[Step]:
+        return _engine.watch_iterator(self._generate())
+
+    def _generate(self) -> Iterator[Step]:
         run = self._run
         run._start()
         try:
@@ -100,7 +103,8 @@ class Steps:
                 yield step
         except GeneratorExit:
             if _break.is_leaving_on_purpose(sys._getframe().f_back):
-                run.finish()
+                with _process.failing_at_exit():
+                    run.finish()
             raise
         finally:
             run._close_if_unfinished()
@@ -116,6 +120,7 @@ class Run:
         self._tracking = Tracking(self._session.tracked, self._session.dtype)
         self._has_data = self._started = False
         self._step: Step | None = None
+        self._dataset_watch = _data.DatasetWatch(None)
         self.device = self._session.device
         """This worker's. Put the modules there."""
 
@@ -186,6 +191,8 @@ class Run:
                 f"global_batch samples, which is {settings.global_batch}"
             )
         self._session.set_data(recipe)
+        if settings.loader_workers > 0:
+            self._dataset_watch = _data.DatasetWatch(recipe.dataset)
         self._has_data = True
         return Steps(self)
 
@@ -216,6 +223,7 @@ class Run:
             loaders = stack.enter_context(contextlib.closing(Loaders([recipe], processes)))
             loaders.start()
             if ema:
+                session.worker.update_average()
                 session.worker.swap_average()
                 stack.callback(session.worker.swap_average)
             stack.enter_context(_modes.evaluating(session.tracked.modules.whole()))
@@ -246,6 +254,12 @@ class Run:
     def _next(self) -> Step | None:
         if self._step is not None:
             self._step._session = None
+        if changed := self._dataset_watch.first_change():
+            _engine.warn(
+                f"the script has changed the dataset's `{changed}`, but the loaders are other "
+                "processes, which do not see that. In the dataset, derive it from "
+                "ballast.context().step or .epoch"
+            )
         info = None if self._session.finished else self._session.next()
         self._step = Step(self._session, info) if info else None
         return self._step

@@ -1,4 +1,4 @@
-"""The engine's calls, with what Python must do around each. Every front end is a loop over these."""
+"""The engine's calls, with what Python must do around each. A front end is a loop over these."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -62,14 +62,18 @@ class Session:
         return sources
 
     def start(
-        self, evaluations: bool = False, follows: bool = False, restartable: bool = False
+        self,
+        evaluations: bool = False,
+        follows: bool = False,
+        restartable: bool = False,
+        uniform: bool = False,
     ) -> None:
         """See LoopOptions in the engine."""
         _torch_setup.keep_compiler_off()
         self.tracked.start(
             self.device, self.settings.has_average, self._plain_samples.fingerprint()
         )
-        self.worker.start(evaluations, follows, restartable)
+        self.worker.start(evaluations, follows, restartable, uniform)
 
     def next(self) -> _engine.StepInfo | None:
         context = self.context

@@ -12,6 +12,7 @@ from ballast._errors import PermanentError
 from ballast._modules import MAIN, Modules
 from ballast._optimization import MAIN_OPTIMIZER, Optimization
 from ballast._values import Decoder, Encoder
+from ballast._variables import Variables
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -23,20 +24,6 @@ class Stateful(Protocol):
 
 def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-class Variables:
-    """A plain dict or list, which is filled in place."""
-
-    def __init__(self, values: dict[Any, Any] | list[Any]) -> None:
-        self._values = values
-
-    def state_dict(self) -> Any:
-        return dict(self._values) if isinstance(self._values, dict) else list(self._values)
-
-    def load_state_dict(self, state: Any, /) -> None:
-        self._values.clear()
-        self._values.update(state) if isinstance(self._values, dict) else self._values.extend(state)
 
 
 def _refuse_other_names(what: str, saved: Any, own: Any) -> None:
@@ -62,6 +49,9 @@ class Tracked:
         self._data_fingerprint = data_fingerprint
         self._software = _software.survey()
 
+    def _variables(self) -> list[tuple[str, Variables]]:
+        return [(k, v) for k, v in sorted(self.objects.items()) if isinstance(v, Variables)]
+
     def save(self) -> tuple[Named, str]:
         encoder = Encoder(self._device)
         others = {name: each.save(encoder) for name, each in sorted(self.optimizations.items())}
@@ -73,6 +63,8 @@ class Tracked:
                 name: encoder.encode(self.objects[name].state_dict(), f"state/{name}")
                 for name in sorted(self.objects)
             }
+        if variables := self._variables():
+            saved["in_place"] = {name: each.in_place() for name, each in variables}
         saved |= self._changes.save(encoder) | self._extra_states.save(encoder)
         saved |= {"data": self._data_fingerprint, "software": self._software}
         return list(encoder.tensors.items()), json.dumps(saved)
@@ -93,6 +85,8 @@ class Tracked:
         for name, each in self.objects.items():
             if isinstance(each, nn.Module):
                 decoder.reusable |= {f"state/{name}/{k}": v for k, v in each.state_dict().items()}
+        for name, variables in self._variables():
+            variables.fill = saved.get("in_place", {}).get(name, [])
         self._loading = {name: decoder.decode(saved["state"][name]) for name in self.objects}
         return list(decoder.tensors.items())
 

@@ -18,7 +18,12 @@ from ballast import _engine, _module_checks, _optimization, _wrappers
 from ballast._errors import PermanentError
 from ballast._modules import MAIN
 from ballast._optimization import Optimization
-from ballast._tracked import Tracked, Variables, is_stateful
+from ballast._tracked import Tracked, is_stateful
+from ballast._variables import Variables
+
+
+def _is_object(value: object) -> bool:
+    return is_stateful(value) or isinstance(value, nn.Parameter)
 
 
 def _expand(objects: Mapping[str, Any]) -> list[tuple[str, Any]]:
@@ -26,7 +31,7 @@ def _expand(objects: Mapping[str, Any]) -> list[tuple[str, Any]]:
     flat: list[tuple[str, Any]] = []
     for name, value in objects.items():
         members = dict(enumerate(value)) if isinstance(value, list | tuple) else value
-        if isinstance(members, dict) and members and all(map(is_stateful, members.values())):
+        if isinstance(members, dict) and members and all(map(_is_object, members.values())):
             flat += [(f"{name}_{key}", each) for key, each in members.items()]
         else:
             flat.append((name, value))
@@ -154,11 +159,13 @@ class Tracking:
     def _refuse_if_untracked(self, optimizer: Optimizer) -> None:
         """One for tensors of its own, as in a linear probe, is none of Ballast's business."""
         first = optimizer.param_groups[0]
-        if any(
-            each.param_groups[0] is first
-            for each in self._within_reach()
-            if isinstance(each, Optimizer)
-        ):
+        reach = [each for each in self._within_reach() if isinstance(each, Optimizer)]
+        if any(each.param_groups[0] is first for each in reach):
+            if self._worker.lr_factor() != 1:
+                raise PermanentError(
+                    f"training.schedule cannot be applied to this {type(optimizer).__name__}, "
+                    "which is saved by a state dict of its own. Set its rate in the loop"
+                )
             return
         names = self._tracked.modules.parameter_names
         for group in optimizer.param_groups:

@@ -48,7 +48,7 @@ def bypass(name: str, module: nn.Module) -> nn.Module:
     """As `unwrap`, for a module that the user goes on calling."""
     if isinstance(module, DistributedDataParallel):
         raise PermanentError(
-            f"{name} is wrapped in DistributedDataParallel. Take that off: Ballast sums the gradients"
+            f"{name} is wrapped in DistributedDataParallel. Take that off: Ballast does its work"
         )
     if isinstance(module, nn.DataParallel):
         module.device_ids = []

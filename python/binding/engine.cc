@@ -1,5 +1,6 @@
 // ballast._engine: the worker library, for the training loop and ballast.load.
 
+#include "python/binding/loop_iterator.h"
 #include "python/binding/python_objects.h"
 #include "python/binding/python_worker.h"
 #include "worker/engine/parallel/gather.h"
@@ -49,6 +50,7 @@ void Define(py::module_& module) {
   // open tqdm bar's does, and PyTorch makes a script's globals die late.
   py::module_::import("_datetime").release();
   DefineWorker(module);
+  DefineLoopIterator(module);
   py::class_<Offloaded>(module, "Offloaded")
       .def(py::init<const at::Tensor&>())
       .def("take", [](const Offloaded& offloaded) { return offloaded.hooks->call_unpack_hook(); });

@@ -200,8 +200,9 @@ void DefineWorker(py::module_& module) {
       .def("step_job_optimizer", &PythonWorker::StepJobOptimizer)
       .def("next",
            [](Self self) { return self.Call([&](Session&) { return self.worker().Next(); }); })
-      .def("start", Method(+[](Session& s, bool evaluations, bool follows, bool restartable) {
-             s.Start({evaluations, follows, restartable});
+      .def("start",
+           Method(+[](Session& s, bool evaluations, bool follows, bool restartable, bool uniform) {
+             s.Start({evaluations, follows, restartable, uniform});
            }))
       .def("seed_for_model", Method(+[](Session& s) { s.SeedForModel(); }))
       .def("seed_for_callback", Method(+[](Session& s) { s.SeedForCallback(); }))

@@ -230,6 +230,18 @@ def test_data_loads_in_other_processes_with_the_same_draws():
     assert len({str(draw) for _, draws in here[0] for draw in draws}) == 3 * 14
 
 
+def test_a_backward_pass_in_the_factory_or_a_callback_is_not_trained_on():
+    def probed(model):
+        model[0].weight.sum().backward()
+        return model
+
+    result = fit(
+        model=lambda: probed(zoo.make("batch_norm").double()),
+        on_step=lambda: probed(ballast.context().model),
+    )
+    zoo.assert_close(result.model, plainly("batch_norm"))
+
+
 def test_a_callback_can_change_a_buffer():
     result = fit(
         model=lambda: zoo.make("assigned_buffer"),

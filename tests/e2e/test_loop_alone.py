@@ -5,6 +5,7 @@ import copy
 import itertools
 import json
 import random
+import subprocess
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import tqdm
 from support import zoo
+from support.scripts import script
 from torch import nn
 from torch.utils.data import DataLoader, WeightedRandomSampler, default_collate
 
@@ -402,6 +404,64 @@ def test_islice_and_finish_end_the_job(tmp_path):
     assert sorted(each["progress"]["step"] for each in saved(tmp_path)) == [1, 2]
 
 
+def test_an_iterator_that_raises_beside_the_steps_finishes_nothing(tmp_path):
+    run, model, optimizer = start()
+    with pytest.raises(ZeroDivisionError):  # noqa: PT012
+        for step, _ in zip(run.steps(DATA), map((1).__truediv__, [1, 0]), strict=False):
+            usual_body(step, model, optimizer)
+    assert saved(tmp_path) == []
+
+
+def test_a_save_that_fails_after_break_fails_the_script(tmp_path):
+    text = """
+        run, state = ballast.init(global_batch=1, steps=2), {}
+        run.track(model=nn.Linear(1, 1), state=state)
+        for step in run.steps([1]):
+            state["file"] = sys.stdout
+            break
+    """
+    ended = subprocess.run(script(tmp_path, text)["command"], capture_output=True, text=True)
+    assert (ended.returncode, "cannot be saved without pickle" in ended.stderr) == (1, True)
+
+
+def test_a_change_to_the_dataset_that_its_loaders_miss_is_warned_of(capfd):
+    class Rows(list):
+        epoch = 0
+
+    run, model, optimizer = start(loader_workers=1)
+    for step in run.steps(rows := Rows(DATA)):
+        rows.epoch = step.number
+        usual_body(step, model, optimizer)
+    assert capfd.readouterr().err.count("has changed the dataset's `epoch`") == 1
+
+
+def test_predict_sees_the_average_that_the_step_saves(tmp_path):
+    run, model, optimizer = start(ema_decay=0.5, steps=2)
+    for step in run.steps(DATA):
+        usual_body(step, model, optimizer)
+        (seen,) = run.predict([0], lambda _: model[0].weight, ema=True)
+    ballast.load(model, next(tmp_path.glob("checkpoints/*/step-*")), ema=True)
+    assert torch.equal(seen, model[0].weight)
+
+
+def test_predict_after_the_loop_may_use_any_kernel():
+    run, _, _ = start(steps=1)
+    list(run.steps(DATA))
+    assert run.predict([0], lambda batch: torch.ones(1).long().put_(batch, batch)) == [0]
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_tensors_that_are_mapped_read_only_are_not_written(tmp_path):
+    np.save(tmp_path / "table.npy", np.ones(8, np.float32))
+    model = zoo.make()
+    model.table = torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r"))
+    model.register_buffer("held", torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r")))
+    run, model, optimizer = start(model, precision="float32")
+    for step in run.steps(DATA):
+        usual_body(step, model, optimizer)
+    assert model.table.sum() == model.held.sum() == 8
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_data_loader_gives_its_dataset_collation_and_order(shuffle, capfd):
     run, model, _ = start(steps=1, replicas=1, shuffle=True)
@@ -420,6 +480,25 @@ class Mistakes:
         other = zoo.linear().double()
         for step in run.steps(DATA):
             step.backward(lambda batch: model(other(batch["x"])).mean())
+
+    def an_untracked_layer_that_comes_later(run, model, optimizer):
+        """a parameter of shape .8, 8.*track it"""
+        layers = [nn.Identity()] * 2 + [zoo.linear().double()] * 3
+        for step in run.steps(DATA):
+            step.backward(lambda batch, step=step: model(layers[step.number](batch["x"])).mean())
+
+    def a_graph_from_outside_the_function(run, model, optimizer):
+        """gradient through .*, which ran outside this call"""
+        for step in run.steps(DATA):
+            made = model[0](torch.ones(8, dtype=torch.float64))
+            step.backward(lambda batch, made=made: (made * batch["x"]).mean())
+
+    def a_hook_that_fills_a_global(run, model, optimizer):
+        """If a hook puts it in a global, put it on the module"""
+        outputs = {}
+        model[0].register_forward_hook(lambda _, __, output: outputs.update(first=output))
+        for step in run.steps(DATA):
+            step.backward(lambda batch: zoo.loss(model, batch) + outputs["first"].mean())
 
     def an_untracked_optimizer(run, model, optimizer):
         """the SGD that steps 0.weight is not tracked"""

@@ -34,7 +34,8 @@ model[1].eval()
 optimizer = torch.optim.AdamW(model[1:].parameters())
 critics = torch.optim.SGD(critic.parameters(), 0.02, momentum=0.5)
 scheduler = torch.optim.lr_scheduler.StepLR(critics, 2, 0.9)
-state = {"begun": 0, "losses": []}
+drift = torch.zeros(())
+state = {"begun": 0, "losses": [], "nested": [{"drift": drift}]}
 run.track(model=model, critic=critic, teacher=teacher, optimizer=optimizer, critics=critics)
 run.track(scheduler=scheduler, state=state)
 
@@ -49,6 +50,9 @@ for step in run.steps(zoo.rows(50)):
     counts = step.number == 3 and victim == os.environ.get("BALLAST_WORKER_ID")
     plugin.StartCountdown(int(points) if counts else -1, file.encode())
     state["begun"] += 1
+    drift += 0.01
+    if getattr(teacher, "length", 0) != 2:  # A cache, which a new worker must make again.
+        teacher.length, teacher.ramp = 2, torch.arange(2)
     if step.number == 1:
         model[0].requires_grad_(True)
         optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.01})
@@ -67,7 +71,9 @@ for step in run.steps(zoo.rows(50)):
     step.clip_grad_norm(1 + random.random() + np.random.rand() + state["begun"] / 100)
     optimizer.step()
     optimizer.zero_grad()
-    teacher.weight.lerp_(model[0].weight.detach(), 0.1 * torch.rand(()).item())
+    teacher.weight.lerp_(
+        model[0].weight.detach(), (drift * torch.rand(()) * teacher.ramp[1]).item()
+    )
     if step.should_evaluate:
         plugin.CountDown(b"before predicting")
         outputs = run.predict(zoo.rows(11, 1), lambda batch: critic(model(batch["x"])))

@@ -83,7 +83,6 @@ std::pair<Traffic, Traffic> CountStep(int workers, int replicas, bool fast) {
   task.Step(trainer);
   counter->gradients = counter->rest = {};
   task.Step(trainer);
-  ExchangeHeaders({}, group, {});
   return {counter->gradients, counter->rest};
 }
 

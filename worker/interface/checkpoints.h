@@ -1,17 +1,26 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
 namespace ballast {
 
-// Wishes that the workers exchange between steps, so that all workers act on them at the same step.
+// Wishes that the workers exchange in each step, so that all workers act on them at the same step.
 struct Votes {
   bool regroup = false;
   bool save = false;
   // Its share of the last save is still being written, or could not be.
   bool saving = false;
   bool save_failed = false;
+
+  Votes& operator|=(const Votes& other) {
+    regroup |= other.regroup;
+    save |= other.save;
+    saving |= other.saving;
+    save_failed |= other.save_failed;
+    return *this;
+  }
 };
 
 // The workers of the current generation, as one of them sees them.
@@ -43,9 +52,9 @@ class Checkpoints {
   // Once the worker holds the state of a new generation.
   virtual void Entered() = 0;
 
-  // After a step and its evaluation, this worker's wishes about saving.
-  virtual Votes Vote() = 0;
-  // Acts on everyone's. A generation also calls it with none
+  // This worker's wishes about saving once so many steps are complete.
+  virtual Votes Vote(int64_t step, bool evaluated) = 0;
+  // After that step and its evaluation, acts on everyone's. A generation also calls it with none
   // before its first step, in case a fault has cut short a save that must be kept.
   virtual void ActOn(const Votes& votes) = 0;
 

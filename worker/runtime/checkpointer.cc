@@ -94,10 +94,10 @@ SaveId Checkpointer::IdNow() const {
 
 std::string Checkpointer::UriNow() const { return IdNow().Uri(folder_); }
 
-Votes Checkpointer::Vote() {
+Votes Checkpointer::Vote(int64_t step, bool evaluated) {
   const v1::CheckpointPolicy& policy = details_.spec().checkpoint();
-  if (policy.has_keep_best() && state_.progress().evaluated) timer_.Insist();
-  Votes votes{.save = timer_.IsDueAfter(state_.progress().step, absl::Now())};
+  if (policy.has_keep_best() && evaluated) timer_.Insist();
+  Votes votes{.save = timer_.IsDueAfter(step, absl::Now())};
   const bool wait = votes.save && !std::exchange(awaited_, true);
   const absl::Time start = absl::Now();
   votes.saving = !saver_.AwaitIdle(wait ? kWaitForPrevious : absl::ZeroDuration());

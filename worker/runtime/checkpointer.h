@@ -19,7 +19,7 @@ class Checkpointer final : public Checkpoints {
 
   bool RestoreNewest() override;
   void Entered() override;
-  Votes Vote() override;
+  Votes Vote(int64_t step, bool evaluated) override;
   void ActOn(const Votes& votes) override;
   void AwaitCopy() override;
   double TakeStall() override { return absl::ToDoubleSeconds(std::exchange(stall_, {})); }

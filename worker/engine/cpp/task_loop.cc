@@ -40,7 +40,7 @@ void Train(const Task& task, const Source& data, TaskModules& modules, Worker& w
   const LossFunction loss = AsLossFunction(
       [&](const Batch& batch, int slot) { return task.ComputeLoss(modules.copy(slot), batch); });
 
-  session.Start({.evaluations = true, .restartable = true});
+  session.Start({.evaluations = true, .restartable = true, .uniform = true});
   while (const std::optional<StepInfo> step = worker.Next()) {
     session.Attempt([&] {
       if (step->is_evaluation) {

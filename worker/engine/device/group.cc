@@ -35,6 +35,7 @@ at::Tensor Group::AsReal(const at::Tensor& tensor) const {
 
 Group::Pending Group::Issue(std::vector<at::Tensor> tensors,
                             const std::function<Work()>& collective) {
+  if (before_next_) std::exchange(before_next_, nullptr)();
   Work work;
   unconfirmed_ = sends_after_abort();
   Guard([&] { work = Launch(collective); });
@@ -118,21 +119,23 @@ std::vector<std::string> Group::GatherBytes(const std::string& bytes) {
   return texts;
 }
 
-std::vector<std::string> Group::GatherEqual(const std::string& bytes) {
-  if (size() == 1) return {bytes};
+std::function<std::vector<std::string>()> Group::GatherEqual(const std::string& bytes) {
+  if (size() == 1) return [bytes] { return std::vector{bytes}; };
   const int64_t words = (std::ssize(bytes) + 7) / 8;
   const at::Tensor mine = at::zeros({words}, at::kLong);
   std::memcpy(mine.data_ptr(), bytes.data(), bytes.size());
-  at::Tensor all = at::empty({size() * words}, mine.options().device(device_));
-  AllGather(all, mine.to(device_))();
-  Confirm();
-  all = ToHost(all);
-  std::vector<std::string> texts(size());
-  for (int rank = 0; rank < size(); ++rank) {
-    texts[rank].assign(static_cast<const char*>(all.const_data_ptr()) + (rank * words * 8),
-                       bytes.size());
-  }
-  return texts;
+  const at::Tensor all = at::empty({size() * words}, mine.options().device(device_));
+  return [this, all, words, length = bytes.size(), pending = AllGather(all, mine.to(device_))] {
+    pending();
+    Confirm();
+    const at::Tensor host = ToHost(all);
+    std::vector<std::string> texts(size());
+    for (int rank = 0; rank < size(); ++rank) {
+      texts[rank].assign(static_cast<const char*>(host.const_data_ptr()) + (rank * words * 8),
+                         length);
+    }
+    return texts;
+  };
 }
 
 c10::intrusive_ptr<c10d::Backend> ConnectUnlessCancelled(

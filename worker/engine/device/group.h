@@ -64,8 +64,11 @@ class Group {
 
   // Every worker's text, in rank order. It confirms.
   std::vector<std::string> GatherBytes(const std::string& bytes);
-  // The same in one collective, for texts of one length.
-  std::vector<std::string> GatherEqual(const std::string& bytes);
+  // The same in one collective, for texts of one length. The result awaits them.
+  std::function<std::vector<std::string>()> GatherEqual(const std::string& bytes);
+
+  // Runs `check` once, before the next collective is issued.
+  void BeforeNext(std::function<void()> check) { before_next_ = std::move(check); }
 
  protected:
   using Work = c10::intrusive_ptr<c10d::Work>;
@@ -94,6 +97,7 @@ class Group {
   at::Device device_;
   c10::intrusive_ptr<c10d::Backend> backend_;
   bool unconfirmed_ = false;
+  std::function<void()> before_next_;
 };
 
 // Runs `connect` on a thread of its own, which is abandoned if it is cancelled first: a back

@@ -32,6 +32,12 @@ void Point(const at::Tensor& handle, const at::Tensor& value) {
   handle.unsafeGetTensorImpl()->set_version_counter(value.unsafeGetTensorImpl()->version_counter());
 }
 
+// Memory that is not Torch's own, as NumPy's is, may be mapped read-only.
+bool IsWritable(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_inference() &&
+         tensor.is_non_overlapping_and_dense() && tensor.storage().resizable();
+}
+
 std::vector<at::Tensor> Clones(const std::vector<at::Tensor>& tensors) {
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> clones;
@@ -51,9 +57,7 @@ Replicas::Replicas(const Model& model, TrackedModules& tracked, int count,
     for (const NamedTensor& each : *registered) seen.insert(each.tensor.unsafeGetTensorImpl());
   }
   for (at::Tensor& tensor : attributes_->tensors()) {
-    if (!tensor.requires_grad() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
-        !tensor.is_inference() && tensor.is_non_overlapping_and_dense() &&
-        tensor.nbytes() <= kLargestUnregistered &&
+    if (!tensor.requires_grad() && IsWritable(tensor) && tensor.nbytes() <= kLargestUnregistered &&
         seen.insert(tensor.unsafeGetTensorImpl()).second) {
       unregistered_.push_back(std::move(tensor));
     }
@@ -179,8 +183,7 @@ void Replicas::Commit(const std::vector<at::Tensor>& buffers, const std::vector<
     const at::Tensor& own = Handle(model_, i);
     const at::Tensor& value = i < buffers.size() ? buffers[i] : turns_[0].values[i];
     if (own.is_alias_of(value)) continue;
-    if (own.sizes() == value.sizes() && own.dtype() == value.dtype() &&
-        own.is_non_overlapping_and_dense() && !own.is_inference()) {
+    if (own.sizes() == value.sizes() && own.dtype() == value.dtype() && IsWritable(own)) {
       targets.push_back(own);
       values.push_back(value);
     } else {

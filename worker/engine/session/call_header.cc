@@ -19,16 +19,14 @@ std::string Describe(const CallHeader& header) {
                          : std::format("predict over {} samples", header.samples));
 }
 
-}  // namespace
-
-CallHeader ExchangeHeaders(const CallHeader& mine, Group& group, const std::vector<int>& members) {
-  const auto all = DecodeEach<CallHeader>(group.GatherEqual(Encode(mine)));
+CallHeader Merge(const std::vector<std::string>& messages, const std::vector<int>& members) {
+  const auto all = DecodeEach<CallHeader>(messages);
   const auto name = [&](int rank) {
-    return std::ssize(members) == group.size() ? std::format("worker {}", members[rank])
-                                               : std::string("a worker");
+    return members.size() == all.size() ? std::format("worker {}", members[rank])
+                                        : std::string("a worker");
   };
   CallHeader merged = all[0];
-  for (int rank = 1; rank < group.size(); ++rank) {
+  for (int rank = 1; rank < std::ssize(all); ++rank) {
     const CallHeader& each = all[rank];
     if (each.kind != merged.kind || each.step != merged.step || each.calls != merged.calls ||
         each.samples != merged.samples) {
@@ -44,15 +42,23 @@ CallHeader ExchangeHeaders(const CallHeader& mine, Group& group, const std::vect
           "Make such a change on every worker, not under `is_main`",
           each.step, name(0), name(rank)));
     }
-    merged.votes.regroup |= each.votes.regroup;
-    merged.votes.save |= each.votes.save;
-    merged.votes.saving |= each.votes.saving;
-    merged.votes.save_failed |= each.votes.save_failed;
+    merged.votes |= each.votes;
     merged.metric_names_differ |= each.metric_names != merged.metric_names;
     merged.stop |= each.stop;
     merged.evaluated |= each.evaluated;
   }
   return merged;
+}
+
+}  // namespace
+
+CallHeader ExchangeHeaders(const CallHeader& mine, Group& group, const std::vector<int>& members) {
+  return Merge(group.GatherEqual(Encode(mine))(), members);
+}
+
+void CheckHeaderSoon(const CallHeader& mine, Group& group, const std::vector<int>& members) {
+  if (group.size() == 1) return;
+  group.BeforeNext([all = group.GatherEqual(Encode(mine)), members] { Merge(all(), members); });
 }
 
 }  // namespace ballast

@@ -36,4 +36,7 @@ struct CallHeader {
 // ids by rank, where the group is a whole generation.
 CallHeader ExchangeHeaders(const CallHeader& mine, Group& group, const std::vector<int>& members);
 
+// The same, but it waits and throws only when the group's next collective is about to be issued.
+void CheckHeaderSoon(const CallHeader& mine, Group& group, const std::vector<int>& members);
+
 }  // namespace ballast

@@ -41,7 +41,6 @@ Group* ElasticGroup::Acquire() {
   // It can save what it has only at a boundary, and needs nobody to get there.
   if (!in_step) std::rethrow_exception(orphaned_);
   if (part_ == nullptr) part_ = device_.Connect({});
-  is_detour_ = true;
   return part_.get();
 }
 
@@ -75,11 +74,10 @@ std::unique_ptr<Group> ElasticGroup::Connect(const std::vector<int>& ranks,
 Group* ElasticGroup::Agree() {
   while (true) {
     const Claim mine = hooks_.claim();
-    const auto claims = DecodeEach<Claim>(all_->GatherEqual(Encode(mine)));
+    const auto claims = DecodeEach<Claim>(all_->GatherEqual(Encode(mine))());
     const std::vector<int> ahead = WhoGoesAhead(claims, generation_.suspended);
     if (ahead.empty()) {
       DropPart();
-      is_detour_ = false;
       settings_ = generation_.settings;
       hooks_.settle(claims);
       settled_ = true;
@@ -99,9 +97,9 @@ Group* ElasticGroup::Agree() {
     }
     if (position.call == kBoundary) return nullptr;
     // A call that others have made must be made again as they made it.
-    const bool behind = std::ranges::max(claims, {}, &Claim::Version).position > position;
-    if (!behind) settings_ = generation_.settings;
-    is_detour_ = behind || generation_.suspended;
+    if (std::ranges::max(claims, {}, &Claim::Version).position == position) {
+      settings_ = generation_.settings;
+    }
     return part_.get();
   }
 }
@@ -123,7 +121,7 @@ void ElasticGroup::Leave() {
   hooks_.release();
   DropPart();
   all_.reset();
-  settled_ = is_detour_ = false;
+  settled_ = false;
   parts_ = 0;
 }
 

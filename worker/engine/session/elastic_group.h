@@ -49,7 +49,7 @@ class ElasticGroup {
 
   // Whether it works apart from the job, to reach a boundary or the others. More workers or other
   // settings could not help it then.
-  bool is_detour() const { return is_detour_; }
+  bool is_detour() const { return part_ != nullptr; }
 
   // See Group::AwaitNewsOfAbort.
   bool AwaitNewsOfAbort() const;
@@ -74,7 +74,6 @@ class ElasticGroup {
   std::vector<int> part_ranks_;
   std::unique_ptr<Group> part_;
   int parts_ = 0;
-  bool is_detour_ = false;
   // Set once it has waited in vain for the coordinator in the middle of a step.
   std::exception_ptr orphaned_;
 };

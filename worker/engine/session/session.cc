@@ -88,7 +88,7 @@ double Session::lr_factor() const {
 }
 
 void Session::OnNondeterminism(const std::string& name) {
-  if (keeper_ == nullptr || !nondeterministic_.insert(name).second) return;
+  if (keeper_ == nullptr || outcome_ || !nondeterministic_.insert(name).second) return;
   keeper_->NoteNondeterminism();
   runtime_.Notify(EventKind::kSameBitsEnded,
                   "the operator " + name + " has no deterministic kernel");
@@ -135,6 +135,7 @@ void Session::Settle(const std::vector<Claim>& claims) {
   runtime_.ReportSettled();
   reporter_.ForgetPace();
   vote_is_due_ = superseded_ = false;
+  votes_.reset();
 }
 
 std::optional<StepInfo> Session::Next() {
@@ -164,6 +165,32 @@ bool Session::PassBoundary() {
   Progress& progress = state_.progress;
   Checkpoints& checkpoints = keeper_->checkpoints();
   const bool suspended = group_.generation().suspended;
+  const Votes votes = votes_ ? *votes_ : AgreeAtBoundary();
+  // One that only saves does not evaluate, which may be what has failed.
+  if (IsEvaluationDue() && !suspended) return true;
+  if (!Finished() && !suspended) {
+    vote_is_due_ = false;
+    votes_.reset();
+    checkpoints.ActOn(votes);
+    return !votes.regroup;
+  }
+  const bool finished = Finished() && !IsEvaluationDue();
+  if (finished) {
+    trainer_.reset();  // Its loaders must be done before the program goes on.
+    outcome_ = {progress.step, progress.metrics, checkpoints.UriNow()};
+  }
+  checkpoints.SaveAndWait(finished);
+  return false;
+}
+
+Votes Session::CastVotes(int64_t step, bool evaluated) {
+  Votes votes = keeper_->checkpoints().Vote(step, evaluated);
+  votes.regroup = superseded_;
+  return votes;
+}
+
+Votes Session::AgreeAtBoundary() {
+  Progress& progress = state_.progress;
   runtime_.SetActivity(std::format("ending step {}", progress.step), job_.step_seconds);
   state_.Refresh();
   CallHeader header{.step = progress.step,
@@ -172,8 +199,7 @@ bool Session::PassBoundary() {
                     .stop = progress.stopped,
                     .evaluated = progress.evaluated};
   if (vote_is_due_ && !IsEvaluationDue() && !Finished()) {
-    header.votes = checkpoints.Vote();
-    header.votes.regroup = superseded_;
+    header.votes = CastVotes(progress.step, progress.evaluated);
   }
   const double waited = SecondsWaited(group_.all());
   header = ExchangeHeaders(header, group_.all(), group_.generation().members);
@@ -183,21 +209,7 @@ bool Session::PassBoundary() {
   if (header.stop && !std::exchange(progress.stopped, true)) {
     runtime_.Record(reporter_.Summarize(progress, total_steps()), {}, std::nullopt);
   }
-
-  // One that only saves does not evaluate, which may be what has failed.
-  if (IsEvaluationDue() && !suspended) return true;
-  if (!Finished() && !suspended) {
-    vote_is_due_ = false;
-    checkpoints.ActOn(header.votes);
-    return !header.votes.regroup;
-  }
-  const bool finished = Finished() && !IsEvaluationDue();
-  if (finished) {
-    trainer_.reset();  // Its loaders must be done before the program goes on.
-    outcome_ = {progress.step, progress.metrics, checkpoints.UriNow()};
-  }
-  checkpoints.SaveAndWait(finished);
-  return false;
+  return header.votes;
 }
 
 // What only some workers have logged, as under `is_main`, is the job's too.
@@ -317,7 +329,7 @@ auto Session::Call(CallHeader header, const Action& action) {
         SetActivity(/*is_first=*/trainer_ == nullptr);
         state_.Refresh();
         header.signature = SignatureOf(state_.model());
-        if (!options_.restartable) ExchangeHeaders(header, group, group_.generation().members);
+        if (!options_.restartable) CheckHeaderSoon(header, group, group_.generation().members);
         auto result = action(group);
         reporter_.AddWaiting(SecondsWaited(group) - waited);
         ++stage_.calls;
@@ -332,9 +344,13 @@ auto Session::Call(CallHeader header, const Action& action) {
 
 BackwardResult Session::Backward(const LossFunction& loss, const std::string& name) {
   if (!stage_.info) throw PermanentError("backward was called on a step that is over");
-  const Trainer::Call call{.index = stage_.backward_calls,
-                           .discard = !stage_.finite,
-                           .before_change = [this] { keeper_->checkpoints().AwaitCopy(); }};
+  const Trainer::Call call{
+      .index = stage_.backward_calls,
+      .discard = !stage_.finite,
+      .inspect = !options_.restartable,
+      .votes = options_.uniform ? CastVotes(stage_.info->number + 1, stage_.info->evaluation_is_due)
+                                : Votes(),
+      .before_change = [this] { keeper_->checkpoints().AwaitCopy(); }};
   BackwardResult result = Call({.kind = CallHeader::Kind::kBackward}, [&](Group& group) {
     if (trainer_ != nullptr) return trainer_->Backward(loss, call);
     trainer_ = std::make_unique<Trainer>(settings(), device_, group, state_, generators_, *data_,
@@ -347,7 +363,8 @@ BackwardResult Session::Backward(const LossFunction& loss, const std::string& na
   generators_.Seed(
       SeedFor(settings().seed, Purpose::kUpdate, state_.progress.step, stage_.backward_calls++));
   stage_.finite = stage_.finite && result.finite;
-  stage_.average_is_due = stage_.average_is_due || result.applied;
+  stage_.applied = stage_.applied || result.applied;
+  if (options_.uniform) votes_ = result.votes;
   reporter_.AddBackward(result, name);
   if (result.applied && !result.has_gradient) {
     reporter_.WarnOnce("no gradient", std::format("in step {}, the loss depends on no parameter "
@@ -364,13 +381,16 @@ BackwardResult Session::Backward(const LossFunction& loss, const std::string& na
 
 std::vector<std::string> Session::Predict(const Source& source, const PredictFunction& predict) {
   const auto run = [&](Group& group, std::function<void()> on_progress) {
+    Workarounds workarounds = recovery_.workarounds();
+    // Outside the loop nothing would try again.
+    if (!stage_.info) workarounds.relaxed_determinism = true;
     // An evaluation stage draws the same numbers for each of its sets.
     const Prediction prediction{.settings = settings(),
                                 .device = device_,
                                 .group = group,
                                 .state = state_,
                                 .generators = generators_,
-                                .workarounds = recovery_.workarounds(),
+                                .workarounds = workarounds,
                                 .call = options_.evaluations ? 0 : stage_.calls,
                                 .epoch = stage_.info ? stage_.info->epoch : 0,
                                 .on_progress = std::move(on_progress)};
@@ -422,7 +442,7 @@ double Session::ClipGradients(double max_norm) const {
 }
 
 void Session::UpdateAverage() {
-  if (std::exchange(stage_.average_is_due, false)) state_.UpdateAverage();
+  if (stage_.applied && !std::exchange(stage_.averaged, true)) state_.UpdateAverage();
 }
 
 void Session::Log(const std::string& name, double value) {

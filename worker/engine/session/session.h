@@ -24,6 +24,9 @@ struct LoopOptions {
   // The loop is the front end's own. It runs each stage through Attempt, makes the same calls on
   // every worker, and changes nothing before a call.
   bool restartable = false;
+  // It also runs none of the user's code after a call that could stop it or change a shape. So the
+  // votes can go with the gradients, and a boundary needs no exchange.
+  bool uniform = false;
 };
 
 // The end of a run.
@@ -89,7 +92,7 @@ class Session {
 
   // The schedule's, for the step in hand.
   double lr_factor() const;
-  // Once the step's update is made. The end of the step sees to it otherwise.
+  // Once the step's update is made. It counts once, and the end of the step sees to it otherwise.
   void UpdateAverage();
 
   // Log refuses Ballast's own names.
@@ -107,7 +110,8 @@ class Session {
     int calls = 0;
     int backward_calls = 0;
     bool finite = true;
-    bool average_is_due = false;
+    bool applied = false;
+    bool averaged = false;
     bool predicted = false;
     bool stop = false;
   };
@@ -119,6 +123,8 @@ class Session {
   void Recover();
   void Settle(const std::vector<Claim>& claims);
   bool PassBoundary();
+  Votes AgreeAtBoundary();
+  Votes CastVotes(int64_t step, bool evaluated);
   void ShareMetrics();
   StepInfo BeginStage();
   void EndStage();
@@ -151,6 +157,8 @@ class Session {
   bool vote_is_due_ = false;
   // As of that step's start: a newer generation is waiting.
   bool superseded_ = false;
+  // In a uniform loop, what they have voted for in that step.
+  std::optional<Votes> votes_;
   std::optional<Outcome> outcome_;
   // What ended an earlier call. Its peers have not made that call, so it can make no other.
   std::optional<std::string> failure_;

@@ -12,6 +12,7 @@
 #include "worker/engine/parallel/offloading.h"
 #include "worker/engine/train/buffer_broadcast.h"
 #include "worker/engine/train/gradients.h"
+#include "worker/engine/train/loss_graph.h"
 #include "worker/engine/train/parameter_watch.h"
 #include "worker/engine/train/pass_scope.h"
 #include "worker/engine/train/progress.h"
@@ -56,6 +57,7 @@ uint64_t SignatureOf(const Model& model) {
 
 // What each worker tells the others when its replicas are done.
 struct Trainer::Summary {
+  Votes votes;
   double pace = 0;
   std::vector<MetricSums> sums;
   Reducer::Report report;
@@ -65,7 +67,7 @@ struct Trainer::Summary {
 
   template <typename Io>
   void Fields(Io& io) {
-    io(pace, sums, report, toggled, resized);
+    io(votes, pace, sums, report, toggled, resized);
   }
 };
 
@@ -78,6 +80,7 @@ struct Trainer::Attempt {
   const SingleRows* single_rows;
   const ParameterWatch& watch;
   MetricCollector metrics;
+  int other_leaves = 0;
 };
 
 Trainer::Trainer(const Settings& settings, const Device& device, Group& group, ModelState& state,
@@ -145,6 +148,7 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   std::vector<Reducer::Report> reports;
   std::set<int> used;
   for (const Summary& summary : summaries) {
+    result.votes |= summary.votes;
     result.pace.push_back(summary.pace);
     for (const MetricSums& replica : summary.sums) total += replica;
     reports.push_back(summary.report);
@@ -208,11 +212,14 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
     });
     gathered = exchange.has_gathered();
     Summary mine{
+        .votes = attempt.call.votes,
         .sums = attempt.metrics.Read(group_),
         .toggled = replicas.first_toggled(),
         .resized = BufferBroadcast::Resized(replicas.first_buffers(), replicas.start_buffers())};
     attempt.watch.Check();
-    attempt.plan.checked = true;
+    Plan& plan = attempt.plan;
+    plan.checked = !plan.checked || attempt.other_leaves <= plan.other_leaves;
+    plan.other_leaves = std::max(plan.other_leaves, attempt.other_leaves);
     const std::chrono::duration<double> busy =
         Cancellation::Clock::now() - group_.cancellation().waits().total - start;
     mine.pace = busy.count() / static_cast<double>(layout_.hosted().size());
@@ -235,6 +242,7 @@ void Trainer::RunReplica(int replica, Attempt& attempt) {
                   attempt.call.index));
 
   for (int pass = 0; pass < settings_.accumulation; ++pass) {
+    const LossGraph graph;
     Loss loss;
     const auto forward = [&] {
       std::optional<OffloadScope> offloading;
@@ -247,6 +255,10 @@ void Trainer::RunReplica(int replica, Attempt& attempt) {
     attempt.plan.checked ? forward() : RefuseStrayLayers(model.parameters, forward);
     if (pass == settings_.accumulation - 1) attempt.plan.reducer->BeginLastPass(replica);
     if (!loss.total.requires_grad()) continue;
+    if (attempt.call.inspect) {
+      attempt.other_leaves =
+          std::max(attempt.other_leaves, graph.CountOtherLeaves(loss.total, model.parameters));
+    }
     // The caller may have turned it on.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     attempt.loss.backward(scale == 1 ? loss.total : loss.total * scale);

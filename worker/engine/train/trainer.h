@@ -11,6 +11,7 @@
 #include "worker/engine/state/model_state.h"
 #include "worker/engine/train/metric_sums.h"
 #include "worker/engine/train/pass.h"
+#include "worker/interface/checkpoints.h"
 
 namespace ballast {
 
@@ -21,6 +22,8 @@ struct BackwardResult {
   bool applied = false;
   bool has_gradient = false;
   bool gathered = false;
+  // True where any worker's was.
+  Votes votes;
   // The loss and its further sums, over their weight. With `applied`, also "grad_norm".
   Metrics metrics;
   // By worker, the seconds for each replica that were not spent waiting for peers.
@@ -40,6 +43,10 @@ class Trainer {
     int index = 0;
     // Computes the loss, and hands over nothing.
     bool discard = false;
+    // See LossGraph.
+    bool inspect = false;
+    // Goes to every worker with the losses, at no cost in exchanges.
+    Votes votes;
     // The state does not change until this has returned.
     std::function<void()> before_change = [] {};
   };
@@ -67,6 +74,8 @@ class Trainer {
     // Parameters that are frozen when it begins, and that its function trains.
     std::vector<int> unfrozen;
     bool checked = false;
+    // The most that its loss has had. A new one may be a layer that is not tracked.
+    int other_leaves = 0;
   };
   struct Summary;
   struct Attempt;
