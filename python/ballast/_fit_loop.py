@@ -75,6 +75,8 @@ class FitLoop:
         self._worker.drop_gradients()
         self._worker.update_average()
         self._session.context.step, self._session.context.epoch = step.number + 1, step.next_epoch
+        if self._given.on_step is None and self._given.scheduler is None:
+            return
         with self._callback():
             for each in self._optimizations:
                 each.advance(1, step.next_epoch - step.epoch)
@@ -156,6 +158,8 @@ class FitLoop:
 
             stack.enter_context(_torch_setup.replacing(context, "get_model", get_model))
             yield
+        if context.stopping:
+            self._worker.stop()
         # A callback may have run a backward pass of its own.
         self._worker.drop_gradients()
 

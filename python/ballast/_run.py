@@ -260,6 +260,8 @@ class Run:
                 "processes, which do not see that. In the dataset, derive it from "
                 "ballast.context().step or .epoch"
             )
+        if self._session.context.stopping:
+            self._session.worker.stop()
         info = None if self._session.finished else self._session.next()
         self._step = Step(self._session, info) if info else None
         return self._step

@@ -77,9 +77,6 @@ class Session:
 
     def next(self) -> _engine.StepInfo | None:
         context = self.context
-        if context.stopping:
-            self.worker.stop()
-        context.stopping = False
         info = self.worker.next()
         context.is_main = self.worker.is_main()
         if info is None:

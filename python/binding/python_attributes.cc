@@ -49,6 +49,8 @@ Items ItemsOf(py::handle container) {
 }
 
 bool Holds(py::handle container, const Items& items) {
+  // Most are a module's tables of hooks.
+  if (items.empty() && PyDict_Check(container.ptr())) return PyDict_GET_SIZE(container.ptr()) == 0;
   size_t count = 0;
   bool same = true;
   ForEachItem(container, [&](py::handle each) {
