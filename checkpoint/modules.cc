@@ -69,7 +69,7 @@ std::string ModulePrefix(std::string_view module) {
 
 absl::StatusOr<std::string> ChooseModule(const v1::Manifest& manifest, std::string_view key,
                                          std::string_view option) {
-  const std::string module(key.empty() ? kMainModule : key);
+  std::string module(key.empty() ? kMainModule : key);
   const std::set<std::string> names = ModuleNames(manifest);
   if (names.contains(module)) return module;
   if (names.empty()) return absl::NotFoundError("it has no module's tensors");

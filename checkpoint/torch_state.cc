@@ -139,8 +139,10 @@ json StateDict(const v1::Manifest& manifest, std::string_view prefix) {
   json dict = TensorsUnder(manifest, prefix);
   for (const auto& [name, extra] : ExtraEntriesOf(manifest, prefix)) {
     // Its own tensors may be under `prefix` too.
+    const std::string& own = extra.tensor_prefix;
     std::erase_if(dict["dict"].get_ref<json::array_t&>(), [&](const json& entry) {
-      return absl::StrCat(prefix, entry[0].get<std::string>()).starts_with(extra.tensor_prefix);
+      const std::string key = absl::StrCat(prefix, entry[0].get<std::string>());
+      return key.starts_with(own);
     });
     json value = json::parse(extra.json);
     PrefixTensors(extra.tensor_prefix, value);

@@ -221,7 +221,7 @@ void TakeOptimizers(const CheckpointReader& reader, const std::string& module, U
 // "state/teacher/fc.weight" is a part of "state/teacher", and "model/fc.weight" of "model".
 std::string PartOf(std::string_view name) {
   absl::ConsumePrefix(&name, "extra_state/");
-  const std::string first = ConsumePart(name);
+  std::string first = ConsumePart(name);
   if (first == kMainModule || first == "ema" || first == "grad" || name.empty()) return first;
   return absl::StrCat(first, "/", ConsumePart(name));
 }

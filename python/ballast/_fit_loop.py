@@ -171,8 +171,7 @@ class FitLoop:
             raise PermanentError(
                 f"`model` must return a torch.nn.Module, not {type(made).__name__}"
             )
-        if hasattr(self._given.loss, "_torchdynamo_orig_callable"):
-            _torch_setup.tell_that_compiling_is_refused()
+        _torch_setup.notice_compiled(self._given.loss)
         _torch_setup.keep_compiler_off()
         model = _wrappers.unwrap(made)
         _module_checks.check(model, {id(each) for each in model.parameters()})

@@ -21,7 +21,7 @@ class _UndoLog(TorchDispatchMode):
     """Keeps the earlier values of those of `tensors` that are written to while it is on."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._watched = {each.untyped_storage().data_ptr(): (each, each.data) for each in tensors}
         self._earlier: dict[int, torch.Tensor] = {}
 

@@ -149,7 +149,7 @@ class Optimization:
             else (f"{each}/{self.name}" for each in ("optimizers", "groups", "schedulers"))
         )
         kind, scheduler = self._classes()
-        optimizer = {
+        optimizer: dict[str, Any] = {
             "class": kind,
             "scheduler_class": scheduler,
             "groups": [

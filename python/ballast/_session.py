@@ -89,6 +89,7 @@ class Session:
         return info
 
     def backward(self, function: Callable[[Any], Any], name: str = "") -> _engine.BackwardResult:
+        _torch_setup.notice_compiled(function)
         lazy = self.materialize(self.data, function)
         result = self.worker.backward(_passes.as_loss(function), name)
         _lazy.check_still_lazy(self.tracked.modules, lazy)

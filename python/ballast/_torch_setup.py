@@ -30,6 +30,11 @@ def tell_that_compiling_is_refused() -> None:
     )
 
 
+def notice_compiled(function: object) -> None:
+    if hasattr(function, "_torchdynamo_orig_callable"):
+        tell_that_compiling_is_refused()
+
+
 def _not_compiling(model: Any = None, **options: Any) -> Any:
     tell_that_compiling_is_refused()
     return _not_compiling if model is None else model

@@ -86,7 +86,7 @@ class Tracking:
         for name, value in rest.items():
             plain = not is_stateful(value)
             tracked.objects[name] = Variables(value) if plain else value
-            if plain or tracked.modules.is_followed(type(value)):
+            if plain or tracked.modules.is_followed(value.__class__):
                 tracked.modules.containers.append(
                     value if plain else getattr(value, "__dict__", {})
                 )

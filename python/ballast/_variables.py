@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_SEQUENCES = list | tuple | collections.deque
+_SEQUENCES = (list, tuple, collections.deque)
 
 
 def _members(value: Any) -> Iterable[tuple[Any, Any]]:

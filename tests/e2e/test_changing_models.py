@@ -78,7 +78,7 @@ def test_a_forward_pass_that_moves_a_teacher_is_shown_where_that_can_go():
         model.teacher.lerp_(model.weight.detach(), 0.5)
         return model(batch).mean()
 
-    with pytest.raises(ballast.PermanentError, match="teacher.*after `step.backward`.*`on_step`"):
+    with pytest.raises(ballast.PermanentError, match=r"teacher.*after `step.backward`.*`on_step`"):
         ballast.fit(
             model=changing.Teacher,
             data=changing.DATA,

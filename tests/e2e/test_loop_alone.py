@@ -348,7 +348,7 @@ def test_predict_evaluates_every_sample_once_in_order_at_any_time():
 
 
 def test_steps_know_their_epoch():
-    run, model, optimizer = start(steps=None, epochs=2, eval_every_steps=3)
+    run, _, _ = start(steps=None, epochs=2, eval_every_steps=3)
     steps = run.steps(DATA)
     assert run.total_steps == len(steps) == 8
     seen = [(step.number, step.epoch, step.ends_epoch, step.should_evaluate) for step in steps]
@@ -593,7 +593,7 @@ def test_a_mistake_is_named(name):
 
 
 def test_a_loop_cannot_go_on_after_its_function_has_raised():
-    run, model, optimizer = start(Leaving())
+    run, model, _ = start(Leaving())
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(ballast.Error, match="cannot go on after this error: ZeroDivisionError"):  # noqa: PT012
         for step in run.steps(DATA):

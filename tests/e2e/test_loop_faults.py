@@ -76,11 +76,9 @@ def activity(status, worker):
     return next(each["activity"] for each in members(status) if each["id"] == worker)
 
 
-@pytest.mark.parametrize("behind", [[0], [0, 1]], ids=["one", "two"])
-@pytest.mark.parametrize("call", ["first", "second"])
-def test_survivors_that_are_a_call_apart(cluster, faults, call, behind):
-    """Those ahead have made their update, so the others redo the call among themselves."""
-    job = cluster.submit(endless(faults, workers="1:4"))
+def leave_a_call_apart(cluster, faults, call, behind, **fields):
+    """Returns the job once it has recovered. Those ahead had made their update."""
+    job = cluster.submit(endless(faults, workers="1:4", **fields))
     before = pids(cluster.await_training(job, 4))
     gate = {"first": "top.block", "second": "between.block"}[call]
     # Once one waits here, the others cannot get past the next call.
@@ -96,9 +94,22 @@ def test_survivors_that_are_a_call_apart(cluster, faults, call, behind):
     for worker in behind:
         faults.clear(f"commit.block.{worker}")
     assert pids(cluster.await_training(job, 4)).items() > {(i, before[i]) for i in range(3)}
+    return job
+
+
+@pytest.mark.parametrize("behind", [[0], [0, 1]], ids=["one", "two"])
+@pytest.mark.parametrize("call", ["first", "second"])
+def test_survivors_that_are_a_call_apart(cluster, faults, call, behind):
+    job = leave_a_call_apart(cluster, faults, call, behind)
     paused = cluster.json("pause", job)
     assert_same(cluster, paused, undisturbed(cluster, paused))
     assert len(cluster.events(job, "FAILURE")) == 1
+
+
+def test_a_fast_reduction_that_is_made_again_with_other_bits_is_no_failure(cluster, faults):
+    job = leave_a_call_apart(cluster, faults, "second", [0], reduction="fast", replicas=12)
+    assert cluster.json("pause", job)["state"] == "JOB_STATE_PAUSED"
+    assert any("drifted apart" in each for each in cluster.events(job, "WARNING"))
 
 
 @pytest.mark.parametrize("waiting", ["joiner", "pause"])

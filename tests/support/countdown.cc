@@ -55,7 +55,8 @@ void StartCountdown(int points, const char* file) { ballast::Current() = {points
 
 void CountDown(const char* point) {
   ballast::Countdown& countdown = ballast::Current();
-  if (countdown.points < 0 || countdown.points-- > 0) return;
+  if (countdown.points < 0) return;
+  if (--countdown.points >= 0) return;
   std::ofstream(countdown.file) << point;
   raise(SIGKILL);
 }

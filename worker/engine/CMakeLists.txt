@@ -14,9 +14,9 @@ ballast_configure(ballast_engine
           parallel/exchange.cc parallel/gather.cc parallel/layout.cc parallel/offloading.cc
           parallel/reducer.cc parallel/replica_scheduler.cc parallel/replicas.cc parallel/rounds.cc
           parallel/single_rows.cc parallel/sparse.cc
-          session/agreement.cc session/call_header.cc session/elastic_group.cc session/pace.cc
-          session/recovery.cc session/rendezvous_store.cc session/reporter.cc session/session.cc
-          session/state_keeper.cc session/worker.cc
+          session/agreement.cc session/boundary.cc session/call_header.cc session/elastic_group.cc
+          session/pace.cc session/recovery.cc session/rendezvous_store.cc session/reporter.cc
+          session/session.cc session/state_keeper.cc session/worker.cc
           state/init_from.cc state/model_state.cc state/moving_average.cc state/optimizer.cc
           state/saved_gradients.cc state/state_adapter.cc state/state_copy.cc state/tensor_infos.cc
           train/buffer_broadcast.cc train/gradients.cc train/loss_graph.cc train/metric_sums.cc

@@ -156,6 +156,11 @@ void CoordinatorClient::Record(const v1::Point& point, std::optional<v1::Standin
   outbox_.set_standing(*std::move(standing));
 }
 
+void CoordinatorClient::FlushPoints() {
+  const absl::MutexLock lock(mutex_);
+  outbox_.Flush();
+}
+
 void CoordinatorClient::CopyUnsent(v1::Manifest& manifest) const {
   const absl::MutexLock lock(mutex_);
   outbox_.CopyUnsent(manifest);

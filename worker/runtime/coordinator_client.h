@@ -68,6 +68,7 @@ class CoordinatorClient {
 
   void Record(const v1::Point& point, std::optional<v1::Standing> standing = std::nullopt);
   // See Outbox.
+  void FlushPoints();
   void CopyUnsent(v1::Manifest& manifest) const;
 
   // Drops the metrics of later steps, and waits until the coordinator has. Throws as Join does.

@@ -165,6 +165,7 @@ class WorkerRuntime final : public Runtime {
 
   void ReportSettled() override {
     settled_ = true;
+    coordinator_.FlushPoints();  // It may have ended a step while the leader waited to join.
     coordinator_.UpdateStatus([this](v1::WorkerStatus& status) {
       status.set_settled_generation(membership_.generation.number());
     });

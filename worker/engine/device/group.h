@@ -44,6 +44,11 @@ class Group {
   at::Device device() const { return device_; }
   Cancellation& cancellation() const { return *options_.cancellation; }
 
+  // For peers, in the whole generation so far.
+  double seconds_waited() const {
+    return std::chrono::duration<double>(cancellation().waits().total).count();
+  }
+
   Pending AllGather(const at::Tensor& out, const at::Tensor& in);
   // The splits count rows.
   Pending AllToAll(const at::Tensor& out, const at::Tensor& in, std::vector<int64_t> out_splits,

@@ -13,13 +13,27 @@ void Reporter::Begin(double stall) {
   before_start_ = time_.waiting;
 }
 
-void Reporter::AddBackward(const BackwardResult& result, const std::string& name) {
+void Reporter::AddBackward(const BackwardResult& result, const std::string& name, int64_t step) {
   for (const auto& [key, value] : result.metrics) {
-    name.empty() ? void(metrics_.emplace(key, value)) : Set(name + "_" + key, value);
+    if (name.empty()) {
+      metrics_.emplace(key, value);
+    } else {
+      Set(std::format("{}_{}", name, key), value);
+    }
   }
   time_.data += result.data_seconds;
   seconds_per_replica_.resize(result.pace.size());
   for (size_t i = 0; i < result.pace.size(); ++i) seconds_per_replica_[i] += result.pace[i];
+  if (result.applied && !result.has_gradient) {
+    WarnOnce(
+        "no gradient",
+        std::format("in step {}, the loss depends on no parameter that requires a gradient", step));
+  }
+  if (result.gathered && group_.settings().accumulation > 1) {
+    WarnOnce("gather",
+             "with training.accumulation, gather joins one pass of each replica, which is only a "
+             "part of the batch");
+  }
 }
 
 void Reporter::AddEvaluation(const std::string& name, double value) {

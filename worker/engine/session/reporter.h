@@ -22,7 +22,7 @@ class Reporter {
   // A wait between two steps, which counts towards the next.
   void AddBoundary(double seconds) { boundary_seconds_ += seconds; }
   // The metrics of a call with a `name` have that before theirs. Otherwise an earlier call's stand.
-  void AddBackward(const BackwardResult& result, const std::string& name);
+  void AddBackward(const BackwardResult& result, const std::string& name, int64_t step);
   void Set(const std::string& name, double value) { metrics_[name] = value; }
   // The first value stands, and a clash is warned of.
   void AddEvaluation(const std::string& name, double value);

@@ -14,10 +14,6 @@ namespace {
 // In float16 each skip halves the loss scale, so this is far more than finding a good one takes.
 constexpr int64_t kMostSkipsInARow = 25;
 
-double SecondsWaited(const Group& group) {
-  return std::chrono::duration<double>(group.cancellation().waits().total).count();
-}
-
 void RefuseInsidePass() {
   if (GatherScope::active()) {
     throw PermanentError("backward and predict cannot be called from the function given to either");
@@ -35,7 +31,7 @@ Session::Session(const Device& device, Runtime& runtime, JobInfo job, TrackedMod
       state_(modules, rest, job_.settings),
       group_(device, runtime, job_,
              {.claim = [this] { return keeper_->ClaimAt(position()); },
-              .settle = [this](const std::vector<Claim>& claims) { Settle(claims); },
+              .settle = [this](const std::vector<Claim>& claims) { boundary_->Settle(claims); },
               .release = [this] { trainer_.reset(); }}),
       recovery_(device, runtime, group_,
                 [this](const std::string& name) { OnNondeterminism(name); }),
@@ -70,6 +66,8 @@ void Session::Start(const LoopOptions& options) {
   keeper_ = std::make_unique<StateKeeper>(
       state_, group_, device_, runtime_, job_,
       StateAdapter::Facts{dataset_size_, options.follows_evaluations});
+  boundary_ = std::make_unique<Boundary>(state_, group_, *keeper_, runtime_, reporter_, job_,
+                                         options.evaluations);
 }
 
 Position Session::position() const {
@@ -78,17 +76,12 @@ Position Session::position() const {
           stage_.info ? stage_.calls : kBoundary};
 }
 
-bool Session::IsEvaluationDue() const {
-  return options_.evaluations &&
-         ballast::IsEvaluationDue(settings(), state_.progress, dataset_size_);
-}
-
 double Session::lr_factor() const {
   return ScheduleFactor(settings().schedule, state_.progress.step, total_steps());
 }
 
 void Session::OnNondeterminism(const std::string& name) {
-  if (keeper_ == nullptr || outcome_ || !nondeterministic_.insert(name).second) return;
+  if (keeper_ == nullptr || outcome() || !nondeterministic_.insert(name).second) return;
   keeper_->NoteNondeterminism();
   runtime_.Notify(EventKind::kSameBitsEnded,
                   "the operator " + name + " has no deterministic kernel");
@@ -126,18 +119,6 @@ void Session::Recover() {
   group_.Leave();
 }
 
-void Session::Settle(const std::vector<Claim>& claims) {
-  if (keeper_->Settle(claims)) {
-    runtime_.SetActivity("reporting its start", kForever);
-    runtime_.Rewind(reporter_.Summarize(state_.progress, total_steps()));
-  }
-  keeper_->checkpoints().Entered();
-  runtime_.ReportSettled();
-  reporter_.ForgetPace();
-  vote_is_due_ = superseded_ = false;
-  votes_.reset();
-}
-
 std::optional<StepInfo> Session::Next() {
   RefuseInsidePass();
   try {
@@ -145,7 +126,9 @@ std::optional<StepInfo> Session::Next() {
       EndStage();
       while (true) {
         try {
-          if (group_.Acquire() == nullptr || PassBoundary()) return BeginStage();
+          // Its loaders must be done before the program goes on.
+          if (group_.Acquire() == nullptr || boundary_->Pass([this] { StopLoading(); }))
+            return BeginStage();
           keeper_->Interrupt();
           group_.Leave();
         } catch (const std::exception&) {
@@ -154,82 +137,14 @@ std::optional<StepInfo> Session::Next() {
       }
     });
   } catch (const Dismissed&) {
-    if (!outcome_) throw;
+    if (!outcome()) throw;
     group_.LeaveForGood();
     return std::nullopt;
   }
 }
 
-// False if the generation is over.
-bool Session::PassBoundary() {
-  Progress& progress = state_.progress;
-  Checkpoints& checkpoints = keeper_->checkpoints();
-  const bool suspended = group_.generation().suspended;
-  const Votes votes = votes_ ? *votes_ : AgreeAtBoundary();
-  // One that only saves does not evaluate, which may be what has failed.
-  if (IsEvaluationDue() && !suspended) return true;
-  if (!Finished() && !suspended) {
-    vote_is_due_ = false;
-    votes_.reset();
-    checkpoints.ActOn(votes);
-    return !votes.regroup;
-  }
-  const bool finished = Finished() && !IsEvaluationDue();
-  if (finished) {
-    trainer_.reset();  // Its loaders must be done before the program goes on.
-    outcome_ = {progress.step, progress.metrics, checkpoints.UriNow()};
-  }
-  checkpoints.SaveAndWait(finished);
-  return false;
-}
-
-Votes Session::CastVotes(int64_t step, bool evaluated) {
-  Votes votes = keeper_->checkpoints().Vote(step, evaluated);
-  votes.regroup = superseded_;
-  return votes;
-}
-
-Votes Session::AgreeAtBoundary() {
-  Progress& progress = state_.progress;
-  runtime_.SetActivity(std::format("ending step {}", progress.step), job_.step_seconds);
-  state_.Refresh();
-  CallHeader header{.step = progress.step,
-                    .signature = SignatureOf(state_.model()),
-                    .metric_names = std::hash<std::string>()(Encode(progress.fresh)),
-                    .stop = progress.stopped,
-                    .evaluated = progress.evaluated};
-  if (vote_is_due_ && !IsEvaluationDue() && !Finished()) {
-    header.votes = CastVotes(progress.step, progress.evaluated);
-  }
-  const double waited = SecondsWaited(group_.all());
-  header = ExchangeHeaders(header, group_.all(), group_.generation().members);
-  reporter_.AddBoundary(SecondsWaited(group_.all()) - waited);
-  progress.evaluated = header.evaluated;
-  if (header.metric_names_differ) ShareMetrics();
-  if (header.stop && !std::exchange(progress.stopped, true)) {
-    runtime_.Record(reporter_.Summarize(progress, total_steps()), {}, std::nullopt);
-  }
-  return header.votes;
-}
-
-// What only some workers have logged, as under `is_main`, is the job's too.
-void Session::ShareMetrics() {
-  Progress& progress = state_.progress;
-  Metrics mine;
-  for (const std::string& name : progress.fresh) mine[name] = progress.metrics.at(name);
-  Metrics all;
-  for (Metrics& each : DecodeEach<Metrics>(group_.all().GatherBytes(Encode(mine)))) all.merge(each);
-  progress.fresh.clear();
-  for (const auto& [name, value] : all) {
-    progress.metrics[name] = value;
-    progress.fresh.push_back(name);
-  }
-  runtime_.Record(reporter_.Summarize(progress, total_steps()), all, std::nullopt);
-}
-
 StepInfo Session::BeginStage() {
-  const StepInfo info = StepInfoOf(settings(), state_.progress, dataset_size_, IsEvaluationDue());
-  if (!info.is_evaluation) superseded_ = runtime_.Superseded();
+  const StepInfo info = boundary_->BeginStage();
   // A save copies the state beside a step's passes only if nothing can change it before those end.
   if (!options_.restartable || info.is_evaluation) keeper_->checkpoints().AwaitCopy();
   if (!options_.restartable)
@@ -239,11 +154,11 @@ StepInfo Session::BeginStage() {
   if (settings().precision == Precision::kFloat16 && !info.is_evaluation) {
     reporter_.Set("loss_scale", LossScale(settings(), state_.progress));
   }
-  SetActivity(/*is_first=*/trainer_ == nullptr);
+  SetActivity();
   return info;
 }
 
-void Session::SetActivity(bool is_first) {
+void Session::SetActivity() {
   if (stage_.info && stage_.info->is_evaluation) {
     runtime_.SetActivity("evaluating", job_.step_seconds);
     return;
@@ -251,7 +166,7 @@ void Session::SetActivity(bool is_first) {
   // A first step compiles, tunes and fills caches.
   runtime_.SetActivity(
       std::format("taking step {}", state_.progress.step + 1),
-      is_first ? std::max(job_.step_seconds, job_.startup_seconds) : job_.step_seconds);
+      trainer_ == nullptr ? std::max(job_.step_seconds, job_.startup_seconds) : job_.step_seconds);
 }
 
 void Session::EndStage() {
@@ -287,9 +202,9 @@ void Session::EndStep(const Stage& stage) {
     }
   }
   reporter_.EndStep(progress, total_steps(), keeper_->checkpoints().TakeStall());
-  vote_is_due_ = true;
+  boundary_->EndStep();
   const int64_t skips = progress.skipped_in_a_row;
-  if (skips >= kMostSkipsInARow || (Finished() && skips == progress.step)) {
+  if (skips >= kMostSkipsInARow || skips == total_steps()) {
     throw PermanentError(std::format(
         "the loss or a gradient was not finite in {} steps in a row, up to step {}. Try a lower "
         "learning rate, a warm-up or training.clip_grad_norm",
@@ -325,13 +240,15 @@ auto Session::Call(CallHeader header, const Action& action) {
     while (true) {
       try {
         Group& group = *group_.Acquire();
-        const double waited = SecondsWaited(group);
-        SetActivity(/*is_first=*/trainer_ == nullptr);
+        const double waited = group.seconds_waited();
+        // The back end's own sum follows the workers, so a call that is made again differs.
+        if (group_.is_detour() && settings().fast_reduction) keeper_->NoteNondeterminism();
+        SetActivity();
         state_.Refresh();
         header.signature = SignatureOf(state_.model());
         if (!options_.restartable) CheckHeaderSoon(header, group, group_.generation().members);
         auto result = action(group);
-        reporter_.AddWaiting(SecondsWaited(group) - waited);
+        reporter_.AddWaiting(group.seconds_waited() - waited);
         ++stage_.calls;
         return result;
       } catch (const std::exception&) {
@@ -348,8 +265,7 @@ BackwardResult Session::Backward(const LossFunction& loss, const std::string& na
       .index = stage_.backward_calls,
       .discard = !stage_.finite,
       .inspect = !options_.restartable,
-      .votes = options_.uniform ? CastVotes(stage_.info->number + 1, stage_.info->evaluation_is_due)
-                                : Votes(),
+      .votes = options_.uniform ? boundary_->VoteDuring(*stage_.info) : Votes(),
       .before_change = [this] { keeper_->checkpoints().AwaitCopy(); }};
   BackwardResult result = Call({.kind = CallHeader::Kind::kBackward}, [&](Group& group) {
     if (trainer_ != nullptr) return trainer_->Backward(loss, call);
@@ -364,18 +280,8 @@ BackwardResult Session::Backward(const LossFunction& loss, const std::string& na
       SeedFor(settings().seed, Purpose::kUpdate, state_.progress.step, stage_.backward_calls++));
   stage_.finite = stage_.finite && result.finite;
   stage_.applied = stage_.applied || result.applied;
-  if (options_.uniform) votes_ = result.votes;
-  reporter_.AddBackward(result, name);
-  if (result.applied && !result.has_gradient) {
-    reporter_.WarnOnce("no gradient", std::format("in step {}, the loss depends on no parameter "
-                                                  "that requires a gradient",
-                                                  state_.progress.step + 1));
-  }
-  if (result.gathered && settings().accumulation > 1) {
-    reporter_.WarnOnce("gather",
-                       "with training.accumulation, gather joins one pass of each "
-                       "replica, which is only a part of the batch");
-  }
+  if (options_.uniform) boundary_->TakeVotes(result.votes);
+  reporter_.AddBackward(result, name, state_.progress.step + 1);
   return result;
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "worker/engine/session/boundary.h"
 #include "worker/engine/session/call_header.h"
 #include "worker/engine/session/recovery.h"
 #include "worker/engine/session/reporter.h"
@@ -27,13 +28,6 @@ struct LoopOptions {
   // It also runs none of the user's code after a call that could stop it or change a shape. So the
   // votes can go with the gradients, and a boundary needs no exchange.
   bool uniform = false;
-};
-
-// The end of a run.
-struct Outcome {
-  int64_t step = 0;
-  Metrics metrics;
-  std::string checkpoint;
 };
 
 // Unwinds a restartable stage, up to Attempt.
@@ -99,8 +93,8 @@ class Session {
   void Log(const std::string& name, double value);
   Reporter& reporter() { return reporter_; }
 
-  // Set once it has begun the job's final save.
-  const std::optional<Outcome>& outcome() const { return outcome_; }
+  // After Start. See Boundary.
+  const std::optional<Outcome>& outcome() const { return boundary_->outcome(); }
 
  private:
   // A step or an evaluation.
@@ -121,18 +115,11 @@ class Session {
   template <typename Action>
   auto Guarded(const Action& action);
   void Recover();
-  void Settle(const std::vector<Claim>& claims);
-  bool PassBoundary();
-  Votes AgreeAtBoundary();
-  Votes CastVotes(int64_t step, bool evaluated);
-  void ShareMetrics();
   StepInfo BeginStage();
   void EndStage();
   void EndStep(const Stage& stage);
-  void SetActivity(bool is_first);
+  void SetActivity();
   Position position() const;
-  bool IsEvaluationDue() const;
-  bool Finished() const { return state_.progress.step >= total_steps(); }
   void OnNondeterminism(const std::string& name);
 
   const Device& device_;
@@ -150,16 +137,10 @@ class Session {
   int64_t dataset_size_ = 0;
   LoopOptions options_;
   std::unique_ptr<StateKeeper> keeper_;
+  std::unique_ptr<Boundary> boundary_;
   // For the group that the last call was made with.
   std::unique_ptr<Trainer> trainer_;
   Stage stage_;
-  // A step has ended in this generation, and the workers have not yet voted on what follows it.
-  bool vote_is_due_ = false;
-  // As of that step's start: a newer generation is waiting.
-  bool superseded_ = false;
-  // In a uniform loop, what they have voted for in that step.
-  std::optional<Votes> votes_;
-  std::optional<Outcome> outcome_;
   // What ended an earlier call. Its peers have not made that call, so it can make no other.
   std::optional<std::string> failure_;
 };

@@ -18,6 +18,7 @@ class StateKeeper final : private Peers {
               const JobInfo& job, StateAdapter::Facts facts);
 
   Checkpoints& checkpoints() const { return *checkpoints_; }
+  int64_t dataset_size() const { return dataset_size_; }
   bool holds_job_state() const { return holding_ == Holding::kJobState; }
 
   Claim ClaimAt(Position position) const { return {holding_, position, dataset_size_, shape_}; }
@@ -28,7 +29,7 @@ class StateKeeper final : private Peers {
   // As the worker leaves a generation: a state that was changing is lost.
   void Interrupt();
 
-  // The worker has used a kernel that varies from run to run.
+  // The worker has computed something that may vary from run to run.
   void NoteNondeterminism() { met_nondeterminism_ = true; }
 
  private:

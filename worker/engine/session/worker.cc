@@ -36,8 +36,8 @@ std::string TorchBuild() {
 
 std::unique_ptr<Device> OpenDevice(const WorkerSetup& setup) {
   if (setup.open_device) return setup.open_device();
-  return (setup.lone_command ? at::hasCUDA() : GetEnv(kDeviceVariable) == "gpu") ? OpenGpu()
-                                                                                 : OpenCpu();
+  const bool gpu = setup.lone_command ? at::hasCUDA() : GetEnv(kDeviceVariable) == "gpu";
+  return gpu ? OpenGpu() : OpenCpu();
 }
 
 }  // namespace

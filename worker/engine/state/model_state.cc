@@ -81,9 +81,8 @@ Optimizer& ModelState::AddOptimizer(const std::string& name, const std::string& 
 }
 
 void ModelState::UpdateAverage() {
-  if (!average_) return;
-  Refresh();
-  average_->Update(averaged_);
+  if (has_average()) Refresh();
+  if (average_) average_->Update(averaged_);
 }
 
 void ModelState::ResetAverage() {
