@@ -15,7 +15,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-thread_local const GatherScope* current_scope = nullptr;
+thread_local const GatherScope* current_gather = nullptr;
 
 // The rows of the joined tensor that these replicas gave.
 Range RowsOf(Range replicas, const std::vector<int64_t>& rows) {
@@ -39,37 +39,37 @@ class GatherFunction : public torch::autograd::Function<GatherFunction> {
  public:
   static at::Tensor forward(AutogradContext* context, const at::Tensor& tensor) {
     std::vector<int64_t> rows;
-    at::Tensor all = current_scope->peers_->Join(tensor.detach(), rows);
+    at::Tensor all = current_gather->peers_->Join(tensor.detach(), rows);
     context->saved_data["rows"] = rows;
     return all;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    if (current_scope == nullptr || current_scope->peers_ == nullptr ||
+    if (current_gather == nullptr || current_gather->peers_ == nullptr ||
         at::GradMode::is_enabled()) {
       throw PermanentError(
           "gather has one backward pass, in the call that made it: no create_graph");
     }
-    return {current_scope->peers_->Split(grads[0], context->saved_data["rows"].toIntVector())};
+    return {current_gather->peers_->Split(grads[0], context->saved_data["rows"].toIntVector())};
   }
 };
 
 at::Tensor Gather(const at::Tensor& tensor) {
-  if (current_scope == nullptr) {
+  if (current_gather == nullptr) {
     throw PermanentError("gather is for the function that is given to backward");
   }
   if (tensor.dim() == 0 || tensor.layout() != at::kStrided) {
     throw PermanentError("gather needs a dense tensor with a first axis to join along");
   }
-  return current_scope->peers_ == nullptr ? tensor : GatherFunction::apply(tensor);
+  return current_gather->peers_ == nullptr ? tensor : GatherFunction::apply(tensor);
 }
 
 GatherScope::GatherScope(GatherPeers* peers)
-    : peers_(peers), outer_(std::exchange(current_scope, this)) {}
+    : peers_(peers), outer_(std::exchange(current_gather, this)) {}
 
-GatherScope::~GatherScope() { current_scope = outer_; }
+GatherScope::~GatherScope() { current_gather = outer_; }
 
-bool GatherScope::active() { return current_scope != nullptr; }
+bool GatherScope::active() { return current_gather != nullptr; }
 
 std::vector<at::Tensor> JoinOverWorkers(const std::vector<at::Tensor>& hosted,
                                         const std::vector<int64_t>& rows, const Layout& layout,

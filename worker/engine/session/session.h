@@ -41,7 +41,10 @@ class Session {
           TrackedState& rest, Generators::Others generators);
 
   const Settings& settings() const { return group_.settings(); }
-  bool is_main() const { return group_.is_main(); }
+  // A front end's own loop runs nothing that asks before it, so its first rank will do.
+  bool is_main() const {
+    return options_.evaluations ? group_.generation().rank == 0 : group_.is_main();
+  }
   ModelState& state() { return state_; }
 
   // The generators are seeded for each step and after each call. These two are for making a model,

@@ -104,6 +104,7 @@ Worker::Worker(const WorkerSetup& setup, TrackedModules& modules, TrackedState& 
                                          std::move(generators));
     session_->SeedForModel();
   } catch (const std::exception&) {
+    if (!alone_) ExitForError();  // Unwinding would destroy it.
     Rethrow();
   }
   current_runtime = runtime_.get();
