@@ -145,6 +145,14 @@ def test_it_trains_and_saves_to_s3_beside_other_libraries(newest, cluster_in, tm
     check_neighbours(newest, cluster_in, tmp_path)
 
 
+def check_own_loop(venv):
+    venv.run("python", ROOT / "tests/wheel/own_loop.py")
+
+
+def test_an_own_loop_ends_as_it_should_and_equals_plain_pytorch(newest):
+    check_own_loop(newest)
+
+
 def stock_job(images, **fields):
     return probe(
         spec={"command": ["ballast-train", "--model=cnn", f"--data={images[0]}"]}, **fields
@@ -176,6 +184,7 @@ def check_examples(venv, torch, cluster_in, folder):
 
 
 def check_everything(venv, torch, cluster_in, folder):
+    check_own_loop(venv)
     assert_selftest_passes(venv, torch)
     assert_demo_passes(venv)
     check_neighbours(venv, cluster_in, folder)
