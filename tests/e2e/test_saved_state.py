@@ -4,6 +4,7 @@ import collections
 import json
 import math
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from support.scripts import tiny_script
 
 import ballast
 from ballast._values import Decoder, Encoder
+
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 CPU = torch.device("cpu")
 ATOMS = [
