@@ -38,7 +38,7 @@ bool DescribesModule(const json& state) {
 std::set<std::string> ModuleNames(const v1::Manifest& manifest) {
   std::set<std::string> names;
   const auto add = [&](std::string_view entry) {
-    if (entry.starts_with(kModelPrefix)) names.emplace(kMainModule);
+    if (entry.starts_with(kModelPrefix)) names.emplace(kDefaultModule);
     if (absl::ConsumePrefix(&entry, kOtherModules) && entry.find('/') != std::string_view::npos) {
       names.emplace(entry.substr(0, entry.find('/')));
     }
@@ -47,7 +47,7 @@ std::set<std::string> ModuleNames(const v1::Manifest& manifest) {
   for (const auto& [name, entry] : ExtraEntriesOf(manifest, "")) add(name);
   const json described = DescribedStates(manifest);
   for (const auto& [name, state] : described.items()) {
-    if (name != kMainModule && !DescribesModule(state)) names.erase(name);
+    if (name != kDefaultModule && !DescribesModule(state)) names.erase(name);
   }
   return names;
 }
@@ -63,13 +63,13 @@ void UnprefixTensors(std::string_view prefix, json& value) {
 }  // namespace
 
 std::string ModulePrefix(std::string_view module) {
-  return module == kMainModule ? std::string(kModelPrefix)
-                               : absl::StrCat(kOtherModules, module, "/");
+  return module == kDefaultModule ? std::string(kModelPrefix)
+                                  : absl::StrCat(kOtherModules, module, "/");
 }
 
 absl::StatusOr<std::string> ChooseModule(const v1::Manifest& manifest, std::string_view key,
                                          std::string_view option) {
-  std::string module(key.empty() ? kMainModule : key);
+  std::string module(key.empty() ? kDefaultModule : key);
   const std::set<std::string> names = ModuleNames(manifest);
   if (names.contains(module)) return module;
   if (names.empty()) return absl::NotFoundError("it has no module's tensors");

@@ -11,7 +11,7 @@
 
 namespace ballast {
 
-inline constexpr std::string_view kMainModule = "model";
+inline constexpr std::string_view kDefaultModule = "model";
 
 // What the names of that module's state dict begin with.
 std::string ModulePrefix(std::string_view module);

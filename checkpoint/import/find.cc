@@ -183,11 +183,12 @@ std::string ConsumePart(std::string_view& name) {
 std::pair<std::string, std::string> OwnerOf(const CheckpointReader& reader,
                                             const std::string& parameter) {
   const size_t dot = parameter.find('.');
-  if (dot != std::string::npos && reader.Find(ModulePrefix(kMainModule) + parameter) == nullptr) {
+  if (dot != std::string::npos &&
+      reader.Find(ModulePrefix(kDefaultModule) + parameter) == nullptr) {
     std::pair owner(parameter.substr(0, dot), parameter.substr(dot + 1));
     if (reader.Find(ModulePrefix(owner.first) + owner.second) != nullptr) return owner;
   }
-  return {std::string(kMainModule), parameter};
+  return {std::string(kDefaultModule), parameter};
 }
 
 // Takes all optimizers' tensors. The module's are of use only if one optimizer has them all.
@@ -222,7 +223,7 @@ void TakeOptimizers(const CheckpointReader& reader, const std::string& module, U
 std::string PartOf(std::string_view name) {
   absl::ConsumePrefix(&name, "extra_state/");
   std::string first = ConsumePart(name);
-  if (first == kMainModule || first == "ema" || first == "grad" || name.empty()) return first;
+  if (first == kDefaultModule || first == "ema" || first == "grad" || name.empty()) return first;
   return absl::StrCat(first, "/", ConsumePart(name));
 }
 
@@ -240,7 +241,7 @@ absl::StatusOr<Found> ReadCheckpoint(const std::string& uri, const std::string& 
   }
   Found found{.weights = TakeStateDict(manifest, ModulePrefix(module), rest),
               .step = manifest.progress().step()};
-  if (module == kMainModule) found.ema = TakeStateDict(manifest, std::string(kEmaPrefix), rest);
+  if (module == kDefaultModule) found.ema = TakeStateDict(manifest, std::string(kEmaPrefix), rest);
   TakeOptimizers(*reader, module, rest, found);
   for (const auto& [name, tensor] : rest) found.left_out.push_back(PartOf(name));
   found.notes = {absl::StrCat("a Ballast checkpoint of step ", *found.step)};

@@ -127,7 +127,7 @@ absl::Status Export(const Arguments& arguments) {
     return AsUsageError(absl::InvalidArgumentError(
         "--with-optimizer needs a .pt file, and includes the moving average without --ema"));
   }
-  if (arguments.ema && !arguments.key.empty() && arguments.key != kMainModule) {
+  if (arguments.ema && !arguments.key.empty() && arguments.key != kDefaultModule) {
     return AsUsageError(absl::InvalidArgumentError(
         "only `model` has a moving average, so --ema cannot go with --key " + arguments.key));
   }
