@@ -4,7 +4,6 @@ dependencies:
   - pytorch 2.10.0.* cpu_mkl*
   # For the end-to-end tests, which run in this environment only.
   - torchvision=0.25
-  - transformers=5
   - timm=1
   - lightning=2
   - minio-server

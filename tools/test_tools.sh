@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # test_tools.sh FOLDER PREFIX puts in FOLDER/bin the programs that the tests need, that conda-forge
 # lacks and that the system has not got. It needs no root: Debian's packages are only unpacked.
+# It also adds env/pypi.txt to the environment PREFIX.
 set -euo pipefail
 folder=$1
 prefix=$2
 
-# Conda-forge's build needs ICU; see env/base.yml.
-[[ -x $prefix/bin/playwright ]] || uv pip install --quiet --python "$prefix/bin/python" 'playwright==1.*'
+uv pip install --quiet --python "$prefix/bin/python" --requirements "$(dirname "$0")/../env/pypi.txt"
 
 has() { command -v "$@" >/dev/null; }
 declare -A packages=([chromium]="chromium fonts-dejavu-core" [promtool]=prometheus [ip]=iproute2)
