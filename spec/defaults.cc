@@ -1,5 +1,8 @@
 #include "spec/defaults.h"
 
+#include <algorithm>
+#include <cstdint>
+
 namespace ballast {
 namespace {
 
@@ -102,6 +105,11 @@ v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int
   training.set_deterministic(true);
   training.set_on_out_of_memory(v1::OUT_OF_MEMORY_POLICY_FAIL);
   training.MergeFrom(program);
+  if (training.has_replica_batch()) {
+    // Out of range it stays so, for validation to refuse.
+    training.set_global_batch(static_cast<int32_t>(std::clamp<int64_t>(
+        int64_t{training.replica_batch()} * training.replicas(), 0, INT32_MAX)));
+  }
   if (own_optimizer) {
     training.clear_optimizer();
     training.mutable_optimizer()->set_kind(v1::OPTIMIZER_KIND_PROGRAM);

@@ -117,6 +117,7 @@ void CheckInitFrom(const v1::InitFrom& from, Checker& check) {
 
 void CheckGivenFields(const v1::Training& t, Checker& check) {
   check.Range(t.has_global_batch(), "training.global_batch", t.global_batch(), 1, 1 << 24);
+  check.Range(t.has_replica_batch(), "training.replica_batch", t.replica_batch(), 1, 1 << 24);
   check.Range(t.has_replicas(), "training.replicas", t.replicas(), 1, kMaxReplicas);
   check.Range(t.has_accumulation(), "training.accumulation", t.accumulation(), 1, 65536);
   check.Range(t.has_steps(), "training.steps", t.steps(), 1, 1e11);

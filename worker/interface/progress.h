@@ -20,13 +20,15 @@ struct Progress {
   int64_t skipped_in_a_row = 0;
   Metrics metrics;
   bool stopped = false;
+  int64_t stream_epochs = 0;
+  int64_t stream_epoch_step = 0;
   // For a loop that logs when it likes: the metrics that are of this very step. It is not saved.
   std::vector<std::string> fresh;
 
   template <typename Io>
   void Fields(Io& io) {
     io(step, position, evaluated, loss_scale, steps_at_scale, skipped_in_a_row, metrics, stopped,
-       fresh);
+       stream_epochs, stream_epoch_step, fresh);
   }
 };
 

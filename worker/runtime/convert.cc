@@ -79,6 +79,8 @@ v1::Progress ToProto(const Progress& progress, int64_t dataset_size) {
   proto.set_steps_at_scale(progress.steps_at_scale);
   proto.set_skipped_in_a_row(progress.skipped_in_a_row);
   proto.set_stopped(progress.stopped);
+  proto.set_stream_epochs(progress.stream_epochs);
+  proto.set_stream_epoch_step(progress.stream_epoch_step);
   CopyMetrics(progress.metrics, *proto.mutable_metrics());
   return proto;
 }
@@ -91,7 +93,9 @@ Progress FromProto(const v1::Progress& progress) {
           progress.steps_at_scale(),
           progress.skipped_in_a_row(),
           {progress.metrics().begin(), progress.metrics().end()},
-          progress.stopped()};
+          progress.stopped(),
+          progress.stream_epochs(),
+          progress.stream_epoch_step()};
 }
 
 void CopyMetrics(const Metrics& metrics, google::protobuf::Map<std::string, double>& out) {
