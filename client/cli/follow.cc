@@ -43,14 +43,18 @@ class Display {
 
  private:
   std::string Progress(const v1::Job& job) const {
-    std::string text = line_.visible() ? StatusLine::Bar(job.step(), job.total_steps()) + " " : "";
+    const bool has_bar = line_.visible() && job.total_steps() > 0;
+    std::string text = has_bar ? StatusLine::Bar(job.step(), job.total_steps()) + " " : "";
     absl::StrAppend(&text, "step ", StepText(job));
     if (job.metrics().contains("loss")) {
       absl::StrAppendFormat(&text, "  loss %.4g", job.metrics().at("loss"));
     }
+    absl::StrAppendFormat(&text, "  %.0f samples/s", job.samples_per_second());
+    // The length of a run over streams may not be known.
+    if (job.total_steps() == 0) return text;
     const double samples_left =
         static_cast<double>(job.total_steps() - job.step()) * job.training().global_batch();
-    absl::StrAppendFormat(&text, "  %.0f samples/s  %s left", job.samples_per_second(),
+    absl::StrAppendFormat(&text, "  %s left",
                           HumanDuration(absl::Seconds(samples_left / job.samples_per_second())));
     return text;
   }

@@ -43,10 +43,15 @@ _HOMES = {
     "init": "_run",
     "load": "_load",
 }
+# Each imports its framework, which is an optional extra.
+_FRONT_ENDS = {"huggingface", "lightning"}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in _FRONT_ENDS:
+            importlib.import_module("ballast._engine")
+            return importlib.import_module(f"ballast.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'ballast' has no attribute {name!r}")
         if name != "Client":

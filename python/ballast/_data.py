@@ -43,6 +43,11 @@ class Loaded(NamedTuple):
     samples: int
 
 
+def is_stream(dataset: Any) -> bool:
+    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    return isinstance(dataset, IterableDataset) or not indexable
+
+
 def check_dataset(dataset: Any, name: str) -> None:
     if isinstance(dataset, DataLoader):
         raise PermanentError(
@@ -93,6 +98,10 @@ class Recipe:
     sampler: Sampler | None = None
     evaluating: bool = False
     shuffles: bool = True
+    # See Epochs and Source in the engine.
+    aligned: bool = False
+    epoch_samples: int | None = None
+    batch_size: int = 0
 
     def make(self, request: Request) -> Loaded:
         """It reseeds the global generators."""
@@ -147,7 +156,7 @@ def is_in_memory(dataset: Any) -> bool:
     return type(dataset) in (torch.Tensor, TensorDataset, np.ndarray, list, tuple, range)
 
 
-def _shuffles(loader: DataLoader[Any]) -> bool | None:
+def shuffles(loader: DataLoader[Any]) -> bool | None:
     """None if its sampler does more than go through every sample once."""
     sampler: Any = loader.sampler
     if type(sampler) is DistributedSampler:
@@ -163,9 +172,9 @@ def recipe_for(data: Any, collate: Collate | None, caller: str) -> Recipe:
         check_dataset(data, "data")
         return Recipe(data, collate)
     check_dataset(data.dataset, "data")
-    shuffles = _shuffles(data)
+    shuffled = shuffles(data)
     for wrong, what in [
-        (shuffles is None, f"a {type(data.sampler).__name__} of this kind"),
+        (shuffled is None, f"a {type(data.sampler).__name__} of this kind"),
         (data.batch_size is None, "a batch_sampler, or no batch_size"),
         (data.worker_init_fn is not None, "a worker_init_fn"),
     ]:
@@ -175,4 +184,10 @@ def recipe_for(data: Any, collate: Collate | None, caller: str) -> Recipe:
                 "that, and its collate_fn as `collate`. For another order of training samples, "
                 "give run.steps `batches=lambda step, seed: indices`"
             )
-    return Recipe(data.dataset, collate or data.collate_fn, shuffles=bool(shuffles))
+    return Recipe(data.dataset, collate or data.collate_fn, shuffles=bool(shuffled))
+
+
+def evaluation_recipe(data: Any, collate: Collate | None, caller: str) -> Recipe:
+    recipe = recipe_for(data, collate, caller)
+    recipe.evaluating = True
+    return recipe

@@ -13,7 +13,12 @@ PredictFunction = Callable[[bytes, list[torch.Tensor]], bytes]
 class Settings:
     seed: int
     global_batch: int
+    replicas: int
+    accumulation: int
     steps: int
+    epochs: float
+    shuffle: bool
+    precision: str
     loader_workers: int
     float64: bool
     has_average: bool
@@ -25,12 +30,15 @@ class StepInfo:
     epoch: int
     next_epoch: int
     total_steps: int
+    samples: int
+    index: int
     is_evaluation: bool
     evaluation_is_due: bool
 
 class BackwardResult:
     finite: bool
     applied: bool
+    outputs: list[bytes]
     loss: float
 
 class Outcome:
@@ -66,7 +74,10 @@ class Worker:
     def next(self) -> StepInfo | None: ...
     def stop(self) -> None: ...
     def attempt(self, work: Callable[[], object], /) -> None: ...
-    def backward(self, loss: LossFunction, name: str, /) -> BackwardResult: ...
+    def backward(
+        self, loss: LossFunction, name: str, take_output: Callable[[], bytes] | None, /
+    ) -> BackwardResult: ...
+    def from_main(self, mine: bytes, /) -> bytes: ...
     def predict(self, source: object, predict: PredictFunction, /) -> list[bytes]: ...
     def evaluate(self, source: object, loss: LossFunction, /) -> tuple[float, dict[str, float]]: ...
     def rehearse(self, source: object, forward: PredictFunction, /) -> None: ...

@@ -131,8 +131,10 @@ class Source:
 
     def __init__(self, loaders: Loaders, recipe: int) -> None:
         self._loaders, self._recipe = loaders, recipe
-        self.size = len(loaders.recipes[recipe].dataset)
-        self.shuffles = loaders.recipes[recipe].shuffles
+        own = loaders.recipes[recipe]
+        self.size = len(own.dataset)
+        self.epoch_samples = self.size if own.epoch_samples is None else own.epoch_samples
+        self.shuffles, self.aligned, self.batch_size = own.shuffles, own.aligned, own.batch_size
         # In this process a batch borrows the global generators.
         self.prefetches = loaders.count > 0
 

@@ -32,6 +32,10 @@ class Step:
         self.epoch = info.epoch
         """How many epochs were complete when it began."""
         self.ends_epoch = info.next_epoch > info.epoch
+        self.index = info.index
+        """How many steps of its epoch came before it."""
+        self.samples = info.samples
+        """`global_batch`, or fewer where streams end."""
         self.should_evaluate = info.evaluation_is_due
         """Whether the job's `eval_every_steps` or `eval_every_epochs` falls on it."""
         self.skipped = False
@@ -113,10 +117,11 @@ class Steps:
 class Run:
     """This worker's part in a job. `ballast.init` makes it."""
 
-    def __init__(self, training: Mapping[str, Any]) -> None:
+    def __init__(self, training: Mapping[str, Any], caller: str = "ballast.init") -> None:
         if "optimizer" in training:
-            raise PermanentError("ballast.init takes no `optimizer`. Make one, and track it")
-        self._session = Session({**training, "optimizer": {"kind": "program"}}, "ballast.init")
+            raise PermanentError(f"{caller} takes no `optimizer`. The program makes its own")
+        self._caller = caller
+        self._session = Session({**training, "optimizer": {"kind": "program"}}, caller)
         self._tracking = Tracking(self._session.tracked, self._session.dtype)
         self._has_data = self._started = False
         self._step: Step | None = None
@@ -173,11 +178,6 @@ class Run:
             collate: Makes a micro-batch of a list of samples. Its random draws are seeded.
             batches: Given the step, from 0, and the seed, returns all of that step's indices.
         """
-        if self._has_data:
-            raise PermanentError(
-                "a job has one loop, over all its epochs. Tell its phases apart by `step.epoch` "
-                "or `step.number`"
-            )
         settings = self._session.settings
         recipe = _data.recipe_for(data, collate, "run.steps")
         if batches is not None:
@@ -190,8 +190,16 @@ class Run:
                 f"the DataLoader's batch_size of {data.batch_size} is not used: a step has "
                 f"global_batch samples, which is {settings.global_batch}"
             )
+        return self._steps_of(recipe)
+
+    def _steps_of(self, recipe: _data.Recipe) -> Steps:
+        if self._has_data:
+            raise PermanentError(
+                "a job has one loop, over all its epochs. Tell its phases apart by `step.epoch` "
+                "or `step.number`"
+            )
         self._session.set_data(recipe)
-        if settings.loader_workers > 0:
+        if self._session.settings.loader_workers > 0:
             self._dataset_watch = _data.DatasetWatch(recipe.dataset)
         self._has_data = True
         return Steps(self)
@@ -213,11 +221,14 @@ class Run:
         Args:
             ema: Gives `model` its moving average meanwhile. The job needs `ema_decay`.
         """
-        session = self._session
-        if ema and not (session.settings.has_average and self._started):
+        if ema and not (self._session.settings.has_average and self._started):
             raise PermanentError("`ema` needs training.ema_decay, and a loop that has begun")
-        recipe = _data.recipe_for(data, collate, "run.predict")
-        recipe.evaluating = True
+        return self._predict(_data.evaluation_recipe(data, collate, "run.predict"), fn, ema)
+
+    def _predict(
+        self, recipe: _data.Recipe, fn: Callable[[Any], Any], ema: bool = False
+    ) -> list[Any]:
+        session = self._session
         processes = 0 if _data.is_in_memory(recipe.dataset) else session.settings.loader_workers
         with contextlib.ExitStack() as stack:
             loaders = stack.enter_context(contextlib.closing(Loaders([recipe], processes)))

@@ -88,10 +88,15 @@ class Session:
             context.total_steps = info.total_steps
         return info
 
-    def backward(self, function: Callable[[Any], Any], name: str = "") -> _engine.BackwardResult:
+    def backward(
+        self,
+        function: Callable[[Any], Any],
+        name: str = "",
+        take_output: Callable[[], bytes] | None = None,
+    ) -> _engine.BackwardResult:
         _torch_setup.notice_compiled(function)
         lazy = self.materialize(self.data, function)
-        result = self.worker.backward(_passes.as_loss(function), name)
+        result = self.worker.backward(_passes.as_loss(function), name, take_output)
         _lazy.check_still_lazy(self.tracked.modules, lazy)
         self.context.is_main = self.worker.is_main()
         return result

@@ -15,15 +15,44 @@ NamedTensors Named(const Pairs& pairs) {
   return named;
 }
 
+class PythonStreams final : public Streams {
+ public:
+  explicit PythonStreams(Held source) : source_(std::move(source)) {}
+
+  std::string Read(const MicroBatch& first, int end) override {
+    return Call<std::string>(source_, "read", first.step, first.epoch, first.replica, end,
+                             first.replicas, first.passes);
+  }
+
+  StreamStep Merge(const std::vector<std::string>& reports) override {
+    const auto [samples, ends_epoch] = InPython([&] {
+      return source_->attr("merge")(std::vector<py::bytes>(reports.begin(), reports.end()))
+          .cast<std::pair<int64_t, bool>>();
+    });
+    return {samples, ends_epoch};
+  }
+
+  void Advance() override { Call(source_, "advance"); }
+
+ private:
+  Held source_;
+};
+
 class PythonSource final : public Source {
  public:
   explicit PythonSource(const py::object& source)
       : source_(Hold(source)),
         size_(source.attr("size").cast<int64_t>()),
+        epochs_{source.attr("epoch_samples").cast<int64_t>(), source.attr("aligned").cast<bool>()},
+        batch_size_(source.attr("batch_size").cast<int64_t>()),
+        streams_(py::hasattr(source, "read") ? std::make_unique<PythonStreams>(source_) : nullptr),
         prefetches_(source.attr("prefetches").cast<bool>()),
         shuffles_(source.attr("shuffles").cast<bool>()) {}
 
   int64_t size() const override { return size_; }
+  Epochs epochs() const override { return epochs_; }
+  int64_t batch_size() const override { return batch_size_; }
+  Streams* streams() const override { return streams_.get(); }
   bool prefetches() const override { return prefetches_; }
   bool shuffles() const override { return shuffles_; }
 
@@ -43,6 +72,9 @@ class PythonSource final : public Source {
  private:
   Held source_;
   int64_t size_;
+  Epochs epochs_;
+  int64_t batch_size_;
+  std::unique_ptr<Streams> streams_;
   bool prefetches_;
   bool shuffles_;
 };
@@ -143,6 +175,10 @@ LossFunction WrapLoss(const py::object& function) {
     return Loss{std::move(total), std::move(weight), std::move(metrics)};
   };
   return {forward, Backward};
+}
+
+std::function<std::string()> WrapOutput(const py::object& function) {
+  return [function = Hold(function)] { return Call<std::string>(function, "__call__"); };
 }
 
 PredictFunction WrapPredict(const py::object& function) {

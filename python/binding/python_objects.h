@@ -20,6 +20,7 @@ std::unique_ptr<Source> WrapSource(const py::object& source);
 
 // For the functions of ballast._passes.
 LossFunction WrapLoss(const py::object& function);
+std::function<std::string()> WrapOutput(const py::object& function);
 PredictFunction WrapPredict(const py::object& function);
 
 Generators::Others PythonGenerators();

@@ -1,5 +1,7 @@
 #include "python/binding/python_worker.h"
 
+#include <array>
+
 #include "python/binding/python_objects.h"
 #include "worker/engine/session/worker.h"
 #include "worker/engine/train/gradients.h"
@@ -109,7 +111,16 @@ void DefineValues(py::module_& module) {
       .def_property_readonly("seed", [](const Settings& s) { return static_cast<int64_t>(s.seed); })
       .def_readonly("loader_workers", &Settings::loader_workers)
       .def_readonly("global_batch", &Settings::global_batch)
+      .def_readonly("replicas", &Settings::replicas)
+      .def_readonly("accumulation", &Settings::accumulation)
       .def_readonly("steps", &Settings::steps)
+      .def_readonly("epochs", &Settings::epochs)
+      .def_readonly("shuffle", &Settings::shuffle)
+      .def_property_readonly("precision",
+                             [](const Settings& s) {
+                               return std::array{"float32", "float64", "bfloat16", "float16"}.at(
+                                   static_cast<size_t>(s.precision));
+                             })
       .def_property_readonly("float64",
                              [](const Settings& s) { return s.precision == Precision::kFloat64; })
       .def_property_readonly("has_average",
@@ -125,11 +136,17 @@ void DefineValues(py::module_& module) {
       .def_readonly("epoch", &StepInfo::epoch)
       .def_readonly("next_epoch", &StepInfo::next_epoch)
       .def_readonly("total_steps", &StepInfo::total_steps)
+      .def_readonly("samples", &StepInfo::samples)
+      .def_readonly("index", &StepInfo::index)
       .def_readonly("is_evaluation", &StepInfo::is_evaluation)
       .def_readonly("evaluation_is_due", &StepInfo::evaluation_is_due);
   py::class_<BackwardResult>(module, "BackwardResult")
       .def_readonly("finite", &BackwardResult::finite)
       .def_readonly("applied", &BackwardResult::applied)
+      .def_property_readonly("outputs",
+                             [](const BackwardResult& r) {
+                               return std::vector<py::bytes>(r.outputs.begin(), r.outputs.end());
+                             })
       .def_property_readonly("loss", &BackwardResult::loss);
   py::class_<Outcome>(module, "Outcome")
       .def_readonly("step", &Outcome::step)
@@ -147,8 +164,9 @@ void DefinePasses(py::class_<PythonWorker>& worker) {
              self.Call([&](Session& session) { session.Attempt([&] { Call(held, "__call__"); }); });
            })
       .def("backward",
-           [](Self self, Object function, const std::string& name) {
-             const LossFunction loss = WrapLoss(function);
+           [](Self self, Object function, const std::string& name, Object take_output) {
+             LossFunction loss = WrapLoss(function);
+             if (!take_output.is_none()) loss.take_output = WrapOutput(take_output);
              return self.Call([&](Session& session) { return session.Backward(loss, name); });
            })
       .def("predict",
@@ -166,6 +184,10 @@ void DefinePasses(py::class_<PythonWorker>& worker) {
              const MetricSums sums =
                  self.Call([&](Session& session) { return session.Evaluate(*source, loss); });
              return std::pair(sums.weight, sums.Means());
+           })
+      .def("from_main",
+           [](Self self, const std::string& mine) {
+             return py::bytes(self.Call([&](Session& session) { return session.FromMain(mine); }));
            })
       .def("rehearse", [](Self self, Object data, Object function) {
         const std::unique_ptr<Source> source = WrapSource(data);

@@ -43,6 +43,7 @@ class BareTask {
     optimizer_->Step(1);
     optimizer_->ZeroGrad();
     state_.UpdateAverage();
+    state_.progress.position += settings_.global_batch;
     Advance(settings_, finite, state_.progress);
     return finite;
   }

@@ -1,4 +1,4 @@
-"""gated.py FOLDER SCRIPT ARG...: runs a script with gates, in ballast.fit or in its own loop.
+"""gated.py FOLDER SCRIPT ARG...: runs a script with gates, in ballast.fit, a framework or its own loop.
 
 It waits after step N while FOLDER/N exists, so a test can disturb a short run at that step.
 """
@@ -9,8 +9,10 @@ import time
 from pathlib import Path
 
 import ballast
+from ballast._framework import FrameworkRun
 
 folder, fit, init = Path(sys.argv[1]), ballast.fit, ballast.init
+train_steps = FrameworkRun.train_steps
 
 
 def wait_after(step):
@@ -29,20 +31,21 @@ def gated_fit(on_step=lambda _: None, **arguments):
     return fit(on_step=wait, **arguments)
 
 
+def gated(all_steps):
+    for step in all_steps:
+        yield step
+        wait_after(step.number + 1)
+
+
 def gated_init(**training):
     run = init(**training)
     steps = run.steps
-
-    def gated(all_steps):
-        for step in all_steps:
-            yield step
-            wait_after(step.number + 1)
-
     run.steps = lambda *data, **options: gated(steps(*data, **options))
     return run
 
 
 ballast.fit, ballast.init = gated_fit, gated_init
+FrameworkRun.train_steps = lambda *data, **options: gated(train_steps(*data, **options))
 sys.argv = sys.argv[2:]
 sys.path[0] = str(Path(sys.argv[0]).parent)
 runpy.run_path(sys.argv[0], run_name="__main__")

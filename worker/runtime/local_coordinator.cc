@@ -18,7 +18,8 @@ constexpr absl::Duration kProgressPeriod = absl::Seconds(5);
 void Say(const std::string& text) { std::cerr << "ballast: " + Printable(text) + "\n"; }
 
 std::string ProgressText(const v1::Standing& standing) {
-  std::string text = absl::StrFormat("step %d/%d", standing.step(), standing.total_steps());
+  std::string text = absl::StrFormat("step %d", standing.step());
+  if (standing.total_steps() > 0) absl::StrAppendFormat(&text, "/%d", standing.total_steps());
   for (const auto& [name, value] : std::map(standing.metrics().begin(), standing.metrics().end())) {
     absl::StrAppendFormat(&text, "  %s %.4g", name, value);
   }

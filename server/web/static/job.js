@@ -23,7 +23,7 @@ function heading(job) {
 
 function figures({ job, all_steps: steps, running_seconds: held }) {
   const speed = job.samples_per_second;
-  const left = speed > 0 && `${duration(((job.total_steps - job.step) * job.training.global_batch) / speed)} left`;
+  const left = speed > 0 && job.total_steps > 0 && `${duration(((job.total_steps - job.step) * job.training.global_batch) / speed)} left`;
   const training = Math.min(1, (total(steps) - steps.saving) / held);
   const bits = job.same_bits ? "yes" : "no";
   return [

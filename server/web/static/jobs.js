@@ -10,7 +10,7 @@ const message = (job) => printable(job.message);
 const RUNNING = {
   ...JOB,
   Workers: (job) => job.worker_count,
-  Progress: (job) => bar({ running: job.step / job.total_steps }),
+  Progress: (job) => bar({ running: job.total_steps > 0 ? job.step / job.total_steps : 0 }),
   Step: step,
   Loss: loss,
   "Samples/s": (job) => count(Math.round(job.samples_per_second)),

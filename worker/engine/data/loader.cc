@@ -8,7 +8,7 @@ namespace ballast {
 
 Loader::Loader(const Source& source, const Settings& settings, bool shuffle, const Device& device)
     : source_(source),
-      stream_(source.size(), settings.seed, shuffle && source.shuffles()),
+      stream_(source.size(), settings.seed, shuffle && source.shuffles(), source.epochs().samples),
       device_(device),
       widen_(settings.precision == Precision::kFloat64) {
   for (int i = 0; source.prefetches() && i < settings.loader_workers; ++i) {
@@ -17,7 +17,13 @@ Loader::Loader(const Source& source, const Settings& settings, bool shuffle, con
 }
 
 Inputs Loader::Load(const MicroBatch& batch) const {
-  Inputs inputs = source_.Load(batch, stream_.Samples(batch.positions));
+  const bool streamed = source_.streams() != nullptr;
+  // Streams see to their own padding.
+  const bool padding = !streamed && batch.positions.size() == 0;
+  const Range positions = padding ? Range{0, 1} : batch.positions;
+  Inputs inputs =
+      source_.Load(batch, streamed ? std::vector<Sample>() : stream_.Samples(positions));
+  if (padding) inputs.samples = 0;
   for (at::Tensor& tensor : inputs.tensors) {
     if (widen_ && tensor.is_floating_point()) tensor = tensor.to(at::kDouble);
     // An expanded tensor cannot be pinned. Every device gets the same layout.
@@ -46,7 +52,7 @@ void Loader::Expect(const std::vector<MicroBatch>& batches) {
   const std::scoped_lock lock(mutex_);
   for (const MicroBatch& batch : batches) {
     const Key key(batch.positions.begin, batch.positions.end);
-    if (expected_.insert(earlier.extract(key)).inserted) continue;
+    if (batch.positions.size() == 0 || expected_.insert(earlier.extract(key)).inserted) continue;
     queue_.emplace_back(key, [this, batch] { return Load(batch); });
     expected_[key] = queue_.back().second.get_future();
   }

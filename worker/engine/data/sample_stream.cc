@@ -29,9 +29,9 @@ uint64_t Permute(uint64_t value, uint64_t size, uint64_t key) {
 }  // namespace
 
 Sample SampleStream::At(int64_t position) const {
-  int64_t index = position % size_;
+  int64_t index = position % epoch_samples_;
   if (shuffle_) {
-    const uint64_t key = SeedFor(seed_, Purpose::kShuffle, position / size_);
+    const uint64_t key = SeedFor(seed_, Purpose::kShuffle, position / epoch_samples_);
     index = static_cast<int64_t>(Permute(index, size_, key));
   }
   return {index, SeedFor(seed_, Purpose::kAugment, position)};

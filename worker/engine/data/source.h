@@ -2,15 +2,17 @@
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include "common/range.h"
+#include "worker/engine/data/epochs.h"
 #include "worker/task.h"
 
 namespace ballast {
 
 // Names the data of one pass of one replica, or of one evaluation batch.
 struct MicroBatch {
-  // In the sample stream.
+  // In the sample stream. Empty where a short step has nothing left for this pass.
   Range positions;
   int64_t step = 0;
   int64_t epoch = 0;
@@ -23,9 +25,31 @@ struct MicroBatch {
 
 struct Inputs {
   Batch tensors;
+  // 0 for padding, which stands in for an empty micro-batch and counts for nothing.
   int64_t samples = 0;
   // How the program puts the tensors together again. The engine does not read it.
   std::string structure;
+};
+
+// What all replicas' streams have for one step.
+struct StreamStep {
+  int64_t samples = 0;
+  bool ends_epoch = false;
+};
+
+// Data that is read in order, with one stream for each replica. Every worker keeps the positions of
+// all of them, as part of the program's state.
+class Streams {
+ public:
+  virtual ~Streams() = default;
+
+  // Reads the step that `first` is in, for replicas from its own up to `end`. Returns what the
+  // other workers must know of that.
+  virtual std::string Read(const MicroBatch& first, int end) = 0;
+  // Given every worker's result, in rank order.
+  virtual StreamStep Merge(const std::vector<std::string>& reports) = 0;
+  // Moves the positions past that step.
+  virtual void Advance() = 0;
 };
 
 class Source {
@@ -33,6 +57,14 @@ class Source {
   virtual ~Source() = default;
 
   virtual int64_t size() const = 0;
+
+  virtual Epochs epochs() const { return {.samples = size()}; }
+
+  // With these it has no size, and Load is given no samples.
+  virtual Streams* streams() const { return nullptr; }
+
+  // For a prediction. 0 for as many as a training pass has.
+  virtual int64_t batch_size() const { return 0; }
 
   // False if it must be read on the thread that uses the batch.
   virtual bool prefetches() const { return true; }

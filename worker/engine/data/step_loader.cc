@@ -2,14 +2,15 @@
 
 namespace ballast {
 
-MicroBatch MicroBatchOf(const Settings& settings, const Progress& progress, int64_t dataset_size,
-                        int replica, int pass, int ahead) {
-  const int64_t position = progress.position + (int64_t{ahead} * settings.global_batch);
-  const Range share = SplitRange(settings.global_batch, settings.replicas, replica);
+MicroBatch MicroBatchOf(const Settings& settings, const Progress& progress, const Epochs& epochs,
+                        int replica, int pass) {
+  const int64_t samples = epochs.StepSamples(progress.position, settings.global_batch);
+  const Range share = SplitRange(samples, settings.replicas, replica);
   const Range part = SplitRange(share.size(), settings.accumulation, pass);
-  return {{position + share.begin + part.begin, position + share.begin + part.end},
-          progress.step + ahead,
-          position / dataset_size,
+  const int64_t first = progress.position + share.begin;
+  return {{first + part.begin, first + part.end},
+          progress.step,
+          epochs.Completed(progress),
           replica,
           settings.replicas,
           pass,
@@ -21,18 +22,23 @@ StepLoader::StepLoader(const Source& source, const Settings& settings, const Dev
     : settings_(settings),
       device_(device),
       replicas_(replicas),
-      dataset_size_(source.size()),
+      epochs_(source.epochs()),
       loader_(source, settings, settings.shuffle, device) {}
 
 void StepLoader::Seek(const Progress& progress) {
   if (progress.step == at_.step) return;
-  at_ = {.step = progress.step, .position = progress.position};
+  at_ = {.step = progress.step,
+         .position = progress.position,
+         .stream_epochs = progress.stream_epochs};
+  Progress next = at_;
+  ++next.step;
+  next.position += epochs_.StepSamples(at_.position, settings_.global_batch);
   loaded_.clear();
   std::vector<MicroBatch> batches;
-  for (const int ahead : {0, 1}) {
+  for (const Progress* step : {&at_, &next}) {
     for (auto replica = static_cast<int>(replicas_.begin); replica < replicas_.end; ++replica) {
       for (int pass = 0; pass < settings_.accumulation; ++pass) {
-        batches.push_back(MicroBatchOf(settings_, at_, dataset_size_, replica, pass, ahead));
+        batches.push_back(MicroBatchOf(settings_, *step, epochs_, replica, pass));
       }
     }
   }
@@ -43,7 +49,7 @@ Inputs StepLoader::Take(int replica, int pass) {
   const auto start = std::chrono::steady_clock::now();
   const std::pair key(replica, pass);
   if (!loaded_.contains(key)) {
-    loaded_.emplace(key, loader_.Take(MicroBatchOf(settings_, at_, dataset_size_, replica, pass)));
+    loaded_.emplace(key, loader_.Take(MicroBatchOf(settings_, at_, epochs_, replica, pass)));
   }
   Inputs inputs = CopyTo(device_, loaded_.at(key));
   time_ += std::chrono::steady_clock::now() - start;

@@ -9,9 +9,9 @@
 
 namespace ballast {
 
-// What one pass of a replica reads in the step that follows `progress` by `ahead`.
-MicroBatch MicroBatchOf(const Settings& settings, const Progress& progress, int64_t dataset_size,
-                        int replica, int pass, int ahead = 0);
+// What one pass of a replica reads in the step that follows `progress`.
+MicroBatch MicroBatchOf(const Settings& settings, const Progress& progress, const Epochs& epochs,
+                        int replica, int pass);
 
 // The micro-batches of a worker's replicas, step by step. Each is loaded once, however many times
 // its step reads it.
@@ -32,7 +32,7 @@ class StepLoader {
   const Settings settings_;
   const Device& device_;
   const Range replicas_;
-  const int64_t dataset_size_;
+  const Epochs epochs_;
   Loader loader_;
   Progress at_{.step = -1};
   std::map<std::pair<int, int>, Inputs> loaded_;

@@ -46,7 +46,7 @@ class ReplicaExchange::Seat final : public BatchNormPeers, public GatherPeers {
   Seat(ReplicaExchange& exchange, bool shares_worker)
       : exchange_(exchange), shares_worker_(shares_worker) {}
 
-  bool alone() const override { return exchange_.layout_.group_size == 1; }
+  bool alone() const override { return exchange_.layout_.group_size == 1 && !is_padding(); }
 
   int LayerOf(const at::Tensor& tensor) const override {
     const Model& model = exchange_.replicas_.model();
@@ -66,11 +66,17 @@ class ReplicaExchange::Seat final : public BatchNormPeers, public GatherPeers {
   }
 
   at::Tensor Combine(int layer, Direction direction, const at::Tensor& row) override {
-    return alone() ? row : Await(TagOf(layer, direction), row);
+    if (!is_padding()) return Merge(layer, direction, row);
+    at::Tensor zeros = at::zeros_like(row);
+    const at::Tensor merged = Merge(layer, direction, zeros);
+    if (direction == Direction::kBackward) return zeros;
+    // If all of the group is padding, its own moments with a count of 0 keep its values finite.
+    return at::where(merged[0] > 0, merged, at::cat({zeros.narrow(0, 0, 1), row.slice(0, 1)}));
   }
 
   at::Tensor Join(const at::Tensor& mine, std::vector<int64_t>& all_rows) override {
-    at::Tensor all = Await(TagOf(kGatherLayer, Direction::kForward), mine);
+    at::Tensor all =
+        Await(TagOf(kGatherLayer, Direction::kForward), is_padding() ? mine.narrow(0, 0, 0) : mine);
     all_rows = rows;
     return all;
   }
@@ -87,6 +93,12 @@ class ReplicaExchange::Seat final : public BatchNormPeers, public GatherPeers {
   std::vector<int64_t> rows;
 
  private:
+  bool is_padding() const { return exchange_.padding_[exchange_.replicas_.current()]; }
+
+  at::Tensor Merge(int layer, Direction direction, const at::Tensor& row) {
+    return exchange_.layout_.group_size == 1 ? row : Await(TagOf(layer, direction), row);
+  }
+
   at::Tensor Await(int64_t at, const at::Tensor& posted) {
     tag = at;
     value = posted;
@@ -121,7 +133,8 @@ ReplicaExchange::ReplicaExchange(Replicas& replicas, const Layout& layout, Group
       group_(group),
       scheduler_(scheduler),
       generators_(generators),
-      single_rows_(single_rows) {}
+      single_rows_(single_rows),
+      padding_(layout.hosted().size()) {}
 
 int64_t ReplicaExchange::RoundCapacity() const {
   int64_t row_width = kLeastRowWidth;

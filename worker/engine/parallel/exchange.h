@@ -34,6 +34,10 @@ class ReplicaExchange {
   // yields, and they run one after another.
   void Run(Rounds& rounds, bool one_wave, const std::function<void(int)>& body);
 
+  // For the replica whose turn it is: whether its pass is on padding, which then has no part in any
+  // statistics or gather.
+  void SetPadding(bool padding) { padding_[replicas_.current()] = padding; }
+
   bool has_gathered() const { return has_gathered_; }
 
   PermanentError Explain(const Rounds::Mismatch& mismatch) const;
@@ -54,6 +58,8 @@ class ReplicaExchange {
   ReplicaScheduler& scheduler_;
   const Generators& generators_;
   const SingleRows* single_rows_;
+  // By slot.
+  std::vector<bool> padding_;
   bool has_gathered_ = false;
 };
 

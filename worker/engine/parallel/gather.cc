@@ -41,6 +41,7 @@ class GatherFunction : public torch::autograd::Function<GatherFunction> {
     std::vector<int64_t> rows;
     at::Tensor all = current_gather->peers_->Join(tensor.detach(), rows);
     context->saved_data["rows"] = rows;
+    context->saved_data["shape"] = tensor.sizes();
     return all;
   }
 
@@ -50,7 +51,10 @@ class GatherFunction : public torch::autograd::Function<GatherFunction> {
       throw PermanentError(
           "gather has one backward pass, in the call that made it: no create_graph");
     }
-    return {current_gather->peers_->Split(grads[0], context->saved_data["rows"].toIntVector())};
+    const at::Tensor mine =
+        current_gather->peers_->Split(grads[0], context->saved_data["rows"].toIntVector());
+    // Padding gave none of its rows.
+    return {mine.size(0) > 0 ? mine : mine.new_zeros(context->saved_data["shape"].toIntVector())};
   }
 };
 

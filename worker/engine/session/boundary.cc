@@ -18,12 +18,16 @@ Boundary::Boundary(ModelState& state, const ElasticGroup& group, StateKeeper& ke
       evaluations_(evaluations) {}
 
 int64_t Boundary::total_steps() const {
-  return TotalSteps(group_.settings(), state_.progress, keeper_.dataset_size());
+  return TotalSteps(group_.settings(), state_.progress, keeper_.epochs());
+}
+
+bool Boundary::Finished() const {
+  return IsFinished(group_.settings(), state_.progress, keeper_.epochs());
 }
 
 bool Boundary::IsEvaluationDue() const {
   return evaluations_ &&
-         ballast::IsEvaluationDue(group_.settings(), state_.progress, keeper_.dataset_size());
+         ballast::IsEvaluationDue(group_.settings(), state_.progress, keeper_.epochs());
 }
 
 void Boundary::Settle(const std::vector<Claim>& claims) {
@@ -62,7 +66,7 @@ bool Boundary::Pass(const std::function<void()>& before_finishing) {
 StepInfo Boundary::BeginStage() {
   const bool is_evaluation = IsEvaluationDue();
   if (!is_evaluation) superseded_ = runtime_.Superseded();
-  return StepInfoOf(group_.settings(), state_.progress, keeper_.dataset_size(), is_evaluation);
+  return StepInfoOf(group_.settings(), state_.progress, keeper_.epochs(), is_evaluation);
 }
 
 Votes Boundary::Vote(int64_t step, bool evaluated) {

@@ -47,7 +47,7 @@ class Boundary {
   void ShareMetrics();
   int64_t total_steps() const;
   bool IsEvaluationDue() const;
-  bool Finished() const { return state_.progress.step >= total_steps(); }
+  bool Finished() const;
 
   ModelState& state_;
   const ElasticGroup& group_;

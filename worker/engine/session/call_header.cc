@@ -13,10 +13,14 @@ std::string Describe(const CallHeader& header) {
     return std::format("had {} after step {}", header.stop ? "left its loop" : "made its last call",
                        header.step);
   }
-  return std::format("was in call {} of step {}, to {}", header.calls + 1, header.step + 1,
-                     header.kind == CallHeader::Kind::kBackward
-                         ? "backward"
-                         : std::format("predict over {} samples", header.samples));
+  if (header.kind == CallHeader::Kind::kRead) {
+    return std::format("had begun step {}", header.step + 1);
+  }
+  std::string call = header.kind == CallHeader::Kind::kBackward ? "backward" : "share a value";
+  if (header.kind == CallHeader::Kind::kPredict) {
+    call = std::format("predict over {} samples", header.samples);
+  }
+  return std::format("was in call {} of step {}, to {}", header.calls + 1, header.step + 1, call);
 }
 
 CallHeader Merge(const std::vector<std::string>& messages, const std::vector<int>& members) {

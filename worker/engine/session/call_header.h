@@ -11,7 +11,7 @@
 namespace ballast {
 
 struct CallHeader {
-  enum class Kind : uint8_t { kBoundary, kBackward, kPredict };
+  enum class Kind : uint8_t { kBoundary, kBackward, kPredict, kRead, kShare };
 
   Kind kind = Kind::kBoundary;
   // Completed steps, and the calls made since.

@@ -19,6 +19,7 @@ class Reporter {
   // `stall` is how long saves have held up training since the last step.
   void Begin(double stall);
   void AddWaiting(double seconds) { time_.waiting += seconds; }
+  void AddData(double seconds) { time_.data += seconds; }
   // A wait between two steps, which counts towards the next.
   void AddBoundary(double seconds) { boundary_seconds_ += seconds; }
   // The metrics of a call with a `name` have that before theirs. Otherwise an earlier call's stand.

@@ -48,13 +48,15 @@ void Session::SeedForCallback() {
 
 void Session::SetData(const Source& data) {
   data_ = &data;
-  dataset_size_ = data.size();
-  if (dataset_size_ < 1) throw PermanentError("the training data is empty");
+  epochs_ = data.epochs();
+  if (data.streams() != nullptr) {
+    CheckFitsStreams(settings());
+  } else if (epochs_.samples < 1) {
+    throw PermanentError("the training data is empty");
+  }
 }
 
-int64_t Session::total_steps() const {
-  return TotalSteps(settings(), state_.progress, dataset_size_);
-}
+int64_t Session::total_steps() const { return TotalSteps(settings(), state_.progress, epochs_); }
 
 void Session::Start(const LoopOptions& options) {
   options_ = options;
@@ -63,9 +65,9 @@ void Session::Start(const LoopOptions& options) {
     throw PermanentError("training.ema_decay averages the module that is tracked as `model`");
   }
   state_.ResetAverage();  // The program may have loaded weights since it tracked them.
-  keeper_ = std::make_unique<StateKeeper>(
-      state_, group_, device_, runtime_, job_,
-      StateAdapter::Facts{dataset_size_, options.follows_evaluations});
+  keeper_ =
+      std::make_unique<StateKeeper>(state_, group_, device_, runtime_, job_,
+                                    StateAdapter::Facts{epochs_, options.follows_evaluations});
   boundary_ = std::make_unique<Boundary>(state_, group_, *keeper_, runtime_, reporter_, job_,
                                          options.evaluations);
 }
@@ -121,25 +123,33 @@ void Session::Recover() {
 
 std::optional<StepInfo> Session::Next() {
   RefuseInsidePass();
-  try {
-    return Guarded([this] {
-      EndStage();
-      while (true) {
-        try {
-          // Its loaders must be done before the program goes on.
-          if (group_.Acquire() == nullptr || boundary_->Pass([this] { StopLoading(); }))
-            return BeginStage();
-          keeper_->Interrupt();
-          group_.Leave();
-        } catch (const std::exception&) {
-          Recover();
-        }
+  while (true) {
+    try {
+      const StepInfo info = Guarded([this] { return PassBoundary(); });
+      return epochs_.streamed() && !info.is_evaluation ? ReadStreams() : info;
+    } catch (const Abandoned&) {
+      stage_ = {};
+    } catch (const Dismissed&) {
+      if (!outcome()) throw;
+      group_.LeaveForGood();
+      return std::nullopt;
+    }
+  }
+}
+
+StepInfo Session::PassBoundary() {
+  EndStage();
+  while (true) {
+    try {
+      // Its loaders must be done before the program goes on.
+      if (group_.Acquire() == nullptr || boundary_->Pass([this] { StopLoading(); })) {
+        return BeginStage();
       }
-    });
-  } catch (const Dismissed&) {
-    if (!outcome()) throw;
-    group_.LeaveForGood();
-    return std::nullopt;
+      keeper_->Interrupt();
+      group_.Leave();
+    } catch (const std::exception&) {
+      Recover();
+    }
   }
 }
 
@@ -178,7 +188,7 @@ void Session::EndStage() {
   if (stage.info && stage.info->is_evaluation) {
     progress.evaluated = true;
     reporter_.EndEvaluation(progress, total_steps());
-  } else if (stage.stop && stage.calls == 0) {
+  } else if (stage.stop && stage.calls == stage.own_calls) {
     runtime_.Record(reporter_.Summarize(progress, total_steps()), {}, std::nullopt);
   } else {
     EndStep(stage);
@@ -187,6 +197,8 @@ void Session::EndStage() {
 
 void Session::EndStep(const Stage& stage) {
   Progress& progress = state_.progress;
+  if (stage.info) Consume(*stage.info, epochs_, progress);
+  if (Streams* streams = data_->streams()) streams->Advance();
   Advance(settings(), stage.finite, progress);
   if (!options_.evaluations) {
     progress.evaluated = stage.predicted;
@@ -204,7 +216,7 @@ void Session::EndStep(const Stage& stage) {
   reporter_.EndStep(progress, total_steps(), keeper_->checkpoints().TakeStall());
   boundary_->EndStep();
   const int64_t skips = progress.skipped_in_a_row;
-  if (skips >= kMostSkipsInARow || skips == total_steps()) {
+  if (skips >= kMostSkipsInARow || (skips > 0 && skips == total_steps())) {
     throw PermanentError(std::format(
         "the loss or a gradient was not finite in {} steps in a row, up to step {}. Try a lower "
         "learning rate, a warm-up or training.clip_grad_norm",
@@ -257,6 +269,40 @@ auto Session::Call(CallHeader header, const Action& action) {
       }
     }
   });
+}
+
+// It is a call like any other, so a fault in it is dealt with in the same way.
+StepInfo Session::ReadStreams() {
+  Streams& streams = *data_->streams();
+  const std::vector<std::string> reports =
+      Call({.kind = CallHeader::Kind::kRead}, [&](Group& group) {
+        const Range hosted = LayoutOf(settings(), group).hosted();
+        const auto start = std::chrono::steady_clock::now();
+        const std::string mine = streams.Read(
+            MicroBatchOf(settings(), state_.progress, epochs_, static_cast<int>(hosted.begin), 0),
+            static_cast<int>(hosted.end));
+        reporter_.AddData(
+            std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+        return group.GatherBytes(mine);
+      });
+  stage_.own_calls = stage_.calls;
+  const StreamStep read = Guarded([&] { return streams.Merge(reports); });
+  return stage_.info.emplace(
+      StepInfoOf(settings(), state_.progress, epochs_, /*is_evaluation=*/false, read));
+}
+
+std::string Session::FromMain(const std::string& mine) {
+  if (!stage_.info) return mine;
+  const auto share = [&](const std::string& value) {
+    return Call({.kind = CallHeader::Kind::kShare}, [&](Group& group) {
+      const std::vector<std::string> all = group.GatherBytes((is_main() ? "1" : "0") + value);
+      return std::ranges::max_element(all, {}, [](const std::string& each) { return each[0]; })
+          ->substr(1);
+    });
+  };
+  // After a fault, some may have made the first call without the main worker. The second mends
+  // that.
+  return share(share(mine));
 }
 
 BackwardResult Session::Backward(const LossFunction& loss, const std::string& name) {
@@ -332,7 +378,7 @@ void Session::Rehearse(const Source& source, const PredictFunction& forward) {
   Settings here = settings();
   here.loader_workers = 0;
   Loader loader(source, here, here.shuffle, device_);
-  const Inputs inputs = loader.Take(MicroBatchOf(here, state_.progress, source.size(), 0, 0));
+  const Inputs inputs = loader.Take(MicroBatchOf(here, state_.progress, source.epochs(), 0, 0));
   generators_.Seed(SeedFor(here.seed, Purpose::kModel, state_.progress.step + 1, stage_.calls));
   Replicas replica(state_.model(), state_.modules(), 1);
   const GatherScope by_itself(nullptr);

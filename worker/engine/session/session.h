@@ -80,6 +80,9 @@ class Session {
   // The sums of a loss over the set, added in batch order.
   MetricSums Evaluate(const Source& source, const LossFunction& loss);
 
+  // The main worker's value, on every worker. Outside a stage each keeps its own.
+  std::string FromMain(const std::string& mine);
+
   // Runs a forward pass on this worker alone and on one micro-batch, and undoes what it leaves
   // on the modules that are watched. It lets lazy layers find their shapes.
   void Rehearse(const Source& source, const PredictFunction& forward);
@@ -106,6 +109,8 @@ class Session {
     std::optional<StepInfo> info;
     int calls = 0;
     int backward_calls = 0;
+    // The calls that were made before the loop was given the stage.
+    int own_calls = 0;
     bool finite = true;
     bool applied = false;
     bool averaged = false;
@@ -118,7 +123,9 @@ class Session {
   template <typename Action>
   auto Guarded(const Action& action);
   void Recover();
+  StepInfo PassBoundary();
   StepInfo BeginStage();
+  StepInfo ReadStreams();
   void EndStage();
   void EndStep(const Stage& stage);
   void SetActivity();
@@ -137,7 +144,7 @@ class Session {
   std::set<std::string> nondeterministic_;
 
   const Source* data_ = nullptr;
-  int64_t dataset_size_ = 0;
+  Epochs epochs_;
   LoopOptions options_;
   std::unique_ptr<StateKeeper> keeper_;
   std::unique_ptr<Boundary> boundary_;

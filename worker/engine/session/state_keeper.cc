@@ -14,7 +14,7 @@ StateKeeper::StateKeeper(ModelState& state, const ElasticGroup& group, const Dev
       group_(group),
       runtime_(runtime),
       job_(job),
-      dataset_size_(facts.dataset_size),
+      epochs_(facts.epochs),
       adapter_(state, device, facts),
       shape_(ShapeOf(state)),
       checkpoints_(runtime.Start(adapter_, *this)) {}
@@ -76,7 +76,7 @@ void StateKeeper::CopyFrom(int source, bool receive) {
 void StateKeeper::TakeFirstWeights() {
   const std::unique_ptr<WeightsFile> file = runtime_.OpenInitFrom();
   if (file == nullptr) return;
-  InitFrom(*file, group_.settings(), dataset_size_, state_,
+  InitFrom(*file, group_.settings(), epochs_, state_,
            [this] { runtime_.SetActivity("reading init_from", job_.startup_seconds); });
   runtime_.Notify(EventKind::kRestore,
                   "init_from " + file->source().path + ": " + c10::Join("; ", file->notes()));

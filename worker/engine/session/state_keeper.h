@@ -18,10 +18,10 @@ class StateKeeper final : private Peers {
               const JobInfo& job, StateAdapter::Facts facts);
 
   Checkpoints& checkpoints() const { return *checkpoints_; }
-  int64_t dataset_size() const { return dataset_size_; }
+  const Epochs& epochs() const { return epochs_; }
   bool holds_job_state() const { return holding_ == Holding::kJobState; }
 
-  Claim ClaimAt(Position position) const { return {holding_, position, dataset_size_, shape_}; }
+  Claim ClaimAt(Position position) const { return {holding_, position, epochs_.samples, shape_}; }
 
   // A collective, given every worker's claim. Returns whether none of them held the job's state.
   bool Settle(const std::vector<Claim>& claims);
@@ -44,7 +44,7 @@ class StateKeeper final : private Peers {
   const ElasticGroup& group_;
   Runtime& runtime_;
   const JobInfo& job_;
-  const int64_t dataset_size_;
+  const Epochs epochs_;
   StateAdapter adapter_;
   const uint64_t shape_;
   Holding holding_ = Holding::kInitialState;

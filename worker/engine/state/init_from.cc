@@ -6,6 +6,7 @@
 
 #include "worker/engine/device/staging.h"
 #include "worker/engine/state/tensor_infos.h"
+#include "worker/engine/train/progress.h"
 
 namespace ballast {
 namespace {
@@ -121,7 +122,7 @@ std::map<std::string, Snapshot> LoadWeights(WeightsFile& file, const NamedTensor
   return found;
 }
 
-void InitFrom(WeightsFile& file, const Settings& settings, int64_t dataset_size, ModelState& state,
+void InitFrom(WeightsFile& file, const Settings& settings, const Epochs& epochs, ModelState& state,
               const std::function<void()>& on_progress) {
   const NamedTensors weights = Under(kModelPrefix, state.Tensors());
   if (weights.empty()) {
@@ -142,9 +143,9 @@ void InitFrom(WeightsFile& file, const Settings& settings, int64_t dataset_size,
     parameters.push_back({{name, "", tensor.sizes().vec()}, tensor.requires_grad()});
   }
   const FileTensors optimizer = file.OptimizerState(parameters);
-  state.progress.step = StepOf(file, optimizer);
-  state.progress.position = state.progress.step * settings.global_batch;
-  FillOptimizer(file, optimizer, state.progress.position / dataset_size, state, on_progress);
+  state.progress = ProgressAfter(StepOf(file, optimizer), settings, epochs);
+  FillOptimizer(file, optimizer, epochs.Completed(state.progress), state, on_progress);
+  if (epochs.streamed()) file.notes().emplace_back("the streams start from their beginning");
   if (state.has_average()) {
     if (!file.has_average()) {
       file.RefuseToContinue("the job has ema_decay, and the file no moving average");

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "worker/engine/data/epochs.h"
 #include "worker/engine/state/model_state.h"
 #include "worker/interface/weights_file.h"
 
@@ -22,7 +23,7 @@ std::map<std::string, Snapshot> LoadWeights(
     const std::function<void()>& on_progress = [] {});
 
 // Fills the state of a job that has no checkpoint yet. `on_progress` is called for each tensor.
-void InitFrom(WeightsFile& file, const Settings& settings, int64_t dataset_size, ModelState& state,
+void InitFrom(WeightsFile& file, const Settings& settings, const Epochs& epochs, ModelState& state,
               const std::function<void()>& on_progress);
 
 }  // namespace ballast

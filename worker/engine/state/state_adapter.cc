@@ -91,7 +91,7 @@ std::vector<std::string> StateAdapter::EndLoad(Progress progress) {
   loading_.clear();
   state_.progress = std::move(progress);
   return state_.rest().EndLoad(/*from_checkpoint=*/true, state_.progress.step,
-                               state_.progress.position / facts_.dataset_size);
+                               facts_.epochs.Completed(state_.progress));
 }
 
 }  // namespace ballast

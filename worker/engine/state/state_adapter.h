@@ -3,6 +3,7 @@
 #include <mutex>
 #include <set>
 
+#include "worker/engine/data/epochs.h"
 #include "worker/engine/device/staging.h"
 #include "worker/engine/state/model_state.h"
 #include "worker/interface/training_state.h"
@@ -13,7 +14,7 @@ namespace ballast {
 class StateAdapter final : public TrainingState {
  public:
   struct Facts {
-    int64_t dataset_size = 0;
+    Epochs epochs;
     bool follows_evaluations = false;
   };
 
@@ -21,7 +22,7 @@ class StateAdapter final : public TrainingState {
   StateAdapter(ModelState& state, const Device& device, Facts facts);
 
   const Progress& progress() const override { return state_.progress; }
-  int64_t dataset_size() const override { return facts_.dataset_size; }
+  int64_t dataset_size() const override { return facts_.epochs.samples; }
   bool follows_evaluations() const override { return facts_.follows_evaluations; }
   std::vector<std::string> ParameterOrder() const override;
 

@@ -14,6 +14,8 @@ struct LossFunction {
   std::function<void(const at::Tensor& loss)> backward = [](const at::Tensor& loss) {
     loss.backward();
   };
+  // If set, it is called right after `forward`, and its result goes to every worker.
+  std::function<std::string()> take_output;
 };
 
 // Its result goes to every worker.

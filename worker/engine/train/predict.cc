@@ -37,9 +37,9 @@ uint64_t Prediction::SeedAt(int64_t position) const {
 std::vector<std::string> Prediction::Run(const Source& source,
                                          const PredictFunction& predict) const {
   // As large as a training pass, so it fits wherever training does.
-  const int64_t size =
-      SplitRange(settings.global_batch, int64_t{settings.replicas} * settings.accumulation, 0)
-          .size();
+  const Range pass =
+      SplitRange(settings.global_batch, int64_t{settings.replicas} * settings.accumulation, 0);
+  const int64_t size = source.batch_size() > 0 ? source.batch_size() : pass.size();
   const int64_t samples = source.size();
   const int64_t stride = group.size() * size;
   const int64_t turns = (samples + stride - 1) / stride;

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "worker/interface/errors.h"
+
 namespace ballast {
 namespace {
 
@@ -12,44 +14,120 @@ namespace {
 constexpr double kFirstScale = 65536;
 constexpr int64_t kStepsBeforeGrowth = 2000;
 
-}  // namespace
+int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-int64_t TotalSteps(const Settings& settings, const Progress& progress, int64_t dataset_size) {
-  if (progress.stopped) return progress.step;
-  if (settings.steps > 0) return settings.steps;
-  const int64_t samples =
-      std::max<int64_t>(1, std::llround(settings.epochs * static_cast<double>(dataset_size)));
-  const int64_t left = std::max<int64_t>(0, samples - progress.position);
-  return progress.step + ((left + settings.global_batch - 1) / settings.global_batch);
-}
-
-bool IsEvaluationDue(const Settings& settings, const Progress& progress, int64_t dataset_size) {
-  if (progress.evaluated || progress.step == 0) return false;
-  return progress.step >= TotalSteps(settings, progress, dataset_size) ||
-         IsEvaluationScheduled(settings, progress, dataset_size);
-}
-
-StepInfo StepInfoOf(const Settings& settings, const Progress& progress, int64_t dataset_size,
-                    bool is_evaluation) {
-  const int64_t steps = is_evaluation ? 0 : 1;
-  const Progress after{.step = progress.step + steps,
-                       .position = progress.position + (steps * settings.global_batch)};
-  return {.number = progress.step,
-          .epoch = progress.position / dataset_size,
-          .next_epoch = after.position / dataset_size,
-          .total_steps = TotalSteps(settings, progress, dataset_size),
-          .is_evaluation = is_evaluation,
-          .evaluation_is_due = IsEvaluationScheduled(settings, after, dataset_size)};
-}
-
+// Whether `eval_every_steps` or `eval_every_epochs` falls on the step just taken.
 bool IsEvaluationScheduled(const Settings& settings, const Progress& progress,
-                           int64_t dataset_size) {
+                           const Epochs& epochs) {
   if (settings.eval_every_steps > 0) return progress.step % settings.eval_every_steps == 0;
   if (settings.eval_every_epochs == 0) return false;
+  if (epochs.streamed()) {
+    return progress.step == progress.stream_epoch_step &&
+           std::fmod(static_cast<double>(progress.stream_epochs), settings.eval_every_epochs) == 0;
+  }
   const int64_t period = std::max<int64_t>(
-      1,
-      std::llround(std::min(settings.eval_every_epochs * static_cast<double>(dataset_size), 1e18)));
+      1, std::llround(
+             std::min(settings.eval_every_epochs * static_cast<double>(epochs.samples), 1e18)));
   return progress.position / period > (progress.position - settings.global_batch) / period;
+}
+
+// From the job's start, had it always had this batch.
+int64_t AlignedStepsTo(int64_t position, const Settings& settings, const Epochs& epochs) {
+  const int64_t each = DivideUp(epochs.samples, settings.global_batch);
+  const int64_t left = epochs.samples - (position % epochs.samples);
+  return (((position / epochs.samples) + 1) * each) - DivideUp(left, settings.global_batch);
+}
+
+}  // namespace
+
+int64_t TotalSteps(const Settings& settings, const Progress& progress, const Epochs& epochs) {
+  if (progress.stopped) return progress.step;
+  if (settings.steps > 0) return settings.steps;
+  if (epochs.streamed()) {
+    return static_cast<double>(progress.stream_epochs) >= settings.epochs ? progress.step : 0;
+  }
+  if (epochs.aligned) {
+    const auto each = static_cast<double>(DivideUp(epochs.samples, settings.global_batch));
+    const auto all = static_cast<int64_t>(std::ceil(settings.epochs * each));
+    return progress.step +
+           std::max<int64_t>(0, all - AlignedStepsTo(progress.position, settings, epochs));
+  }
+  const int64_t samples =
+      std::max<int64_t>(1, std::llround(settings.epochs * static_cast<double>(epochs.samples)));
+  const int64_t left = std::max<int64_t>(0, samples - progress.position);
+  return progress.step + DivideUp(left, settings.global_batch);
+}
+
+bool IsFinished(const Settings& settings, const Progress& progress, const Epochs& epochs) {
+  const int64_t total = TotalSteps(settings, progress, epochs);
+  return progress.stopped || (total > 0 && progress.step >= total);
+}
+
+void CheckFitsStreams(const Settings& settings) {
+  const auto is_whole = [](double value) { return std::floor(value) == value; };
+  if (!is_whole(settings.epochs) || !is_whole(settings.eval_every_epochs)) {
+    throw PermanentError(
+        "a stream's length is not known, so `epochs` and `eval_every_epochs` must be whole "
+        "numbers. Use `steps` and `eval_every_steps`");
+  }
+  using Kind = ScheduleSettings::Kind;
+  const Kind kind = settings.schedule.kind;
+  if (settings.steps == 0 && (kind == Kind::kLinear || kind == Kind::kCosine)) {
+    throw PermanentError(
+        "a stream's length is not known, so a linear or cosine training.schedule needs `steps` in "
+        "place of `epochs`");
+  }
+}
+
+bool IsEvaluationDue(const Settings& settings, const Progress& progress, const Epochs& epochs) {
+  if (progress.evaluated || progress.step == 0) return false;
+  return IsFinished(settings, progress, epochs) ||
+         IsEvaluationScheduled(settings, progress, epochs);
+}
+
+StepInfo StepInfoOf(const Settings& settings, const Progress& progress, const Epochs& epochs,
+                    bool is_evaluation, const StreamStep& read) {
+  StepInfo info{
+      .number = progress.step, .epoch = epochs.Completed(progress), .is_evaluation = is_evaluation};
+  Progress after{.step = progress.step,
+                 .position = progress.position,
+                 .stopped = progress.stopped,
+                 .stream_epochs = progress.stream_epochs,
+                 .stream_epoch_step = progress.stream_epoch_step};
+  if (!is_evaluation) {
+    if (epochs.streamed()) {
+      info.samples = read.samples;
+      info.next_epoch = info.epoch + (read.ends_epoch ? 1 : 0);
+      info.index = progress.step - progress.stream_epoch_step;
+    } else {
+      info.samples = epochs.StepSamples(progress.position, settings.global_batch);
+      info.index = DivideUp(progress.position % epochs.samples, settings.global_batch);
+    }
+    Consume(info, epochs, after);
+    ++after.step;
+  }
+  info.next_epoch = epochs.Completed(after);
+  info.total_steps = TotalSteps(settings, epochs.streamed() ? after : progress, epochs);
+  info.evaluation_is_due = IsEvaluationScheduled(settings, after, epochs);
+  return info;
+}
+
+void Consume(const StepInfo& step, const Epochs& epochs, Progress& progress) {
+  progress.position += step.samples;
+  if (!epochs.streamed() || step.next_epoch == step.epoch) return;
+  progress.stream_epochs = step.next_epoch;
+  progress.stream_epoch_step = step.number + 1;
+}
+
+Progress ProgressAfter(int64_t steps, const Settings& settings, const Epochs& epochs) {
+  Progress progress{.step = steps, .position = steps * settings.global_batch};
+  if (epochs.streamed()) progress.stream_epoch_step = steps;
+  if (epochs.aligned) {
+    const int64_t each = DivideUp(epochs.samples, settings.global_batch);
+    progress.position =
+        ((steps / each) * epochs.samples) + ((steps % each) * settings.global_batch);
+  }
+  return progress;
 }
 
 double ScheduleFactor(const ScheduleSettings& schedule, int64_t steps_done, int64_t total_steps) {
@@ -80,7 +158,6 @@ double LossScale(const Settings& settings, const Progress& progress) {
 
 void Advance(const Settings& settings, bool finite, Progress& progress) {
   ++progress.step;
-  progress.position += settings.global_batch;
   progress.evaluated = false;
   progress.fresh.clear();
   progress.skipped_in_a_row = finite ? 0 : progress.skipped_in_a_row + 1;

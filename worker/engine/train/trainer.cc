@@ -21,12 +21,6 @@
 namespace ballast {
 namespace {
 
-Layout LayoutOf(const Settings& settings, const Group& group) {
-  const int group_size =
-      settings.batch_norm_group > 0 ? settings.batch_norm_group : settings.replicas;
-  return {settings.replicas, std::min(group_size, settings.replicas), group.size(), group.rank()};
-}
-
 uint64_t ShapesOf(const NamedTensors& tensors) {
   uint64_t hash = 0;
   for (const NamedTensor& each : tensors) {
@@ -49,6 +43,12 @@ std::vector<int> Planned(const NamedTensors& parameters, const std::vector<int>&
 
 }  // namespace
 
+Layout LayoutOf(const Settings& settings, const Group& group) {
+  const int group_size =
+      settings.batch_norm_group > 0 ? settings.batch_norm_group : settings.replicas;
+  return {settings.replicas, std::min(group_size, settings.replicas), group.size(), group.rank()};
+}
+
 uint64_t SignatureOf(const Model& model) {
   uint64_t hash = c10::hash_combine(ShapesOf(model.parameters), ShapesOf(model.buffers));
   for (const int index : Planned(model.parameters, {})) hash = c10::hash_combine(hash, index);
@@ -64,10 +64,12 @@ struct Trainer::Summary {
   // By its first replica.
   std::vector<int> toggled;
   BufferBroadcast::Shapes resized;
+  // By replica and pass.
+  std::vector<std::vector<std::string>> outputs;
 
   template <typename Io>
   void Fields(Io& io) {
-    io(votes, pace, sums, report, toggled, resized);
+    io(votes, pace, sums, report, toggled, resized, outputs);
   }
 };
 
@@ -80,6 +82,7 @@ struct Trainer::Attempt {
   const SingleRows* single_rows;
   const ParameterWatch& watch;
   MetricCollector metrics;
+  std::vector<std::vector<std::string>> outputs;
   int other_leaves = 0;
 };
 
@@ -140,7 +143,8 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
                   replicas,
                   single_rows ? &*single_rows : nullptr,
                   watch,
-                  MetricCollector(hosted)};
+                  MetricCollector(hosted),
+                  std::vector<std::vector<std::string>>(loss.take_output ? hosted : 0)};
 
   BackwardResult result;
   const std::vector<Summary> summaries = RunReplicas(attempt, result.gathered);
@@ -151,6 +155,9 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
     result.votes |= summary.votes;
     result.pace.push_back(summary.pace);
     for (const MetricSums& replica : summary.sums) total += replica;
+    for (const std::vector<std::string>& replica : summary.outputs) {
+      result.outputs.insert(result.outputs.end(), replica.begin(), replica.end());
+    }
     reports.push_back(summary.report);
     used.insert(summary.report.unplanned.begin(), summary.report.unplanned.end());
   }
@@ -208,14 +215,15 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
   try {
     exchange.Run(rounds, one_wave_, [&](int replica) {
       const PassThread thread(callers);
-      RunReplica(replica, attempt);
+      RunReplica(replica, attempt, exchange);
     });
     gathered = exchange.has_gathered();
     Summary mine{
         .votes = attempt.call.votes,
         .sums = attempt.metrics.Read(group_),
         .toggled = replicas.first_toggled(),
-        .resized = BufferBroadcast::Resized(replicas.first_buffers(), replicas.start_buffers())};
+        .resized = BufferBroadcast::Resized(replicas.first_buffers(), replicas.start_buffers()),
+        .outputs = std::move(attempt.outputs)};
     attempt.watch.Check();
     Plan& plan = attempt.plan;
     plan.checked = !plan.checked || attempt.other_leaves <= plan.other_leaves;
@@ -232,7 +240,7 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
   }
 }
 
-void Trainer::RunReplica(int replica, Attempt& attempt) {
+void Trainer::RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchange) {
   const at::AutoGradMode with_gradients(true);
   const int slot = attempt.replicas.current();
   const Model& model = attempt.replicas.model();
@@ -248,13 +256,20 @@ void Trainer::RunReplica(int replica, Attempt& attempt) {
       std::optional<OffloadScope> offloading;
       if (workarounds_.offloading) offloading.emplace(device_, model);
       const Inputs inputs = loader_.Take(replica, pass);
+      exchange.SetPadding(inputs.samples == 0);
       const AutocastScope autocast(group_.device(), settings_.precision);
       loss = attempt.loss.forward(inputs, slot);
+      if (inputs.samples == 0) {
+        // Its backward pass still runs, because the others wait for it at each BatchNorm.
+        if (loss.total.defined()) loss.total = loss.total * 0;
+        return;
+      }
       attempt.metrics.Add(slot, loss, inputs.samples);
+      if (attempt.loss.take_output) attempt.outputs[slot].push_back(attempt.loss.take_output());
     };
     attempt.plan.checked ? forward() : RefuseStrayLayers(model.parameters, forward);
     if (pass == settings_.accumulation - 1) attempt.plan.reducer->BeginLastPass(replica);
-    if (!loss.total.requires_grad()) continue;
+    if (!loss.total.defined() || !loss.total.requires_grad()) continue;
     if (attempt.call.inspect) {
       attempt.other_leaves =
           std::max(attempt.other_leaves, graph.CountOtherLeaves(loss.total, model.parameters));

@@ -15,6 +15,8 @@
 
 namespace ballast {
 
+class ReplicaExchange;
+
 struct BackwardResult {
   // The loss, the gradient and BatchNorm's statistics.
   bool finite = true;
@@ -26,6 +28,8 @@ struct BackwardResult {
   Votes votes;
   // The loss and its further sums, over their weight. With `applied`, also "grad_norm".
   Metrics metrics;
+  // See LossFunction. One for each micro-batch that is not padding, in order.
+  std::vector<std::string> outputs;
   // By worker, the seconds for each replica that were not spent waiting for peers.
   std::vector<double> pace;
   // This worker's time in waiting for its batches.
@@ -83,7 +87,7 @@ class Trainer {
   void Prepare(Plan& plan);
   std::optional<BackwardResult> Try(const LossFunction& loss, const Call& call, Plan& plan);
   std::vector<Summary> RunReplicas(Attempt& attempt, bool& gathered);
-  void RunReplica(int replica, Attempt& attempt);
+  void RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchange);
 
   const Settings settings_;
   const Device& device_;
@@ -97,6 +101,8 @@ class Trainer {
   std::map<int, Plan> plans_;
   bool one_wave_ = false;
 };
+
+Layout LayoutOf(const Settings& settings, const Group& group);
 
 // A hash of what the workers' collectives depend on: the tensors' shapes, and which are frozen.
 uint64_t SignatureOf(const Model& model);

@@ -1,0 +1,108 @@
+"""What the front ends for Hugging Face and Lightning need, beyond a loop of your own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ballast import _data, _engine, _packing
+from ballast._data import Collate
+from ballast._errors import PermanentError
+from ballast._passes import Loss
+from ballast._run import Run, Step, Steps
+
+# A job has one of each pair.
+_ALTERNATIVES = {
+    "steps": "epochs",
+    "epochs": "steps",
+    "replica_batch": "global_batch",
+}
+
+
+class Backward(NamedTuple):
+    loss: float
+    finite: bool
+    """If not, every `.grad` is None."""
+    outputs: list[Any]
+    """One for each micro-batch of the whole step, in order and on the CPU."""
+
+
+class FrameworkRun(Run):
+    def __init__(self, caller: str, own: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        """`own` has the `training` fields that follow from the framework's settings, and `given`
+        the user's keywords, which win.
+        """
+        own = {k: v for k, v in own.items() if k not in given and _ALTERNATIVES.get(k) not in given}
+        super().__init__({**own, **given}, caller)
+        self.settings = self._session.settings
+        if self.settings.evaluates_periodically:
+            self.close()
+            raise PermanentError(
+                f"{caller} evaluates when the trainer's own settings say. Take eval_every_steps "
+                "and eval_every_epochs out of `training`"
+            )
+        if self.is_main and (lost := self._overridden(own)):
+            _engine.warn(f"the spec's settings win over the trainer's: {'; '.join(lost)}")
+
+    def _overridden(self, own: Mapping[str, Any]) -> list[str]:
+        wanted = dict(own)
+        if "replica_batch" in wanted:
+            wanted["global_batch"] = wanted.pop("replica_batch") * self.settings.replicas
+        return [
+            f"{name} is {getattr(self.settings, name) or 'unset'}, not {value}"
+            for name, value in wanted.items()
+            if getattr(self.settings, name, value) != value
+        ]
+
+    @property
+    def total_steps(self) -> int:
+        """0 while it is not known."""
+        return self._session.context.total_steps
+
+    def train_steps(
+        self,
+        dataset: Any,
+        collate: Collate | None,
+        *,
+        shuffle: bool = True,
+        epoch_samples: int | None = None,
+    ) -> Steps:
+        """As `steps`, but an epoch ends with a step, which may be short.
+
+        An epoch takes `epoch_samples` of the dataset, or all. Neither keyword applies to a stream.
+        """
+        recipe = _data.recipe_for(dataset, collate, self._caller)
+        recipe.shuffles, recipe.aligned, recipe.epoch_samples = shuffle, True, epoch_samples
+        return self._steps_of(recipe)
+
+    def backward(
+        self, step: Step, fn: Callable[[Any], tuple[torch.Tensor | Loss, Any]]
+    ) -> Backward:
+        """As `step.backward`. `fn` also returns an output, which goes to every worker."""
+        latest: list[Any] = [None]
+
+        def loss_of(batch: Any) -> torch.Tensor | Loss:
+            loss, latest[0] = fn(batch)
+            return loss
+
+        result = step._open_session().backward(loss_of, "", lambda: _packing.dumps(latest[0]))
+        step.skipped |= not result.finite
+        return Backward(result.loss, result.finite, list(map(_packing.loads, result.outputs)))
+
+    def evaluate(
+        self, dataset: Any, collate: Collate | None, batch_size: int, fn: Callable[[Any], Any]
+    ) -> list[Any]:
+        """As `predict`, in batches of that size."""
+        recipe = _data.evaluation_recipe(dataset, collate, self._caller)
+        recipe.batch_size = batch_size
+        return self._predict(recipe, fn)
+
+    def from_main(self, value: Any) -> Any:
+        """In a step, every worker must call it, and gets the main worker's value."""
+        shared = self._session.worker.from_main(_packing.dumps(value))
+        self._session.context.is_main = self._session.worker.is_main()
+        return _packing.loads(shared)
+
+    def close(self) -> None:
+        """For a loop that an exception has ended, or that never began."""
+        self._close_if_unfinished()
