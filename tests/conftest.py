@@ -1,5 +1,9 @@
+import os
+
 import pytest
 
+# Or load_dataset tells its makers of each call, even for local files.
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 pytest.register_assert_rewrite("support")
 
 from support import idx  # noqa: E402

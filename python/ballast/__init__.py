@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ballast._load import load
     from ballast._passes import Loss, gather
     from ballast._run import Run, Step, init
+    from ballast._streams.cursor import Stream
+    from ballast._tokens import TokenDataset
     from ballast.client import Client
 
 __all__ = [
@@ -22,6 +24,8 @@ __all__ = [
     "Result",
     "Run",
     "Step",
+    "Stream",
+    "TokenDataset",
     "context",
     "fit",
     "gather",
@@ -37,6 +41,8 @@ _HOMES = {
     "Result": "_fit",
     "Run": "_run",
     "Step": "_run",
+    "Stream": "_streams.cursor",
+    "TokenDataset": "_tokens",
     "context": "_context",
     "fit": "_fit",
     "gather": "_passes",

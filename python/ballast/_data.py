@@ -1,8 +1,7 @@
-"""Makes micro-batches that depend only on the job's seed and their place in the run."""
+"""What a user may give as data, and the recipe for each kind."""
 
-import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,39 +12,22 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     TensorDataset,
-    default_collate,
 )
 
-from ballast import _context, _generators, _packing
 from ballast._errors import PermanentError
-
-Collate = Callable[[list[Any]], Any]
-Batches = Callable[[int, int], Iterable[Any]]
-
-
-class Request(NamedTuple):
-    """The engine's MicroBatch, with its samples from the stream."""
-
-    total_steps: int
-    step: int
-    epoch: int
-    replica: int
-    replicas: int
-    pass_: int
-    passes: int
-    indices: list[Any]
-    seeds: list[int]
+from ballast._recipe import Batches, Collate, Recipe, Sampler
+from ballast._streams import cursor
+from ballast._streams.indexed import Indexed
+from ballast._streams.recipe import StreamRecipe
 
 
-class Loaded(NamedTuple):
-    structure: bytes
-    tensors: list[torch.Tensor]
-    samples: int
+def _is_indexable(dataset: Any) -> bool:
+    has_both = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    return has_both and not isinstance(dataset, IterableDataset)
 
 
 def is_stream(dataset: Any) -> bool:
-    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    return isinstance(dataset, IterableDataset) or not indexable
+    return isinstance(dataset, cursor.Stream | Iterable) and not _is_indexable(dataset)
 
 
 def check_dataset(dataset: Any, name: str) -> None:
@@ -53,86 +35,13 @@ def check_dataset(dataset: Any, name: str) -> None:
         raise PermanentError(
             f"`{name}` is a DataLoader. Give its dataset, and its collate_fn as `collate`"
         )
-    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if isinstance(dataset, IterableDataset) or not indexable:
+    if isinstance(dataset, set | frozenset) or not (is_stream(dataset) or _is_indexable(dataset)):
         raise PermanentError(
-            f"`{name}` needs __len__ and __getitem__: an iterable dataset cannot be dealt out the "
-            "same way to any number of workers. Index it, or run the script with `launch: torchrun`"
+            f"`{name}` is a {type(dataset).__name__}. It needs __len__ and __getitem__, or must be "
+            "a stream: an iterable with an order, or a ballast.Stream"
         )
-
-
-def _seed(value: int) -> None:
-    torch.default_generator.manual_seed(value)
-    _generators.seed(value)
-
-
-@dataclasses.dataclass
-class Sampler:
-    """The user's `batches`, dealt out as the engine deals out its own."""
-
-    batches: Batches
-    seed: int
-
-    def replace(self, request: Request) -> Request:
-        entropy = np.random.SeedSequence([self.seed % 2**64, request.step])
-        _seed(int(entropy.generate_state(1, np.uint64)[0]))
-        chosen = self.batches(request.step, self.seed)
-        indices = chosen.tolist() if hasattr(chosen, "tolist") else list(chosen)
-        if len(indices) < request.replicas * request.passes:
-            raise PermanentError(
-                f"`batches` gave {len(indices)} samples for step {request.step}, and a step needs "
-                f"replicas x accumulation, which is {request.replicas * request.passes}"
-            )
-        seeds = entropy.generate_state(1 + len(indices), np.uint64)[1:]
-        share = np.array_split(np.arange(len(indices)), request.replicas)[request.replica]
-        part = np.array_split(share, request.passes)[request.pass_]
-        return request._replace(indices=[indices[i] for i in part], seeds=seeds[part].tolist())
-
-
-@dataclasses.dataclass
-class Recipe:
-    """How one dataset's batches are made."""
-
-    dataset: Any
-    collate: Collate | None
-    sampler: Sampler | None = None
-    evaluating: bool = False
-    shuffles: bool = True
-    # See Epochs and Source in the engine.
-    aligned: bool = False
-    epoch_samples: int | None = None
-    batch_size: int = 0
-
-    def make(self, request: Request) -> Loaded:
-        """It reseeds the global generators."""
-        context = _context.context()
-        context.step, context.epoch = request.step, request.epoch
-        context.total_steps, context.evaluating = request.total_steps, self.evaluating
-        if self.sampler:
-            request = self.sampler.replace(request)
-        samples = []
-        for index, seed in zip(request.indices, request.seeds, strict=True):
-            _seed(seed)
-            samples.append(self.dataset[index])
-        _seed(request.seeds[0] ^ (2**64 - 1))
-        return Loaded(*_packing.split((self.collate or default_collate)(samples)), len(samples))
-
-    def make_here(self, request: Request) -> Loaded:
-        """Gives the bits that a loader process would, and leaves the generators as they were."""
-        restore, state = _generators.save(), torch.get_rng_state()
-        threads = torch.get_num_threads()
-        context = vars(_context.context()).copy()
-        try:
-            if threads > 1:
-                torch.set_num_threads(1)
-            with torch.enable_grad():
-                return self.make(request)
-        finally:
-            vars(_context.context()).update(context)
-            restore()
-            torch.set_rng_state(state)
-            if threads > 1:
-                torch.set_num_threads(threads)
+    if is_stream(dataset):
+        cursor.check(dataset, name)
 
 
 class DatasetWatch:
@@ -166,13 +75,13 @@ def shuffles(loader: DataLoader[Any]) -> bool | None:
     return None
 
 
-def recipe_for(data: Any, collate: Collate | None, caller: str) -> Recipe:
+def _unwrap(data: Any, collate: Collate | None, caller: str) -> Recipe:
     """Takes a DataLoader's dataset, collation and order, where those say all that it does."""
     if not isinstance(data, DataLoader):
         check_dataset(data, "data")
         return Recipe(data, collate)
     check_dataset(data.dataset, "data")
-    shuffled = shuffles(data)
+    shuffled = False if is_stream(data.dataset) else shuffles(data)
     for wrong, what in [
         (shuffled is None, f"a {type(data.sampler).__name__} of this kind"),
         (data.batch_size is None, "a batch_sampler, or no batch_size"),
@@ -187,7 +96,31 @@ def recipe_for(data: Any, collate: Collate | None, caller: str) -> Recipe:
     return Recipe(data.dataset, collate or data.collate_fn, shuffles=bool(shuffled))
 
 
-def evaluation_recipe(data: Any, collate: Collate | None, caller: str) -> Recipe:
-    recipe = recipe_for(data, collate, caller)
-    recipe.evaluating = True
-    return recipe
+def training_recipe(
+    data: Any, collate: Collate | None, batches: Batches | None, seed: int, caller: str
+) -> Recipe:
+    recipe = _unwrap(data, collate, caller)
+    if not is_stream(recipe.dataset):
+        recipe.sampler = Sampler(batches, seed) if batches else None
+        return recipe
+    if batches:
+        raise PermanentError("`batches` chooses samples by index, which a stream does not have")
+    return StreamRecipe(recipe.dataset, recipe.collate, seed)
+
+
+class EvaluationRecipes:
+    """It remembers the streams that it has counted."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._counted: dict[int, Indexed] = {}
+
+    def of(self, data: Any, collate: Collate | None, caller: str) -> Recipe:
+        recipe = _unwrap(data, collate, caller)
+        recipe.evaluating = True
+        if is_stream(recipe.dataset):
+            key = id(recipe.dataset)
+            if key not in self._counted:
+                self._counted[key] = Indexed(recipe.dataset, self._seed)
+            recipe.dataset, recipe.in_order = self._counted[key], True
+        return recipe

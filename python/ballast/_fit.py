@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from ballast import _process
-from ballast._data import Batches, Collate
 from ballast._fit_arguments import (
     Arguments,
     Callback,
@@ -18,6 +17,7 @@ from ballast._fit_arguments import (
 )
 from ballast._fit_loop import FitLoop
 from ballast._optimization import Interval
+from ballast._recipe import Batches, Collate
 from ballast._session import Session
 from ballast._tracked import Stateful
 
@@ -60,7 +60,7 @@ def fit(
 
     Args:
         model: Makes a model. It is called once, after seeding.
-        data: A map-style dataset. Its random draws are seeded for each sample.
+        data: A map-style dataset or a stream. Its random draws are seeded for each sample.
         loss: Given the model and one micro-batch, which is on the device. Returns the mean over
             the samples, or a `Loss`.
         optimizer: Given the model, returns a torch.optim optimizer or a list of them. Or a list of

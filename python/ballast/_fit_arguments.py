@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ballast import _engine, _optimization
-from ballast._data import Batches, Collate, check_dataset
+from ballast._data import check_dataset
 from ballast._errors import PermanentError
 from ballast._optimization import Interval
 from ballast._passes import Loss
+from ballast._recipe import Batches, Collate
 from ballast._tracked import Stateful, is_stateful
 
 Metrics = dict[str, float]

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ballast import _engine, _modes, _module_checks, _passes, _torch_setup, _wrappers
-from ballast._data import Recipe, Sampler
+from ballast import _data, _engine, _modes, _module_checks, _passes, _torch_setup, _wrappers
 from ballast._errors import PermanentError
 from ballast._fit_arguments import Arguments, Metrics
 from ballast._loaders import Source
@@ -41,11 +40,13 @@ class FitLoop:
         )
         self._warnings: set[str] = set()
 
-        sampler = Sampler(given.batches, session.settings.seed) if given.batches else None
+        seed = session.settings.seed
+        training = _data.training_recipe(given.data, given.collate, given.batches, seed, "fit")
         held_out = [
-            Recipe(each, given.collate, evaluating=True) for each in given.eval_data.values()
+            session.evaluation_recipes.of(each, given.collate, "fit")
+            for each in given.eval_data.values()
         ]
-        sources = session.set_data(Recipe(given.data, given.collate, sampler), held_out)
+        sources = session.set_data(training, held_out)
         self._held_out = dict(sorted(zip(given.eval_data, sources, strict=True)))
         self.model = self._make_model()
         self._loss = functools.partial(given.loss, self.model)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ballast import _data, _engine, _packing
-from ballast._data import Collate
 from ballast._errors import PermanentError
 from ballast._passes import Loss
+from ballast._recipe import Collate
 from ballast._run import Run, Step, Steps
 
 # A job has one of each pair.
@@ -71,7 +71,7 @@ class FrameworkRun(Run):
 
         An epoch takes `epoch_samples` of the dataset, or all. Neither keyword applies to a stream.
         """
-        recipe = _data.recipe_for(dataset, collate, self._caller)
+        recipe = _data.training_recipe(dataset, collate, None, self.settings.seed, self._caller)
         recipe.shuffles, recipe.aligned, recipe.epoch_samples = shuffle, True, epoch_samples
         return self._steps_of(recipe)
 
@@ -93,7 +93,7 @@ class FrameworkRun(Run):
         self, dataset: Any, collate: Collate | None, batch_size: int, fn: Callable[[Any], Any]
     ) -> list[Any]:
         """As `predict`, in batches of that size."""
-        recipe = _data.evaluation_recipe(dataset, collate, self._caller)
+        recipe = self._session.evaluation_recipes.of(dataset, collate, self._caller)
         recipe.batch_size = batch_size
         return self._predict(recipe, fn)
 

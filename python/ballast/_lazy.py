@@ -11,7 +11,6 @@ from torch.nn.parameter import is_lazy
 
 from ballast import _engine, _passes
 from ballast._errors import PermanentError
-from ballast._loaders import Source
 from ballast._modules import Modules
 
 
@@ -26,7 +25,7 @@ def _waiting(modules: Modules) -> list[nn.Module]:
 
 
 def materialize(
-    worker: _engine.Worker, modules: Modules, data: Source, function: Callable[[Any], Any]
+    worker: _engine.Worker, modules: Modules, data: object, function: Callable[[Any], Any]
 ) -> set[str]:
     """Runs `function` once if any layer is still lazy. Returns the tensors that it missed."""
     modules.refresh()

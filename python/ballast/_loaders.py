@@ -7,6 +7,7 @@ import os
 import queue
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from multiprocessing import Pipe
@@ -16,8 +17,8 @@ from typing import Any, NoReturn
 import torch
 
 from ballast import _context
-from ballast._data import Loaded, Recipe, Request
 from ballast._errors import Error, PermanentError, describe
+from ballast._recipe import Loaded, Recipe, Request
 
 
 class LoaderError(Error):
@@ -35,6 +36,7 @@ class _Loader:
         # conda's Python is built without os.memfd_create. The flag is MFD_CLOEXEC.
         self.file: int = ctypes.CDLL(None).memfd_create(b"ballast-batch", 1)
         self.connection, theirs = Pipe()
+        self._lock = threading.Lock()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self.pid = os.fork()  # The child touches nothing of the engine's threads.
         if self.pid == 0:
@@ -66,7 +68,11 @@ class _Loader:
         layouts = [(each.shape, each.stride(), each.dtype) for each in loaded.tensors]
         return loaded.structure, layouts, loaded.samples
 
-    def make(self, recipe: int, request: Request) -> Loaded:
+    def make(self, recipe: int, request: object) -> Loaded:
+        with self._lock:
+            return self._ask(recipe, request)
+
+    def _ask(self, recipe: int, request: object) -> Loaded:
         try:
             self.connection.send((recipe, request))
             answer = self.connection.recv()
@@ -89,8 +95,9 @@ class _Loader:
     def close(self) -> None:
         os.kill(self.pid, signal.SIGKILL)
         os.waitpid(self.pid, 0)
-        self.connection.close()
-        os.close(self.file)
+        with self._lock:
+            self.connection.close()
+            os.close(self.file)
 
 
 class Loaders:
@@ -109,21 +116,34 @@ class Loaders:
             self._all.append(_Loader(self.recipes, self._all))
             self._idle.put(self._all[-1])
 
-    def sources(self) -> list["Source"]:
-        return [Source(self, i) for i in range(len(self.recipes))]
-
-    def make(self, recipe: int, request: Request) -> Loaded:
-        if not self._all:
+    def make(self, recipe: int, request: object, loader: int | None = None) -> Loaded:
+        """Requests with the same `loader` go to the same process."""
+        if not self._all or self.recipes[recipe].in_order:
             return self.recipes[recipe].make_here(request)
-        loader = self._idle.get()
+        if loader is not None:
+            return self._all[loader % self.count].make(recipe, request)
+        idle = self._idle.get()
         try:
-            return loader.make(recipe, request)
+            return idle.make(recipe, request)
         finally:
-            self._idle.put(loader)
+            self._idle.put(idle)
+
+    def fingerprint(self, recipe: int, size: int) -> str:
+        """Of a few samples. Processes that differ in it do not have the same data."""
+        indices = sorted({size * i // 8 for i in range(8)})
+        try:
+            loaded = self.make(recipe, Request(1, 0, 0, 0, 1, 0, 1, indices, indices))
+        except Exception:  # Training will report it, unless `collate` or `batches` copes.
+            return ""
+        digest = hashlib.blake2b(loaded.structure, digest_size=16)
+        for tensor in loaded.tensors:
+            digest.update(_bytes_of(tensor))
+        return digest.hexdigest()
 
     def close(self) -> None:
-        while self._all:
-            self._all.pop().close()
+        """A thread that still asks gets a LoaderError."""
+        for each in self._all:
+            each.close()
 
 
 class Source:
@@ -136,21 +156,7 @@ class Source:
         self.epoch_samples = self.size if own.epoch_samples is None else own.epoch_samples
         self.shuffles, self.aligned, self.batch_size = own.shuffles, own.aligned, own.batch_size
         # In this process a batch borrows the global generators.
-        self.prefetches = loaders.count > 0
+        self.prefetches = loaders.count > 0 and not own.in_order
 
     def make(self, *fields: Any) -> Loaded:
         return self._loaders.make(self._recipe, Request(_context.context().total_steps, *fields))
-
-    def fingerprint(self) -> str:
-        """Of a few samples. Processes that differ in it do not have the same data."""
-        indices = sorted({self.size * i // 8 for i in range(8)})
-        try:
-            loaded = self._loaders.make(
-                self._recipe, Request(1, 0, 0, 0, 1, 0, 1, indices, indices)
-            )
-        except Exception:  # Training will report it, unless `collate` or `batches` copes.
-            return ""
-        digest = hashlib.blake2b(loaded.structure, digest_size=16)
-        for tensor in loaded.tensors:
-            digest.update(_bytes_of(tensor))
-        return digest.hexdigest()

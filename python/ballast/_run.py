@@ -9,10 +9,10 @@ from typing import Any, SupportsFloat
 import torch
 
 from ballast import _break, _data, _engine, _modes, _process, _torch_setup
-from ballast._data import Batches, Collate, Sampler
 from ballast._errors import Error, PermanentError
-from ballast._loaders import Loaders
+from ballast._loaders import Loaders, Source
 from ballast._passes import Loss
+from ballast._recipe import Batches, Collate, Recipe
 from ballast._session import Session
 from ballast._tracking import Tracking
 
@@ -94,7 +94,9 @@ class Steps:
 
     def __len__(self) -> int:
         """For a progress bar. Until the loop has begun, it counts from the job's start."""
-        return self._run.total_steps
+        if not (total := self._run._session.context.total_steps):
+            raise TypeError("the number of steps in so many epochs of a stream is not known")
+        return total
 
     def __iter__(self) -> Iterator[Step]:
         return _engine.watch_iterator(self._generate())
@@ -152,6 +154,11 @@ class Run:
                 "total_steps depends on the data. Write `steps = run.steps(data)` before you ask, "
                 "and loop over `steps` later"
             )
+        if not self._session.context.total_steps and not self._session.finished:
+            raise PermanentError(
+                "total_steps is not known, because a stream's length is not. Give the job `steps` "
+                "in place of `epochs`"
+            )
         return self._session.context.total_steps
 
     def track(self, **objects: Any) -> None:
@@ -173,15 +180,13 @@ class Run:
         there. With no cluster, Ctrl-C saves there and then raises KeyboardInterrupt.
 
         Args:
-            data: A map-style dataset, whose random draws are seeded for each sample, or a plain
-                DataLoader over one.
+            data: A map-style dataset or a stream, whose random draws are seeded for each sample,
+                or a plain DataLoader over one.
             collate: Makes a micro-batch of a list of samples. Its random draws are seeded.
             batches: Given the step, from 0, and the seed, returns all of that step's indices.
         """
         settings = self._session.settings
-        recipe = _data.recipe_for(data, collate, "run.steps")
-        if batches is not None:
-            recipe.sampler = Sampler(batches, settings.seed)
+        recipe = _data.training_recipe(data, collate, batches, settings.seed, "run.steps")
         if (
             isinstance(data, torch.utils.data.DataLoader)
             and data.batch_size != settings.global_batch
@@ -192,7 +197,7 @@ class Run:
             )
         return self._steps_of(recipe)
 
-    def _steps_of(self, recipe: _data.Recipe) -> Steps:
+    def _steps_of(self, recipe: Recipe) -> Steps:
         if self._has_data:
             raise PermanentError(
                 "a job has one loop, over all its epochs. Tell its phases apart by `step.epoch` "
@@ -223,13 +228,13 @@ class Run:
         """
         if ema and not (self._session.settings.has_average and self._started):
             raise PermanentError("`ema` needs training.ema_decay, and a loop that has begun")
-        return self._predict(_data.evaluation_recipe(data, collate, "run.predict"), fn, ema)
+        recipe = self._session.evaluation_recipes.of(data, collate, "run.predict")
+        return self._predict(recipe, fn, ema)
 
-    def _predict(
-        self, recipe: _data.Recipe, fn: Callable[[Any], Any], ema: bool = False
-    ) -> list[Any]:
+    def _predict(self, recipe: Recipe, fn: Callable[[Any], Any], ema: bool = False) -> list[Any]:
         session = self._session
-        processes = 0 if _data.is_in_memory(recipe.dataset) else session.settings.loader_workers
+        here = recipe.in_order or _data.is_in_memory(recipe.dataset)
+        processes = 0 if here else session.settings.loader_workers
         with contextlib.ExitStack() as stack:
             loaders = stack.enter_context(contextlib.closing(Loaders([recipe], processes)))
             loaders.start()
@@ -238,7 +243,7 @@ class Run:
                 session.worker.swap_average()
                 stack.callback(session.worker.swap_average)
             stack.enter_context(_modes.evaluating(session.tracked.modules.whole()))
-            return session.predict(loaders.sources()[0], fn)
+            return session.predict(Source(loaders, 0), fn)
 
     def finish(self) -> None:
         """Ends the job at the step in hand, and saves it. `break` does this by itself."""

@@ -16,9 +16,15 @@ from ballast import (
     _torch_private,
     _torch_setup,
 )
-from ballast._data import Recipe
+from ballast._data import EvaluationRecipes
 from ballast._loaders import Loaders, Source
+from ballast._recipe import Recipe
+from ballast._streams.recipe import FirstSamples, StreamRecipe
+from ballast._streams.source import StreamSource
 from ballast._tracked import Tracked
+
+# No identifier, so nothing that a user tracks has this name.
+_STREAMS = "data.streams"
 
 _open: "Session | None" = None
 
@@ -39,6 +45,7 @@ class Session:
             self.stack = stack.pop_all()
         _open = self
         self.settings = self.worker.settings()
+        self.evaluation_recipes = EvaluationRecipes(self.settings.seed)
         self.device = torch.device(self.worker.device())
         self.dtype = torch.float64 if self.settings.float64 else torch.float32
         if self.device.type == "cuda":
@@ -51,15 +58,24 @@ class Session:
 
     def set_data(self, recipe: Recipe, others: Sequence[Recipe] = ()) -> list[Source]:
         """Returns the sources of `others`, which share the training data's loaders."""
-        self._loaders = Loaders(
-            [recipe, *others, Recipe(recipe.dataset, list)], self.settings.loader_workers
+        streamed = isinstance(recipe, StreamRecipe)
+        plain = (
+            FirstSamples(recipe, None, streams=self.settings.replicas)
+            if streamed
+            else Recipe(recipe.dataset, list)
         )
+        self._loaders = Loaders([recipe, *others, plain], self.settings.loader_workers)
         self.stack.callback(self._loaders.close)
-        self.data, *sources, self._plain_samples = self._loaders.sources()
+        self.data: Source | StreamSource
+        if streamed:
+            self.data = self.tracked.objects[_STREAMS] = StreamSource(self._loaders, self.settings)
+            self.stack.callback(self.data.close)
+        else:
+            self.data = Source(self._loaders, 0)
         self.worker.set_data(self.data)
         self.context.total_steps = self.worker.total_steps()
         self._loaders.start()
-        return sources
+        return [Source(self._loaders, 1 + i) for i in range(len(others))]
 
     def start(
         self,
@@ -70,9 +86,8 @@ class Session:
     ) -> None:
         """See LoopOptions in the engine."""
         _torch_setup.keep_compiler_off()
-        self.tracked.start(
-            self.device, self.settings.has_average, self._plain_samples.fingerprint()
-        )
+        fingerprint = self._loaders.fingerprint(-1, self.data.size)
+        self.tracked.start(self.device, self.settings.has_average, fingerprint)
         self.worker.start(evaluations, follows, restartable, uniform)
 
     def next(self) -> _engine.StepInfo | None:
@@ -108,7 +123,7 @@ class Session:
         self.context.is_main = self.worker.is_main()
         return [_packing.loads(each) for each in results]
 
-    def materialize(self, data: Source, function: Callable[[Any], Any]) -> set[str]:
+    def materialize(self, data: Source | StreamSource, function: Callable[[Any], Any]) -> set[str]:
         return _lazy.materialize(self.worker, self.tracked.modules, data, function)
 
     def close(self) -> None:

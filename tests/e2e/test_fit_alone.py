@@ -305,11 +305,6 @@ def test_an_exception_reaches_the_caller_as_it_was():
     assert caught.traceback[-1].name == "throw"
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        return iter(DATA)
-
-
 class Opaque:
     def state_dict(self):
         return {"file": object()}
@@ -328,7 +323,7 @@ SHARED = zoo.make()
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"data": Stream()}, "iterable dataset.*launch: torchrun"),
+        ({"data": 3}, "needs __len__ and __getitem__, or must be a stream"),
         ({"data": torch.utils.data.DataLoader(DATA)}, "Give its dataset"),
         ({"data": []}, "training data is empty"),
         ({"model": SHARED}, "must be a function"),

@@ -1,4 +1,4 @@
-"""gated.py FOLDER SCRIPT ARG...: runs a script with gates, in ballast.fit, a framework or its own loop.
+"""gated.py FOLDER SCRIPT ARG...: runs a script with gates, in fit, a framework or its own loop.
 
 It waits after step N while FOLDER/N exists, so a test can disturb a short run at that step.
 """
