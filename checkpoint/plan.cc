@@ -3,6 +3,7 @@
 #include <absl/strings/str_format.h>
 
 #include <algorithm>
+#include <map>
 #include <queue>
 
 #include "checkpoint/checksum.h"
@@ -20,7 +21,8 @@ constexpr int64_t kMaxFileBytes = 256 << 20;
 
 }  // namespace
 
-absl::StatusOr<Plan> Plan::Make(std::vector<TensorInfo> tensors) {
+absl::StatusOr<Plan> Plan::Make(std::vector<TensorInfo> tensors,
+                                const std::set<std::string>& frozen) {
   std::ranges::sort(tensors, {}, &TensorInfo::name);
   const auto twin = std::ranges::adjacent_find(tensors, {}, &TensorInfo::name);
   if (twin != tensors.end()) {
@@ -28,13 +30,16 @@ absl::StatusOr<Plan> Plan::Make(std::vector<TensorInfo> tensors) {
   }
   Plan plan;
   plan.manifest_.set_format_version(kCheckpointFormat);
-  int64_t total_bytes = 0;
+  std::vector<int> changing;
+  std::map<std::string, std::vector<int>> frozen_by_module;
   for (const TensorInfo& tensor : tensors) {
     if (tensor.name != ValidUtf8(tensor.name)) {
       return absl::InvalidArgumentError("a tensor's name is not UTF-8: " + Printable(tensor.name));
     }
     ASSIGN_OR_RETURN(const int64_t size, ByteSize(tensor));
-    total_bytes += size;
+    const std::string module = tensor.name.substr(0, tensor.name.rfind('/'));
+    (frozen.contains(tensor.name) ? frozen_by_module[module] : changing)
+        .push_back(plan.manifest_.tensors_size());
     v1::TensorEntry& entry = *plan.manifest_.add_tensors();
     entry.set_name(tensor.name);
     entry.set_dtype(tensor.dtype);
@@ -46,15 +51,18 @@ absl::StatusOr<Plan> Plan::Make(std::vector<TensorInfo> tensors) {
       chunk.set_size(std::min(kChunkBytes, size - start));
     }
   }
-  plan.CutIntoFiles(total_bytes);
+  plan.CutIntoFiles(changing);
+  for (const auto& [module, group] : frozen_by_module) plan.CutIntoFiles(group);
   for (int file = 0; file < std::ssize(plan.pieces_); ++file) plan.PlaceChunks(file);
   return plan;
 }
 
-void Plan::CutIntoFiles(int64_t total_bytes) {
+void Plan::CutIntoFiles(const std::vector<int>& tensors) {
+  int64_t total_bytes = 0;
+  for (const int tensor : tensors) total_bytes += *ByteSize(InfoOf(manifest_.tensors(tensor)));
   const int64_t target = std::clamp(total_bytes / kUsualFileCount, kMinFileBytes, kMaxFileBytes);
   int64_t filled = target;
-  for (int tensor = 0; tensor < manifest_.tensors_size(); ++tensor) {
+  for (const int tensor : tensors) {
     for (int index = 0; index < manifest_.tensors(tensor).chunks_size(); ++index) {
       if (filled >= target) {
         pieces_.emplace_back();

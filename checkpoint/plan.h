@@ -2,6 +2,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -10,8 +11,9 @@
 
 namespace ballast {
 
-// Where every byte of a checkpoint goes. It follows from the tensors' names and types alone, so
-// workers agree on it without talking, and the files do not depend on how many write them.
+// Where every byte of a checkpoint goes. It follows from the tensors' names and types and from
+// which are frozen, so workers agree on it without talking, and the files do not depend on how many
+// write them.
 class Plan {
  public:
   // One chunk of one of the manifest's tensors.
@@ -23,7 +25,10 @@ class Plan {
   // The metadata entry in which a file lists its pieces' checksums.
   static constexpr char kChecksumsKey[] = "ballast.checksums";
 
-  static absl::StatusOr<Plan> Make(std::vector<TensorInfo> tensors);
+  // Each module's `frozen` tensors get files of their own, which stay the same from save to save
+  // whatever becomes of the rest.
+  static absl::StatusOr<Plan> Make(std::vector<TensorInfo> tensors,
+                                   const std::set<std::string>& frozen = {});
 
   // Has the files, tensors and chunks, but no checksums.
   const v1::Manifest& manifest() const { return manifest_; }
@@ -44,7 +49,7 @@ class Plan {
   std::string Header(int file, const std::string& checksums) const;
 
  private:
-  void CutIntoFiles(int64_t total_bytes);
+  void CutIntoFiles(const std::vector<int>& tensors);
   void PlaceChunks(int file);
 
   v1::Manifest manifest_;

@@ -33,17 +33,20 @@ absl::Status CollectChecksums(Store& store, const Plan& plan, int file, v1::Mani
 
 }  // namespace
 
-absl::Status WriteFile(Store& store, const Plan& plan, int file, std::string_view data,
-                       const Store::OnProgress& on_progress) {
+std::string HeaderFor(const Plan& plan, int file, std::string_view data) {
   std::string checksums;
   std::string_view rest = data;
   for (const Plan::Piece piece : plan.pieces(file)) {
     checksums += Checksum(rest.substr(0, plan.chunk(piece).size()));
     rest.remove_prefix(plan.chunk(piece).size());
   }
-  const std::string header = plan.Header(file, checksums);
+  return plan.Header(file, checksums);
+}
+
+absl::Status WriteFile(Store& store, const Plan& plan, int file, std::string_view data) {
+  const std::string header = HeaderFor(plan, file, data);
   return store.Put(plan.manifest().files(file).name(),
-                   std::array<std::string_view, 2>{header, data}, on_progress);
+                   std::array<std::string_view, 2>{header, data});
 }
 
 absl::StatusOr<std::optional<v1::Manifest>> TryToComplete(Store& store, const Plan& plan,

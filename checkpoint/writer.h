@@ -14,10 +14,10 @@
 
 namespace ballast {
 
-// `data` is the bytes of the file's pieces, end to end.
-absl::Status WriteFile(
-    Store& store, const Plan& plan, int file, std::string_view data,
-    const Store::OnProgress& on_progress = [] {});
+// `data` is the bytes of the file's pieces, end to end. The file is this header and then those.
+std::string HeaderFor(const Plan& plan, int file, std::string_view data);
+
+absl::Status WriteFile(Store& store, const Plan& plan, int file, std::string_view data);
 
 // Returns the durable manifest, or nothing while a file is missing. `details` has the manifest's
 // fields that the plan does not know.

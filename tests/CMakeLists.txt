@@ -35,7 +35,7 @@ ballast_test(crash_test LABEL unit
   SOURCES checkpoint/crash_test.cc
   DEPS ballast_checkpoint
   HEADERS_OF ballast_rpc_headers)
-target_link_options(crash_test PRIVATE LINKER:--wrap=write,--wrap=fsync,--wrap=rename,--wrap=mkdir,--wrap=unlink)
+target_link_options(crash_test PRIVATE LINKER:--wrap=write,--wrap=fsync,--wrap=rename,--wrap=link,--wrap=mkdir,--wrap=unlink)
 
 add_executable(coordinator-load)
 ballast_configure(coordinator-load SOURCES bench/load.cc DEPS ballast_agent ballast_sqlite

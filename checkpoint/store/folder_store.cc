@@ -35,6 +35,16 @@ class FolderStore final : public Store {
     return SyncFolder(folder_.parent_path());
   }
 
+  absl::Status Copy(const std::string& uri, std::string_view name) override {
+    RETURN_IF_ERROR(MakeFolders(folder_));
+    const fs::path path = folder_ / name;
+    if (link(uri.c_str(), path.c_str()) != 0) return FileError("make the hard link", path);
+    // The count of links belongs to the file.
+    ASSIGN_OR_RETURN(const Descriptor file, OpenFile(path, O_RDONLY));
+    if (fsync(file.get()) != 0) return FileError("sync", path);
+    return Sync();
+  }
+
   absl::Status Sync() override {
     RETURN_IF_ERROR(SyncFolder(folder_));
     return SyncFolder(folder_.parent_path());
@@ -53,6 +63,11 @@ class FolderStore final : public Store {
     struct stat info{};
     if (stat((folder_ / name).c_str(), &info) != 0) return FileError("read", folder_ / name);
     return info.st_size;
+  }
+
+  void DropCache(std::string_view name) override {
+    const absl::StatusOr<Descriptor> file = OpenFile(folder_ / name, O_RDONLY);
+    if (file.ok()) posix_fadvise(file->get(), 0, 0, POSIX_FADV_DONTNEED);
   }
 
   absl::StatusOr<std::vector<std::string>> List() override {

@@ -1,5 +1,5 @@
-// It uses only what every S3 service has: no copy, no conditional write, no checksum trailer, and
-// parts of equal size.
+// It needs only what every S3 service has: no conditional write, no checksum trailer, and parts of
+// equal size. Callers do without Copy where the service lacks it.
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
@@ -11,6 +11,7 @@
 #include <aws/s3/S3Client.h>
 #include <aws/s3/model/AbortMultipartUploadRequest.h>
 #include <aws/s3/model/CompleteMultipartUploadRequest.h>
+#include <aws/s3/model/CopyObjectRequest.h>
 #include <aws/s3/model/CreateMultipartUploadRequest.h>
 #include <aws/s3/model/DeleteObjectRequest.h>
 #include <aws/s3/model/GetObjectRequest.h>
@@ -198,6 +199,12 @@ class S3Store final : public Store {
     return status;
   }
 
+  absl::Status Copy(const std::string& uri, std::string_view name) override {
+    auto request = About<s3::CopyObjectRequest>(name);
+    request.SetCopySource(uri.substr(kS3Scheme.size()));
+    return Check(Send(&Client::CopyObject, request), "copy to", name);
+  }
+
   absl::Status Read(std::string_view name, int64_t offset, std::span<char> into) override {
     if (into.empty()) return Size(name).status();
     auto request = About<s3::GetObjectRequest>(name);
@@ -217,6 +224,12 @@ class S3Store final : public Store {
     const auto outcome = Send(&Client::HeadObject, About<s3::HeadObjectRequest>(name));
     RETURN_IF_ERROR(Check(outcome, "read", name));
     return outcome.GetResult().GetContentLength();
+  }
+
+  absl::StatusOr<std::string> EntityTag(std::string_view name) override {
+    const auto outcome = Send(&Client::HeadObject, About<s3::HeadObjectRequest>(name));
+    RETURN_IF_ERROR(Check(outcome, "read", name));
+    return outcome.GetResult().GetETag();
   }
 
   absl::StatusOr<std::vector<std::string>> List() override {
@@ -296,6 +309,8 @@ class S3Store final : public Store {
         return said(absl::StatusCode::kNotFound, "it is not there");
       case REQUESTED_RANGE_NOT_SATISFIABLE:
         return said(absl::StatusCode::kDataLoss, "it is cut short");
+      case NOT_IMPLEMENTED:
+        return said(absl::StatusCode::kUnimplemented, "the service does not implement that");
       case FORBIDDEN:
         return said(
             absl::StatusCode::kPermissionDenied,

@@ -25,6 +25,11 @@ class Store {
       std::string_view name, std::span<const std::string_view> pieces,
       const OnProgress& on_progress = [] {}) = 0;
 
+  // Makes a new object of the one at `uri`, in a store of the same kind, without sending its bytes.
+  // As with Put, it is whole and durable, and it outlives the other. The two may share their bytes.
+  // A store that cannot do so gives UNIMPLEMENTED or PERMISSION_DENIED.
+  virtual absl::Status Copy(const std::string& uri, std::string_view name) = 0;
+
   // Makes durable an object that can be seen although another writer's Put has not returned yet.
   virtual absl::Status Sync() { return absl::OkStatus(); }
 
@@ -32,6 +37,12 @@ class Store {
   virtual absl::Status Read(std::string_view name, int64_t offset, std::span<char> into) = 0;
 
   virtual absl::StatusOr<int64_t> Size(std::string_view name) = 0;
+
+  // While this stays the same, so do the object's bytes. Empty if the store cannot vouch for that.
+  virtual absl::StatusOr<std::string> EntityTag(std::string_view /*name*/) { return ""; }
+
+  // Asks that the next reads come from where the object is kept, and not from this host's memory.
+  virtual void DropCache(std::string_view /*name*/) {}
 
   // The names of the objects and folders directly inside, sorted. Empty if the folder is missing.
   virtual absl::StatusOr<std::vector<std::string>> List() = 0;

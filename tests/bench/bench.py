@@ -30,6 +30,7 @@ MEASURES = {
     "faults": training.faults,
     "checkpoint": checkpoints.large,
     "checkpoint-shapes": checkpoints.shapes,
+    "checkpoint-frozen": checkpoints.frozen,
     "scale": coordinator.scale,
     "history": coordinator.history,
     "soak": soak.soak,

@@ -97,6 +97,35 @@ def large(bench):
     return figures
 
 
+def new_bytes(checkpoints):
+    """Of each checkpoint, without the files that an earlier one has too."""
+    seen = set()
+    for each in checkpoints:
+        files = {(info.st_ino, info.st_size) for info in map(os.stat, Path(each["uri"]).iterdir())}
+        yield sum(size for _, size in files - seen)
+        seen |= files
+
+
+def frozen(bench):
+    """A job's first save, and its next after a resume. No step runs beside either."""
+    cluster, figures = bench.cluster, {}
+    with tempfile.TemporaryDirectory() as name:
+        log, size = Path(name) / "log", bench.size(GIB, 1 << 20)
+        fields = {"workers": 2, "replicas": 2, "steps": 1, "loader_workers": 0}
+        policy = {"store": name, "keep": 2}
+        job = cluster.train(
+            python_job(SCRIPT, "frozen", log, size, 256, checkpoint=policy, **fields)
+        )
+        cluster.resume(job, 2, "training.steps=2")
+        saved = cluster.json("checkpoint", "list", job["id"])["checkpoints"]
+        ends = {each["step"]: each["end"] for each in read(log) if "step" in each}
+        for which, each, written in zip(("first", "later"), saved, new_bytes(saved), strict=True):
+            durable = seconds(each["time"]) - ends[each["step"]]
+            figures[f"1 GiB frozen, {which} save: durable, s"] = {"ballast": durable}
+            figures[f"1 GiB frozen, {which} save: written, MiB"] = {"ballast": written / (1 << 20)}
+    return figures
+
+
 def shapes(bench):
     size = bench.size(GIB // 10, 1 << 20)
     return {

@@ -1,6 +1,7 @@
 """state.py SIDE LOG BYTES TENSORS [FOLDER]: saves and restores a large state between fixed steps.
 
-SIDE is ballast, or peer under torchrun. The first worker appends what it sees to LOG as JSON lines.
+SIDE is ballast, frozen for a state that stays the same, or peer under torchrun. The first worker
+appends what it sees to LOG as JSON lines.
 """
 
 import ctypes
@@ -60,13 +61,20 @@ class RestoreWatch:
 def run_ballast():
     import ballast
 
-    watch, computed = RestoreWatch(), []
+    watch, computed, firsts = RestoreWatch(), [], []
 
     def loss(model, batch):
         computed.append(compute())
         return model(batch).mean()
 
+    def on_step():
+        note(step=ballast.context().step, end=time.time(), compute=computed[-1])
+        if side == "ballast":
+            torch._foreach_add_(firsts, 1)
+
     def optimizer(model):
+        # A change to one value of each tensor makes a save write them all.
+        firsts.extend(each.detach()[:1] for each in model.bulk)
         made = torch.optim.SGD([model.weight, model.bias], 0.1)
         watch.begin()
         return made
@@ -76,7 +84,7 @@ def run_ballast():
         data=torch.ones(8, 1),
         loss=loss,
         optimizer=optimizer,
-        on_step=lambda: note(step=ballast.context().step, end=time.time(), compute=computed[-1]),
+        on_step=on_step,
         state={"watch": watch},
     )
 
@@ -117,4 +125,4 @@ def run_peer():
     dist.destroy_process_group()
 
 
-run_ballast() if side == "ballast" else run_peer()
+run_peer() if side == "peer" else run_ballast()

@@ -1,3 +1,5 @@
+#include <absl/strings/match.h>
+
 #include <fstream>
 #include <random>
 
@@ -84,6 +86,25 @@ TEST(Checkpoint, TheDigestFollowsItsDocumentedDefinition) {
   EXPECT_EQ(Checksum(""), "99aa06d3014798d86001c324468d497f");  // XXH3-128's published value.
   EXPECT_EQ(manifest.value_or(v1::Manifest()).digest(),
             Checksum("x\nU8 [1, 3]\n" + Checksum(Checksum("abc")) + "\n"));
+}
+
+TEST(Plan, AModulesFrozenFilesDoNotDependOnTheOtherTensors) {
+  const auto frozen_headers = [](std::vector<TensorInfo> tensors) {
+    tensors.push_back({"model/a", "F32", {3, 1 << 20}});
+    tensors.push_back({"model/c", "F32", {100}});
+    const Plan plan = Must(Plan::Make(tensors, {"model/a", "model/c", "state/teacher/a"}));
+    std::set<std::string> headers;
+    for (int file = 0; file < plan.manifest().files_size(); ++file) {
+      const std::string header = plan.Header(file, "");
+      if (absl::StrContains(header, "model/a") || absl::StrContains(header, "model/c"))
+        headers.insert(header);
+    }
+    return headers;
+  };
+  EXPECT_EQ(frozen_headers({}).size(), 4);
+  EXPECT_EQ(frozen_headers({}), frozen_headers({{"model/b", "F32", {7}},
+                                                {"optimizer/b/step", "F32", {1 << 28}},
+                                                {"state/teacher/a", "F32", {9}}}));
 }
 
 TEST(Manifest, RefusesANewerFormatAndFilesOutsideItsFolder) {

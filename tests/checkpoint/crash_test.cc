@@ -1,11 +1,12 @@
-// Fails each write, sync and rename of a save in turn, and then cuts the power. The linker sends
-// the store's calls through the functions at the end of this file.
+// Fails each write, link, sync and rename of a save in turn, and then cuts the power. The linker
+// sends the store's calls through the functions at the end of this file.
 
 #include <array>
 #include <set>
 
 #include "checkpoint/catalog.h"
 #include "checkpoint/reader.h"
+#include "checkpoint/reuse.h"
 #include "checkpoint/writer.h"
 #include "common/status.h"
 #include "tests/support/helpers.h"
@@ -24,6 +25,9 @@ struct Disk {
   bool fatal = false;
   int calls = 0;
   bool fired = false;
+  // A write makes up for a copy that has failed.
+  bool fired_in_copy = false;
+  int links = 0;
   std::set<fs::path> unsynced_data;
   std::set<fs::path> unsynced_names;
 
@@ -56,17 +60,24 @@ Disk disk;
 
 fs::path PathOf(int file) { return fs::read_symlink("/proc/self/fd/" + std::to_string(file)); }
 
+// The tensor `b` is the same at every step.
+char ByteOf(int tensor, int64_t step) { return static_cast<char>(tensor == 1 ? 1 : step); }
+
 // What two workers do, with the sweep that follows the coordinator's answer.
 absl::Status Save(const std::string& job, SaveId id, bool& acknowledged) {
   const Plan plan =
       Must(Plan::Make({{"a", "U8", {1 << 20}}, {"b", "U8", {1 << 20}}, {"c", "U8", {9}}}));
   const std::unique_ptr<Store> store = OpenStore(id.Uri(job));
+  FileReuse reuse(job, [](const std::string& warning) { ADD_FAILURE() << warning; });
   v1::Manifest details;
   details.mutable_progress()->set_step(id.step);
   for (const int rank : {1, 0}) {
     for (const int file : plan.Share(rank, 2)) {
-      RETURN_IF_ERROR(WriteFile(*store, plan, file,
-                                std::string(plan.DataSize(file), static_cast<char>(id.step))));
+      const std::string data(plan.DataSize(file), ByteOf(plan.pieces(file)[0].tensor, id.step));
+      const std::string& name = plan.manifest().files(file).name();
+      const bool copied = reuse.TryCopy(id, name, HeaderFor(plan, file, data), data, [] {});
+      disk.fired_in_copy = disk.fired;
+      if (!copied) RETURN_IF_ERROR(WriteFile(*store, plan, file, data));
     }
     ASSIGN_OR_RETURN(const auto manifest, TryToComplete(*store, plan, details));
     acknowledged = manifest.has_value();
@@ -82,8 +93,8 @@ int64_t NewestStep(const std::string& job) {
     if (absl::IsNotFound(reader.status())) continue;
     Must(reader.status());
     Must(reader->ReadAll([](int, const v1::Chunk&) { return std::span<char>(); },
-                         [&](int, const v1::Chunk&, std::span<const char> bytes) {
-                           EXPECT_EQ(bytes.back(), id.step);
+                         [&](int tensor, const v1::Chunk&, std::span<const char> bytes) {
+                           EXPECT_EQ(bytes.back(), ByteOf(tensor, id.step));
                          }));
     newest = id.step;
   }
@@ -101,7 +112,8 @@ bool FailAndCut(int call, bool fatal, Loss loss) {
   acknowledged = false;
   const absl::Status status = Save(job, {1, 20}, acknowledged);
   const Disk before = std::exchange(disk, {});
-  EXPECT_EQ(status.ok(), !before.fired);
+  EXPECT_EQ(status.ok(), !before.fired || (before.fired_in_copy && !fatal));
+  EXPECT_TRUE(before.fired || before.links == 1);
   before.Cut(loss);
   EXPECT_THAT(NewestStep(job), testing::AnyOf(20, acknowledged ? 20 : 10));
 
@@ -119,7 +131,7 @@ TEST(Crash, LeavesThePreviousCheckpointOrTheNewOneAndTheNewOneIfItWasAcknowledge
         SCOPED_TRACE(absl::StrCat("call ", call, ", fatal ", fatal, ", loss ", loss));
         fired = FailAndCut(call, fatal, loss);
       }
-      EXPECT_GT(call, 25);
+      EXPECT_GT(call, 20);
     }
   }
 }
@@ -131,6 +143,7 @@ TEST(Crash, LeavesThePreviousCheckpointOrTheNewOneAndTheNewOneIfItWasAcknowledge
 extern "C" {
 ssize_t __real_write(int file, const void* data, size_t size);
 int __real_rename(const char* from, const char* to);
+int __real_link(const char* from, const char* to);
 int __real_mkdir(const char* path, mode_t mode);
 int __real_unlink(const char* path);
 
@@ -154,6 +167,13 @@ int __wrap_rename(const char* from, const char* to) {
   if (disk.unsynced_data.erase(from) > 0) disk.unsynced_data.insert(to);
   disk.unsynced_names.insert(to);
   return __real_rename(from, to);
+}
+
+int __wrap_link(const char* from, const char* to) {
+  if (disk.Fails()) return -1;
+  ++disk.links;
+  disk.unsynced_names.insert(to);
+  return __real_link(from, to);
 }
 
 int __wrap_mkdir(const char* path, mode_t mode) {

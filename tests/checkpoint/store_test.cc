@@ -60,6 +60,20 @@ TEST_F(StoreContract, ListsItsOwnObjectsAndFoldersAndDeletesTwice) {
   EXPECT_THAT(Must(store->List()), ElementsAre("b"));
 }
 
+TEST_F(StoreContract, ACopyOutlivesItsSourceAndIsNotReplacedWithIt) {
+  const std::unique_ptr<Store> other = OpenStore(uri + "-other");
+  const absl::Status missing = other->Copy(uri + "/x", "y");
+  if (absl::IsUnimplemented(missing)) GTEST_SKIP() << missing;
+  EXPECT_TRUE(absl::IsNotFound(missing)) << missing;
+  Must(Put(*store, "x", "first"));
+  const std::string tag = Must(store->EntityTag("x"));
+  Must(other->Copy(uri + "/x", "y"));
+  Must(Put(*store, "x", "other"));
+  EXPECT_TRUE(tag.empty() || tag != Must(store->EntityTag("x")));
+  Must(store->Delete("x"));
+  EXPECT_EQ(Must(ReadObject(*other, "y", 100)), "first");
+}
+
 TEST_F(StoreContract, ListsMoreThanOnePage) {
   Must(ParallelFor(1005, 8, [&](int, int64_t i) { return Put(*store, absl::StrCat(i), ""); }));
   const std::vector<std::string> names = Must(store->List());

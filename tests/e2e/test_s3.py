@@ -1,6 +1,7 @@
 """Checkpoints in a real MinIO."""
 
 import os
+import shutil
 import signal
 import subprocess
 
@@ -35,6 +36,8 @@ def healthy(s3):
     s3.uploads.clear()
     s3.slow = s3.region = None
     s3.refusals = 0
+    s3.copies = True
+    s3.traffic.clear()
 
 
 def test_the_store_contract(s3):
@@ -77,6 +80,38 @@ def test_a_job_saves_keeps_resumes_and_exports_there(cluster, s3, new_cluster, t
     other.cli("checkpoint", "import", "model.pt", "s3://bucket/imported")
     started = cluster.train(probe(steps=1, init_from="s3://bucket/imported"))
     assert "loaded the weights only" in cluster.events(started["id"], "RESTORE")[0]
+
+
+def frozen(**fields):
+    """Its part-00001 is most of a frozen weight."""
+    policy = {"keep_every_steps": 1}
+    return probe("width=1100", "frozen", **{"steps": 3, "checkpoint": policy} | fields)
+
+
+def test_a_file_that_has_not_changed_is_copied_by_the_service(cluster, s3):
+    job = cluster.train(frozen())
+
+    def moved(method, step):
+        name = f"step-{step:09}-g1/part-00001"
+        return sum(size for verb, path, size in s3.traffic if verb == method and name in path)
+
+    assert [moved("PUT", step) > 4 << 20 for step in (1, 2, 3)] == [True, False, False]
+    # The first is compared, and the service vouches for the copies.
+    assert [moved("GET", step) > 4 << 20 for step in (1, 2, 3)] == [True, False, False]
+    assert cluster.events(job["id"], "WARNING") == []
+    uri = job["latest_checkpoint"]["uri"]
+    for step in (1, 2):
+        shutil.rmtree(s3.data / uri.removeprefix("s3://").replace("0003-", f"000{step}-"))
+    cluster.cli("checkpoint", "verify", uri)
+
+
+def test_a_service_that_cannot_copy_gets_every_file_and_the_user_is_told(cluster, s3):
+    s3.copies = False
+    job = cluster.train(frozen())
+    (warning,) = cluster.events(job["id"], "WARNING")
+    assert "have not changed are written again" in warning
+    assert "does not implement" in warning
+    cluster.cli("checkpoint", "verify", job["latest_checkpoint"]["uri"])
 
 
 def test_a_store_that_cannot_be_read_never_looks_empty(cluster):

@@ -72,6 +72,7 @@ class ProbeModel final : public nn::Module {
     out_ = register_module("out", nn::Linear(width, kClasses));
     if (options.contains("priors")) priors_ = at::arange(kClasses).to(placement);
     if (options.Text("misuse") == "stray-layer") stray_ = nn::Linear(width, width);
+    if (options.contains("frozen")) layers_.back()->weight.requires_grad_(false);
     if (options.contains("tied")) register_parameter("tied", out_->weight);
     if (options.contains("counter")) counter_ = register_buffer("counter", at::zeros({1}));
     if (options.contains("detections")) head_ = register_module("head", nn::BatchNorm1d(width));

@@ -18,6 +18,7 @@ namespace ballast {
 //   twice               applies one layer twice
 //   instance-norm       adds an InstanceNorm
 //   counter             adds a buffer that the forward pass changes by the data
+//   frozen              freezes the last hidden layer's weight
 //   tied                registers a parameter under a second name
 //   detections          adds a head with a BatchNorm, for samples 0 to 2 of every 8 only
 //   skip-empty          skips that head on a replica that has none of them

@@ -65,10 +65,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         query = {k: v[0] for k, v in parse_qs(urlsplit(self.path).query).items()}
         if s3.region and f"/{s3.region}/s3/" not in self.headers["Authorization"]:
             return self.refuse_region()
-        if any(
-            h.lower().startswith(("x-amz-copy", "x-amz-trailer", "x-amz-checksum-"))
-            for h in self.headers
-        ):
+        lacks = ("x-amz-trailer", "x-amz-checksum-", *(() if s3.copies else ("x-amz-copy",)))
+        if any(h.lower().startswith(lacks) for h in self.headers):
             return self.answer(501)
         if "partNumber" in query:
             s3.uploads.setdefault(query["uploadId"], {})[int(query["partNumber"])] = len(body)
@@ -93,6 +91,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             k.title(): v for k, v in response.getheaders() if k.lower() != "transfer-encoding"
         }
         minio.close()
+        s3.traffic.append((self.command, urlsplit(self.path).path, len(body) + len(data)))
         return self.answer(
             response.status, ({"Content-Length": str(len(data))} | headers).items(), data
         )
@@ -115,7 +114,8 @@ class Proxy(http.server.ThreadingHTTPServer):
 
 class S3:
     def __init__(self, folder):
-        (folder / "data/bucket").mkdir(parents=True)
+        self.data = folder / "data"
+        (self.data / "bucket").mkdir(parents=True)
         with socket.socket() as unused:
             unused.bind(("127.0.0.1", 0))
             self.minio_port = unused.getsockname()[1]
@@ -133,13 +133,16 @@ class S3:
             "--quiet",
         ]
         self.minio = subprocess.Popen(
-            ["minio", "server", *flags, folder / "data"],
+            ["minio", "server", *flags, self.data],
             env=os.environ | {f"MINIO_{name}": value for name, value in settings.items()},
             stdout=subprocess.DEVNULL,
         )
         # What becomes of a multipart upload's parts: "pass", "fail" or "hang".
         self.parts = "pass"
         self.slow = None
+        self.copies = True
+        # The method, the path and the bytes that went either way, for each request to MinIO.
+        self.traffic = []
         # The bucket's region, and the status and count of the answers to requests for another.
         self.region, self.refusal, self.refusals = None, 301, 0
         self.parts_held, self.closing = threading.Event(), threading.Event()

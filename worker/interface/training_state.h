@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -31,6 +32,8 @@ struct StateSnapshot {
   std::vector<TensorInfo> tensors;
   // See Manifest.program_state.
   std::string description;
+  // The tensors that are not being trained. They may change all the same.
+  std::set<std::string> frozen;
   // A hash of each tensor's bytes, for comparing workers.
   std::function<std::vector<uint64_t>()> fingerprints;
   // For another thread. The state must not change until it has returned.

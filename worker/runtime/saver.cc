@@ -33,7 +33,10 @@ Saver::Saver(CoordinatorClient& coordinator, const TrainingState& state,
       folder_(job.checkpoint_folder()),
       policy_(job.spec().checkpoint()),
       probe_owner_(job.witness().worker()),
-      deadline_(SaveTimeout(job.spec())) {}
+      deadline_(SaveTimeout(job.spec())),
+      reuse_(folder_, [&coordinator](const std::string& warning) {
+        coordinator.Notify(v1::EVENT_KIND_WARNING, warning);
+      }) {}
 
 Saver::~Saver() { Abandon(); }
 
@@ -94,15 +97,22 @@ bool Saver::Wanted(const Save& save) const {
   return !abandoned_ && !save.cancellation->cancelled();
 }
 
+absl::Status Saver::SaveFile(const Save& save, Store& store, const ShareCopy::Part& part) {
+  const std::string& name = copy_.plan().manifest().files(part.file).name();
+  const std::string_view data(part.data.data(), part.data.size());
+  const std::string header = HeaderFor(copy_.plan(), part.file, data);
+  if (reuse_.TryCopy(save.id, name, header, data, on_progress_)) return absl::OkStatus();
+  return store.Put(name, std::array<std::string_view, 2>{header, data}, on_progress_);
+}
+
 // Leaves in `parts` what is still to be written.
 absl::Status Saver::WriteShare(const Save& save, Store& store,
                                std::vector<ShareCopy::Part>& parts) {
   if (save.rank == 0) RETURN_IF_ERROR(KeepWorkdir(save.details.spec()));
   absl::Status written = ParallelFor(std::ssize(parts), kFilesAtOnce, [&](int, int64_t index) {
-    auto& [file, data] = parts[index];
     if (!Wanted(save)) return absl::OkStatus();
-    RETURN_IF_ERROR(WriteFile(store, copy_.plan(), file, {data.data(), data.size()}, on_progress_));
-    file = kWritten;
+    RETURN_IF_ERROR(SaveFile(save, store, parts[index]));
+    parts[index].file = kWritten;
     const absl::MutexLock lock(mutex_);
     error_.reset();
     return absl::OkStatus();

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "checkpoint/catalog.h"
+#include "checkpoint/reuse.h"
 #include "worker/runtime/coordinator_client.h"
 #include "worker/runtime/save_deadline.h"
 #include "worker/runtime/share_copy.h"
@@ -15,7 +16,8 @@
 namespace ballast {
 
 // Saves this worker's share of one checkpoint at a time. A thread copies the share into a buffer
-// that is reused, and then writes it. No collective is involved; see checkpoint/writer.h.
+// that is reused, and then writes the files that have changed. No collective is involved; see
+// checkpoint/writer.h.
 class Saver {
  public:
   struct Save {
@@ -57,6 +59,7 @@ class Saver {
   void Write(const Save& save, std::vector<ShareCopy::Part> parts);
   absl::StatusOr<bool> Attempt(const Save& save, std::vector<ShareCopy::Part>& parts);
   absl::Status WriteShare(const Save& save, Store& store, std::vector<ShareCopy::Part>& parts);
+  absl::Status SaveFile(const Save& save, Store& store, const ShareCopy::Part& part);
   absl::Status KeepWorkdir(const v1::JobSpec& spec);
   absl::Status CommitUnrecorded(const Save& save);
   v1::Checkpoint Describe(const SaveId& id, const v1::Manifest& manifest) const;
@@ -70,6 +73,7 @@ class Saver {
   const int probe_owner_;
   SaveDeadline deadline_;
   const Store::OnProgress on_progress_ = [this] { deadline_.Extend(); };
+  FileReuse reuse_;
   // The writing thread's.
   ShareCopy copy_;
   bool workdir_kept_ = false;

@@ -30,11 +30,12 @@ void ShareCopy::Reserve(int64_t bytes) {
 }
 
 std::vector<ShareCopy::Part> ShareCopy::Take(StateSnapshot snapshot, int rank, int workers) {
-  if (snapshot.tensors != infos_) {
-    absl::StatusOr<Plan> plan = Plan::Make(snapshot.tensors);
+  if (snapshot.tensors != infos_ || snapshot.frozen != frozen_) {
+    absl::StatusOr<Plan> plan = Plan::Make(snapshot.tensors, snapshot.frozen);
     if (!plan.ok()) throw PermanentError(std::string(plan.status().message()));
     plan_ = *std::move(plan);
     infos_ = std::move(snapshot.tensors);
+    frozen_ = std::move(snapshot.frozen);
   }
   const std::vector<int> files = plan_.Share(rank, workers);
   int64_t total = 0;

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -36,6 +37,7 @@ class ShareCopy {
   void Reserve(int64_t bytes);
 
   std::vector<TensorInfo> infos_;
+  std::set<std::string> frozen_;
   Plan plan_;
   std::vector<StateSnapshot::Copy> copies_;
   std::unique_ptr<char, Free> buffer_;

@@ -124,6 +124,16 @@ std::set<std::string> ModelState::TrainableNames() const {
   return names;
 }
 
+std::set<std::string> ModelState::FrozenNames() const {
+  std::set<std::string> names;
+  for (const Entry& each : listing_.parameters) {
+    if (each.tensor.requires_grad()) continue;
+    names.insert(StoredName(each));
+    if (average_ && each.module == kMainModule) names.insert("ema/" + each.key);
+  }
+  return names;
+}
+
 NamedTensors ModelState::WithOwnTensors(NamedTensors tensors) {
   if (average_) average_->Follow(averaged_);
   std::ranges::move(Tensors(), std::back_inserter(tensors));

@@ -46,6 +46,8 @@ class ModelState {
   // one is under each name.
   NamedTensors Tensors() const;
   std::set<std::string> TrainableNames() const;
+  // The other parameters, and their averages.
+  std::set<std::string> FrozenNames() const;
 
   // Those, the gradients and the rest. See TrackedState for how they are loaded. `saved` lists what
   // there is to load.

@@ -38,7 +38,7 @@ StateSnapshot StateAdapter::Save() {
     trained_.merge(state_.TrainableNames());
   }
   NamedTensors tensors = SortedByName(std::move(snapshot.tensors));
-  StateSnapshot saved{InfosOf(tensors), std::move(snapshot.description)};
+  StateSnapshot saved{InfosOf(tensors), std::move(snapshot.description), state_.FrozenNames()};
   saved.fingerprints = [tensors] {
     std::vector<uint64_t> fingerprints;
     fingerprints.reserve(tensors.size());
