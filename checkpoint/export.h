@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <string_view>
 
+#include "checkpoint/pretrained.h"
 #include "checkpoint/reader.h"
 
 namespace ballast {
@@ -13,6 +14,10 @@ namespace ballast {
 // returns their count. The file appears only if every byte verified.
 absl::StatusOr<int> ExportSafetensors(const CheckpointReader& checkpoint, std::string_view prefix,
                                       const std::filesystem::path& out);
+
+// The same, as a folder that the model's library opens. `out` must be new or empty.
+absl::StatusOr<int> ExportPretrained(const CheckpointReader& checkpoint, std::string_view prefix,
+                                     const Pretrained& model, const std::filesystem::path& out);
 
 // The same, as a file that torch.load reads with weights_only. With `with_optimizer` it is a dict
 // of "model", which is what `prefix` has, "step" and each optimizer under its name; and, if the job

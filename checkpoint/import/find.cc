@@ -15,6 +15,7 @@
 #include "checkpoint/json.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/modules.h"
+#include "checkpoint/pretrained.h"
 #include "checkpoint/reader.h"
 #include "common/proto.h"
 #include "common/status.h"
@@ -248,6 +249,53 @@ absl::StatusOr<Found> ReadCheckpoint(const std::string& uri, const std::string& 
   return found;
 }
 
+// What Transformers' Trainer saves beside the weights.
+void AddTrainerState(const Folder& folder, Found& found) {
+  AddOptimizer(folder, "optimizer.pt", found);
+  nlohmann::json state = ReadJson(folder, "trainer_state.json").value_or(nlohmann::json::object());
+  if (state["global_step"].is_number_unsigned()) found.step = state["global_step"].get<int64_t>();
+}
+
+absl::StatusOr<Found> ReadAdapter(const std::string& uri) {
+  const Folder folder = OpenStore(uri);
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, folder->List());
+  const std::string name =
+      Contains(names, "adapter_model.bin") && !Contains(names, kAdapterWeightsName)
+          ? "adapter_model.bin"
+          : kAdapterWeightsName;
+  absl::StatusOr<Found> found = ReadNamed(folder, name, "");
+  RETURN_IF_ERROR(Annotate(found.status(), name));
+  found->notes.insert(found->notes.begin(), "read " + name);
+  ASSIGN_OR_RETURN(found->adapter_config, ReadObject(*folder, kAdapterConfigName, kMaxJsonBytes));
+  RETURN_IF_ERROR(Annotate(ParseJsonObject(found->adapter_config).status(), kAdapterConfigName));
+  AddTrainerState(folder, *found);
+  return found;
+}
+
+// PEFT writes the adapter called `default` into the folder, and any other into one of its name.
+absl::StatusOr<Found> ChooseAdapter(const std::string& uri, const std::vector<std::string>& names,
+                                    const std::string& key) {
+  const bool has_default = Contains(names, kAdapterConfigName);
+  if (has_default && (key.empty() || key == "default")) return ReadAdapter(uri);
+  std::vector<std::string> adapters;
+  // PEFT's folders have a model card. Any other may be too large to search.
+  if (has_default || Contains(names, "README.md")) {
+    std::ranges::copy_if(names, std::back_inserter(adapters), [&](const std::string& name) {
+      return OpenStore(uri + "/" + name)->Size(kAdapterConfigName).ok();
+    });
+  }
+  if (Contains(adapters, key)) return ReadAdapter(uri + "/" + key);
+  if (key.empty() && adapters.size() == 1) return ReadAdapter(uri + "/" + adapters[0]);
+  if (has_default) adapters.insert(adapters.begin(), "default");
+  if (!adapters.empty()) {
+    return absl::NotFoundError(absl::StrCat(
+        "the folder's adapters are ", absl::StrJoin(adapters, ", "), ". Choose one with `key`"));
+  }
+  return absl::NotFoundError(
+      "the folder has no manifest.json, model.safetensors, pytorch_model.bin or "
+      "adapter_config.json. Name a file in it");
+}
+
 absl::StatusOr<Found> ReadFolder(const std::string& uri, const std::vector<std::string>& names,
                                  const std::string& key) {
   if (Contains(names, kManifestName)) return ReadCheckpoint(uri, key);
@@ -265,15 +313,10 @@ absl::StatusOr<Found> ReadFolder(const std::string& uri, const std::vector<std::
     absl::StatusOr<Found> found = ReadNamed(folder, name, key);
     RETURN_IF_ERROR(Annotate(found.status(), name));
     found->notes.insert(found->notes.begin(), "read " + name);
-    AddOptimizer(folder, "optimizer.pt", *found);
-    nlohmann::json state =
-        ReadJson(folder, "trainer_state.json").value_or(nlohmann::json::object());
-    if (state["global_step"].is_number_unsigned())
-      found->step = state["global_step"].get<int64_t>();
+    AddTrainerState(folder, *found);
     return found;
   }
-  return absl::NotFoundError(
-      "the folder has no manifest.json, model.safetensors or pytorch_model.bin. Name a file in it");
+  return ChooseAdapter(uri, names, key);
 }
 
 absl::StatusOr<Found> ReadAnything(const v1::InitFrom& from) {

@@ -54,6 +54,8 @@ struct Found {
   StoredTensors weights;
   // Whether `weights` are in the model's own order.
   bool ordered = false;
+  // Set if they are a PEFT adapter: the text of its adapter_config.json.
+  std::string adapter_config;
   StoredTensors ema;
   // `weights` are the average too: `key` names it, or there are no raw ones.
   bool only_average = false;

@@ -32,6 +32,26 @@ std::string Explain(const v1::TensorDiff& tensor) {
   return absl::StrCat(tensor.first(), " against ", tensor.second());
 }
 
+absl::Status ExportFolder(const CheckpointReader& checkpoint, const std::string& module,
+                          const std::string& prefix, const Arguments& arguments) {
+  const absl::StatusOr<Pretrained> model =
+      FindPretrained(checkpoint.manifest().program_state(), module);
+  if (absl::IsNotFound(model.status())) {
+    return AsUsageError(absl::InvalidArgumentError(
+        absl::StrCat("OUT must end in .safetensors or .pt. It cannot be a folder, because ",
+                     model.status().message())));
+  }
+  RETURN_IF_ERROR(Annotate(model.status(), "cannot export `" + module + "` as a folder"));
+  ASSIGN_OR_RETURN(const int count, ExportPretrained(checkpoint, prefix, *model, arguments.second));
+  if (!arguments.json) {
+    for (const std::string& note : model->notes) Print(note);
+  }
+  return Report(checkpoint,
+                absl::StrCat("wrote ", model->is_adapter() ? "an adapter" : "a model", " of ",
+                             Count(count, "tensor"), " to ", arguments.second),
+                arguments);
+}
+
 }  // namespace
 
 absl::Status ListCheckpoints(const Arguments& arguments) {
@@ -120,9 +140,7 @@ absl::Status Import(const Arguments& arguments) {
 absl::Status Export(const Arguments& arguments) {
   const std::string& out = arguments.second;
   const bool torch = out.ends_with(".pt") || out.ends_with(".pth") || out.ends_with(".bin");
-  if (!torch && !out.ends_with(".safetensors")) {
-    return AsUsageError(absl::InvalidArgumentError("OUT must end in .safetensors or .pt"));
-  }
+  if (IsS3(out)) return AsUsageError(absl::InvalidArgumentError("OUT must be a local path"));
   if (arguments.with_optimizer && (!torch || arguments.ema)) {
     return AsUsageError(absl::InvalidArgumentError(
         "--with-optimizer needs a .pt file, and includes the moving average without --ema"));
@@ -136,6 +154,9 @@ absl::Status Export(const Arguments& arguments) {
       ChooseModule(checkpoint.manifest(), arguments.key, "--key");
   RETURN_IF_ERROR(Annotate(module.status(), "cannot export " + checkpoint.uri()));
   const std::string prefix = arguments.ema ? std::string(kEmaPrefix) : ModulePrefix(*module);
+  if (!torch && !out.ends_with(".safetensors")) {
+    return ExportFolder(checkpoint, *module, prefix, arguments);
+  }
   ASSIGN_OR_RETURN(const int count,
                    torch ? ExportTorch(checkpoint, prefix, arguments.with_optimizer, out)
                          : ExportSafetensors(checkpoint, prefix, out));

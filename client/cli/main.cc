@@ -238,7 +238,10 @@ class Grammar {
         ->required();
     CLI::App* exporter =
         add("export", Export, "Write a module's tensors under plain names", " model.safetensors");
-    exporter->add_option("OUT", arguments_.second, "A .safetensors or .pt file")->required();
+    exporter
+        ->add_option("OUT", arguments_.second,
+                     "A .safetensors or .pt file, or a folder for Transformers or PEFT")
+        ->required();
     exporter->add_option("--key", arguments_.key, "The module to write (default: model)");
     exporter->add_flag("--ema", arguments_.ema, "Write the moving average of the model");
     exporter->add_flag("--with-optimizer", arguments_.with_optimizer,

@@ -108,6 +108,7 @@ def load(
     allow_missing: list[str],
     ignore: list[str],
     rename: dict[str, str],
+    description: str,
     /,
 ) -> tuple[list[str], dict[str, tuple[str, dict[str, torch.Tensor]]]]: ...
 def open_gpu() -> None: ...

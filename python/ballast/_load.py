@@ -1,10 +1,12 @@
+import json
 import os
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
 
-from ballast import _engine, _module_state, _wrappers
+from ballast import _engine, _module_state, _pretrained, _wrappers
+from ballast._modules import MAIN
 
 
 def _overriding(model: nn.Module, method: str) -> dict[str, nn.Module]:
@@ -34,6 +36,8 @@ def load(
 
     In a Ballast checkpoint of several modules, `key` names the one to read, by default `model`.
 
+    A PEFT adapter's folder fills the model's active adapter, and the base weights stay.
+
     A module that has `set_extra_state` is given its `_extra_state`, after the tensors are filled.
     """
     setters = _overriding(model, "set_extra_state")
@@ -46,6 +50,7 @@ def load(
     ]
     path = os.path.expanduser(uri)
     rules = _patterns(allow_missing), _patterns(ignore), dict(rename or {})
-    notes, states = _engine.load(targets, list(setters), path, ema, key, *rules)
+    description = json.dumps(_pretrained.Records({MAIN: model}).save())
+    notes, states = _engine.load(targets, list(setters), path, ema, key, *rules, description)
     _module_state.set_extra_states(setters, states)
     return notes

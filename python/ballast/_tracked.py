@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from ballast import _engine, _module_state, _software
+from ballast import _engine, _module_state, _pretrained, _software
 from ballast._errors import PermanentError
 from ballast._modules import MAIN, Modules
 from ballast._optimization import MAIN_OPTIMIZER, Optimization
@@ -46,6 +46,7 @@ class Tracked:
         self.modules.fix_names()
         self._changes = _module_state.Changes(self.modules)
         self._extra_states = _module_state.ExtraStates(self.modules, device, has_average)
+        self._pretrained = _pretrained.Records({**self.modules.named, **self.objects})
         self._data_fingerprint = data_fingerprint
         self._software = _software.survey()
 
@@ -67,6 +68,7 @@ class Tracked:
             saved["in_place"] = {name: each.in_place() for name, each in variables}
         saved |= self._changes.save(encoder) | self._extra_states.save(encoder)
         saved |= {"data": self._data_fingerprint, "software": self._software}
+        saved |= self._pretrained.save()
         return list(encoder.tensors.items()), json.dumps(saved)
 
     def begin_load(self, description: str) -> Named:
@@ -77,6 +79,7 @@ class Tracked:
         _refuse_other_names("`state`", saved.get("state", []), self.objects)
         _refuse_other_names("list of optimizers", optimizers, self.optimizations)
         self._compare_with_job(saved)
+        self._pretrained.load(saved)
         decoder = Decoder(self._device)
         self._changes.load(saved, decoder)
         self._extra_states.begin_load(saved, decoder)

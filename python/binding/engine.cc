@@ -15,7 +15,7 @@ py::tuple Load(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
                const std::vector<std::string>& extra_states, const std::string& path, bool ema,
                const std::string& key, const std::vector<std::string>& allow_missing,
                const std::vector<std::string>& ignore,
-               const std::map<std::string, std::string>& rename) {
+               const std::map<std::string, std::string>& rename, const std::string& description) {
   const WeightsSource source{.path = path,
                              .allow_missing = allow_missing,
                              .ignore = ignore,
@@ -27,6 +27,7 @@ py::tuple Load(const std::vector<std::pair<std::string, at::Tensor>>& tensors,
   std::map<std::string, Snapshot> found;
   const std::vector<std::string> notes = InEngine([&] {
     const std::unique_ptr<WeightsFile> file = runtime::OpenWeights(source);
+    file->DescribeModel([&] { return description; });
     found = LoadWeights(*file, targets, extra_states);
     return file->notes();
   });

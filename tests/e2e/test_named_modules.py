@@ -1,11 +1,11 @@
 """Choosing one of a checkpoint's modules by name."""
 
-import ctypes
 import json
 
 import pytest
 import safetensors.torch
 import torch
+from support import manifests
 from support.cluster import Cluster
 from torch import nn
 
@@ -78,16 +78,6 @@ def assert_same(state, model):
     torch.testing.assert_close(dict(state), dict(model.state_dict()), rtol=0, atol=0)
 
 
-def checksum(text):
-    class Hash(ctypes.Structure):
-        _fields_ = (("low", ctypes.c_uint64), ("high", ctypes.c_uint64))
-
-    function = ctypes.CDLL("libxxhash.so.0").XXH3_128bits
-    function.argtypes, function.restype = (ctypes.c_char_p, ctypes.c_size_t), Hash
-    value = function(text.encode(), len(text.encode()))
-    return f"{value.high:016x}{value.low:016x}"
-
-
 @pytest.fixture
 def write(cli, tmp_path):
     """Makes a checkpoint of any tensors: they are imported as a model's, and then renamed."""
@@ -105,11 +95,9 @@ def write(cli, tmp_path):
             "spec": {"training": {"optimizer": {"kind": "OPTIMIZER_KIND_PROGRAM"}}},
             "progress": {"step": 1},
             "program_state": json.dumps(program_state),
-            "digest": checksum(lines),
-            "checksum": "0" * 32,
+            "digest": manifests.checksum(lines),
         }
-        text = json.dumps({"checksum": None} | manifest)
-        path.write_text(text.replace("0" * 32, checksum(text), 1))
+        manifests.write(path, manifest)
         return path.parent
 
     return write

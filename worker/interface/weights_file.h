@@ -63,6 +63,10 @@ class WeightsFile {
   // For the user: what was found where, and what was left out.
   virtual std::vector<std::string>& notes() = 0;
 
+  // Before MatchWeights. A PEFT adapter's folder fits only a model whose program's state, which is
+  // asked for only then, describes such an adapter.
+  virtual void DescribeModel(const std::function<std::string()>& program_state) = 0;
+
   // For each target, what fills it, unless it stays as it is or is filled under another name.
   virtual std::vector<std::optional<Tensor>> MatchWeights(const std::vector<Target>& targets) = 0;
   virtual std::vector<std::optional<Tensor>> MatchAverage(const std::vector<Target>& targets) = 0;

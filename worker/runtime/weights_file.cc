@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/import/adapter.h"
 #include "checkpoint/import/find.h"
 #include "checkpoint/import/match.h"
 #include "checkpoint/import/optimizer_state.h"
@@ -30,8 +31,13 @@ class ImportedWeights final : public WeightsFile {
   bool has_average() const override { return !found_.ema.empty(); }
   std::vector<std::string>& notes() override { return found_.notes; }
 
+  void DescribeModel(const std::function<std::string()>& program_state) override {
+    if (is_adapter()) program_state_ = program_state();
+  }
+
   std::vector<std::optional<Tensor>> MatchWeights(const std::vector<Target>& targets) override {
-    const std::vector<const StoredTensor*> chosen = Choose(found_.weights, targets, found_.notes);
+    const std::vector<const StoredTensor*> chosen =
+        is_adapter() ? ChooseAdapter(targets) : Choose(found_.weights, targets, found_.notes);
     for (size_t i = 0; i < targets.size(); ++i) sources_.emplace(targets[i].info.name, chosen[i]);
     return Readable(chosen);
   }
@@ -69,15 +75,30 @@ class ImportedWeights final : public WeightsFile {
   }
 
  private:
-  std::vector<const StoredTensor*> Choose(const StoredTensors& stored,
-                                          const std::vector<Target>& targets,
-                                          std::vector<std::string>& notes) const {
+  bool is_adapter() const { return !found_.adapter_config.empty(); }
+
+  static std::vector<ballast::Target> Converted(const std::vector<Target>& targets) {
     std::vector<ballast::Target> wanted;
     wanted.reserve(targets.size());
     for (const Target& each : targets) wanted.push_back({each.info, each.first});
-    auto chosen = Match(stored, wanted, rules_, notes);
-    ThrowIfError(Annotate(chosen.status(), source_.path + " does not fit the model"));
-    return *std::move(chosen);
+    return wanted;
+  }
+
+  template <typename Value>
+  Value IfItFits(absl::StatusOr<Value> result) const {
+    ThrowIfError(Annotate(result.status(), source_.path + " does not fit the model"));
+    return *std::move(result);
+  }
+
+  std::vector<const StoredTensor*> Choose(const StoredTensors& stored,
+                                          const std::vector<Target>& targets,
+                                          std::vector<std::string>& notes) const {
+    return IfItFits(Match(stored, Converted(targets), rules_, notes));
+  }
+
+  std::vector<const StoredTensor*> ChooseAdapter(const std::vector<Target>& targets) {
+    const Pretrained model = IfItFits(FindAdapter(program_state_));
+    return IfItFits(MatchAdapter(found_, model, Converted(targets), rules_));
   }
 
   Tensor Readable(const StoredTensor& stored) {
@@ -106,6 +127,7 @@ class ImportedWeights final : public WeightsFile {
     std::vector<ballast::Parameter> ordered;
     for (const auto& [info, trainable] : parameters) {
       const StoredTensor* source = sources_.at(info.name);
+      if (source == nullptr && !trainable && is_adapter()) continue;
       if (source == nullptr) RefuseToContinue(info.name + " was not loaded from it");
       ordered.push_back({info, source->info.name, trainable});
     }
@@ -118,6 +140,7 @@ class ImportedWeights final : public WeightsFile {
   const WeightsSource source_;
   const v1::InitFrom rules_;
   Found found_;
+  std::string program_state_;
   // What went into each of the model's tensors.
   std::map<std::string, const StoredTensor*> sources_;
   std::vector<char> buffer_ = std::vector<char>(kChunkBytes);

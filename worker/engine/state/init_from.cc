@@ -131,6 +131,7 @@ void InitFrom(WeightsFile& file, const Settings& settings, const Epochs& epochs,
         "others with ballast.load, before the loop");
   }
   const std::vector<std::string> extra_states = state.rest().ExtraStateKeys();
+  file.DescribeModel([&] { return state.rest().Save().description; });
   state.rest().SetExtraStates(LoadWeights(file, weights, extra_states, on_progress));
   state.ResetAverage();
   if (!file.source().continue_training) {
