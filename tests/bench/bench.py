@@ -12,6 +12,7 @@ from pathlib import Path
 import checkpoints
 import coordinator
 import soak
+import streaming
 import training
 from support.cluster import Cluster
 
@@ -31,6 +32,7 @@ MEASURES = {
     "checkpoint": checkpoints.large,
     "checkpoint-shapes": checkpoints.shapes,
     "checkpoint-frozen": checkpoints.frozen,
+    "streams": streaming.streams,
     "scale": coordinator.scale,
     "history": coordinator.history,
     "soak": soak.soak,

@@ -151,10 +151,12 @@ class Cursor:
         self._ahead = self._next_own()
 
     def _next(self) -> Any:
-        # The first is seeded alike in all streams, because a generator may shuffle its files there.
-        # So is all of a source that every replica reads through.
-        own = self._stream if self._read and self._stride == 1 else 0
-        _generators.seed_all(_generators.derive(self._seed, own, self._read))
+        # A reader seeds its own stages.
+        if self._source is self.made:
+            # The first is seeded alike in all streams, because a generator may shuffle its files
+            # there. So is all of a source that every replica reads through.
+            own = self._stream if self._read and self._stride == 1 else 0
+            _generators.seed_all(_generators.derive(self._seed, own, self._read))
         sample = next(self._samples, _END)
         self._read += sample is not _END
         return sample
