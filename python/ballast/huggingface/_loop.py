@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from accelerate.utils.memory import clear_device_cache
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from transformers import Trainer
-from transformers.optimization import GreedyLR
+from transformers import Trainer, optimization
 from transformers.trainer_utils import TrainOutput
 
 from ballast._errors import PermanentError
@@ -143,7 +142,8 @@ class Loop:
             trainer.optimizer.step()
         self._tell("on_optimizer_step")
         rate = trainer._get_learning_rate()
-        if not step.skipped and not isinstance(trainer.lr_scheduler, ReduceLROnPlateau | GreedyLR):
+        follows_metric = isinstance(trainer.lr_scheduler, ReduceLROnPlateau | optimization.GreedyLR)
+        if not step.skipped and not follows_metric:
             trainer.lr_scheduler.step()
         model.zero_grad()
         return math.nan if step.skipped else float(norm), rate
