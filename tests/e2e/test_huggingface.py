@@ -23,8 +23,8 @@ import ballast.huggingface
 from ballast.huggingface import _arguments
 
 REPLICAS = 3
-# In float32, with steps of about 1e-2. A wrong weighting moves a weight by about 1e-3.
-WEIGHTS = {"rtol": 0, "atol": 2e-5}
+# Rounding in float32 gives about 2e-7. A mean over samples in place of tokens gives over 1e-3.
+WEIGHTS = {"rtol": 0, "atol": 2e-6}
 LOGS = {"rel": 1e-4, "abs": 1e-6}
 
 
@@ -439,6 +439,14 @@ def test_a_step_that_is_not_finite_is_skipped_and_filtered_from_the_log():
     assert all(each.isfinite().all() for each in trainer.model.parameters())
     assert 0 < trainer.state.log_history[0]["loss"] < 5
     assert trainer.lr_scheduler.last_epoch == trainer.state.global_step - 1
+
+
+def test_a_step_with_no_labels_at_all_leaves_the_weights_finite():
+    data = hf.tokenized(4).map(lambda row: {"labels": [-100] * len(row["input_ids"])})
+    collator = transformers.DataCollatorForSeq2Seq(hf.tokenizer())
+    trainer = causal(parts={"train_dataset": data, "data_collator": collator})
+    assert ballast.huggingface.train(trainer, replicas=2).training_loss == 0
+    assert all(each.isfinite().all() for each in trainer.model.parameters())
 
 
 def test_several_visible_gpus_do_not_multiply_the_batch(monkeypatch):

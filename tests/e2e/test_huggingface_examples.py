@@ -27,9 +27,9 @@ def trl_sft(folder):
     return [folder / "pairs.jsonl", "--epochs=3"]
 
 
-def hf_pretrain(folder, shards=3):
-    for i in range(shards):
-        datasets.Dataset.from_dict({"text": hf.texts(40, i)}).to_parquet(folder / f"{i}.parquet")
+def hf_pretrain(folder, shards=None):
+    for i, texts in enumerate(shards or [hf.texts(40, seed) for seed in range(3)]):
+        datasets.Dataset.from_dict({"text": texts}).to_parquet(folder / f"{i}.parquet")
     return [folder / "*.parquet", "--steps=8", "--context=8"]
 
 
@@ -61,6 +61,8 @@ def test_an_example_ends_on_one_digest_however_it_is_disturbed(cluster, tmp_path
     assert "epoch" in steady["metrics"]
     saved = [weights(tmp_path / each) for each in ("steady", "disturbed")]
     torch.testing.assert_close(*saved, rtol=0, atol=0)
+    cluster.cli("checkpoint", "export", steady["latest_checkpoint"]["uri"], tmp_path / "exported")
+    assert weights(tmp_path / "exported").keys() == saved[0].keys()
 
 
 def plain_form(name):
@@ -79,8 +81,11 @@ def plain_form(name):
 def test_unshuffled_an_example_equals_its_plain_form_on_the_whole_batch(
     tmp_path, monkeypatch, name
 ):
-    # Replicas that have shards of their own would read in another order than one process.
-    inputs = hf_pretrain(tmp_path, shards=1) if name == "hf_pretrain" else INPUTS[name](tmp_path)
+    if name == "hf_pretrain":
+        # Each replica packs its own rows. So here a row is one sample, all in one shard.
+        inputs = hf_pretrain(tmp_path, [[text[:13] for text in hf.texts(90) if len(text) >= 13]])
+    else:
+        inputs = INPUTS[name](tmp_path)
     words = [*map(str, inputs), f"--model={hf.save_model(tmp_path / 'model')}"]
     in_order = torch.utils.data.SequentialSampler
     monkeypatch.setattr(transformers.Trainer, "_get_train_sampler", staticmethod(in_order))
