@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ballast._errors import Error, PermanentError
 
 if TYPE_CHECKING:
+    from ballast import huggingface as huggingface
     from ballast import lightning as lightning
     from ballast._context import Context, context
     from ballast._fit import Result, fit

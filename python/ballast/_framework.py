@@ -1,6 +1,6 @@
 """What the front ends for Hugging Face and Lightning need, beyond a loop of your own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +58,10 @@ class FrameworkRun(Run):
     def total_steps(self) -> int:
         """0 while it is not known."""
         return self._session.context.total_steps
+
+    def keep_for_each_replica(self, values: MutableMapping[str, Any]) -> None:
+        """Replicas take turns in the middle of a pass, and each then sees its own changes."""
+        self._session.tracked.modules.containers.append(values)
 
     def train_steps(
         self,

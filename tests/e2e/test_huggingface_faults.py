@@ -95,3 +95,18 @@ def test_trl_accepts_a_worker_that_sees_several_gpus(cluster, tmp_path):
         "ballast.huggingface.train(trainer)\n"
     )
     assert cluster.train(hf.job(tmp_path, tmp_path / "train.py"))["step"] == 2
+
+
+def test_a_finished_job_that_is_extended_goes_on_at_the_new_schedules_rate(cluster, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import sys, trl, ballast.huggingface\n"
+        f"sys.path.append({str(SUPPORT.parent)!r})\n"
+        "from support import huggingface as hf\n"
+        f"args = trl.SFTConfig({str(tmp_path)!r}, 2, max_steps=2, learning_rate=0.1, bf16=False)\n"
+        "parts = {'train_dataset': hf.completions(12), 'processing_class': hf.tokenizer()}\n"
+        "ballast.huggingface.train(trl.SFTTrainer(hf.llama(), args, **parts))\n"
+    )
+    short = cluster.train(hf.job(tmp_path, tmp_path / "train.py"))
+    cluster.resume(short, 1, "training.steps=4")
+    rates = [values["lr"] for _, values in cluster.values(short["id"])]
+    assert rates == pytest.approx([0.1, 0.05, 0.05, 0.025])

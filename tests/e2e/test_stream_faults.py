@@ -91,7 +91,8 @@ def test_a_worker_that_dies_while_the_streams_are_read_costs_no_sample(cluster, 
         model, seen = nn.Linear(1, 1), {"sum": 0.0}
         run.track(model=model, seen=seen)
         for step in run.steps(ballast.Stream(numbers)):
-            seen["sum"] += step.samples * float(step.backward(lambda x: x.mean() + 0 * model(x).sum()))
+            mean = step.backward(lambda x: x.mean() + 0 * model(x).sum())
+            seen["sum"] += step.samples * float(mean)
         assert round(seen["sum"]) == 2 * sum([*range(0, 10, 3), *range(1, 16, 3), *range(2, 22, 3)])
     """
     spec = script(tmp_path, text)

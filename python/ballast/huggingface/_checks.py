@@ -9,7 +9,8 @@ _OWN_LOOP = "A loop of your own, with ballast.init, can do all that it does"
 
 # A release may move any of these.
 _PRIVATE = {
-    "Trainer": """_clip_grad_norm _evaluate _finalize_training _get_grad_norm _get_learning_rate
+    "Trainer": """_clip_grad_norm _created_lr_scheduler
+        _evaluate _finalize_training _get_grad_norm _get_learning_rate
         _get_num_items_in_batch _init_training_state _inner_training_loop _loss_shifts_labels
         _maybe_log_save_evaluate _prepare_for_training _prepare_inputs _save_checkpoint
         _track_num_input_tokens _train_batch_size loss_is_scaled_for_ga""",

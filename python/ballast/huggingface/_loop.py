@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from transformers import Trainer, optimization
 from transformers.trainer_utils import TrainOutput
 
@@ -20,6 +20,16 @@ from ballast.huggingface._evaluation import Evaluation
 from ballast.huggingface._main_worker import MainWorker
 from ballast.huggingface._side_effects import SideEffects
 from ballast.huggingface._state import SharedState, modules_of
+
+
+def _follow_new_length(scheduler: LambdaLR) -> None:
+    """A job that was extended has saved the rate of its old schedule, which may have reached 0."""
+    pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+    rates = [base * factor(scheduler.last_epoch) for base, factor in pairs]
+    if rates != scheduler.get_last_lr():
+        scheduler.load_state_dict(scheduler.state_dict() | {"_last_lr": rates})
+        for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
 
 
 class Loop:
@@ -51,8 +61,7 @@ class Loop:
             scheduler=trainer.lr_scheduler,
             trainer=self.shared,
         )
-        # Replicas take turns in the middle of a pass, and each must keep its own copy of these.
-        run._session.tracked.modules.containers.append(self._side_effects.attributes)
+        run.keep_for_each_replica(self._side_effects.attributes)
 
     def _prepare(self, loader: Any) -> None:
         trainer, total = self._trainer, self._run.total_steps
@@ -101,6 +110,8 @@ class Loop:
 
     def _begin(self, step: Step) -> None:
         trainer = self._trainer
+        if trainer._created_lr_scheduler and type(trainer.lr_scheduler) is LambdaLR:
+            _follow_new_length(trainer.lr_scheduler)
         # Inside the step, so that the workers share it and one that joins later does not repeat it.
         if step.number == 0 and trainer.args.eval_on_start:
             trainer._evaluate(None, self._ignore_keys, skip_scheduler=True)
