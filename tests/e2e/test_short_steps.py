@@ -39,7 +39,9 @@ def test_padding_has_no_part_in_the_loss_batch_norm_or_a_gather(gathers):
 
     def loss_of(batch):
         out = model(batch)
-        return contrast(ballast.gather(out)) if gathers else out.square().mean(), batch
+        loss = contrast(ballast.gather(out)) if gathers else out.square().mean()
+        # Padding is the first sample. Whatever it gives must be dropped.
+        return loss * (torch.nan if batch.equal(DATA[:1]) else 1), batch
 
     for step in run.train_steps(DATA, None, shuffle=False):
         result = run.backward(step, loss_of)

@@ -83,7 +83,8 @@ class ReplicaExchange::Seat final : public BatchNormPeers, public GatherPeers {
 
   at::Tensor Split(const at::Tensor& gradient, const std::vector<int64_t>& all_rows) override {
     rows = all_rows;
-    return Await(TagOf(kGatherLayer, Direction::kBackward), gradient);
+    return Await(TagOf(kGatherLayer, Direction::kBackward),
+                 is_padding() ? at::zeros_like(gradient) : gradient);
   }
 
   // What the replica waits at. Its value is replaced by the result.

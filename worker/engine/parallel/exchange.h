@@ -34,9 +34,9 @@ class ReplicaExchange {
   // yields, and they run one after another.
   void Run(Rounds& rounds, bool one_wave, const std::function<void(int)>& body);
 
-  // For the replica whose turn it is: whether its pass is on padding, which then has no part in any
-  // statistics or gather.
-  void SetPadding(bool padding) { padding_[replicas_.current()] = padding; }
+  // For the replica whose turn it is: its remaining passes have no part in any statistics or
+  // gather.
+  void BeginPadding() { padding_[replicas_.current()] = true; }
 
   bool has_gathered() const { return has_gathered_; }
 

@@ -249,6 +249,10 @@ void Trainer::RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchang
       SeedForCall(SeedFor(settings_.seed, Purpose::kTraining, state_.progress.step, replica),
                   attempt.call.index));
 
+  Reducer& reducer = *attempt.plan.reducer;
+  // Padding comes last, and runs only because the others wait for this replica at each exchange.
+  // The gradients are handed in before it, so nothing that it computes can reach them.
+  bool padding = false;
   for (int pass = 0; pass < settings_.accumulation; ++pass) {
     const LossGraph graph;
     Loss loss;
@@ -256,19 +260,18 @@ void Trainer::RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchang
       std::optional<OffloadScope> offloading;
       if (workarounds_.offloading) offloading.emplace(device_, model);
       const Inputs inputs = loader_.Take(replica, pass);
-      exchange.SetPadding(inputs.samples == 0);
+      if (inputs.samples == 0 && !std::exchange(padding, true)) {
+        reducer.EndLastPass(replica);
+        exchange.BeginPadding();
+      }
       const AutocastScope autocast(group_.device(), settings_.precision);
       loss = attempt.loss.forward(inputs, slot);
-      if (inputs.samples == 0) {
-        // Its backward pass still runs, because the others wait for it at each BatchNorm.
-        if (loss.total.defined()) loss.total = loss.total * 0;
-        return;
-      }
+      if (padding) return;
       attempt.metrics.Add(slot, loss, inputs.samples);
       if (attempt.loss.take_output) attempt.outputs[slot].push_back(attempt.loss.take_output());
     };
     attempt.plan.checked ? forward() : RefuseStrayLayers(model.parameters, forward);
-    if (pass == settings_.accumulation - 1) attempt.plan.reducer->BeginLastPass(replica);
+    if (pass == settings_.accumulation - 1 && !padding) reducer.BeginLastPass(replica);
     if (!loss.total.defined() || !loss.total.requires_grad()) continue;
     if (attempt.call.inspect) {
       attempt.other_leaves =
@@ -278,7 +281,7 @@ void Trainer::RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchang
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     attempt.loss.backward(scale == 1 ? loss.total : loss.total * scale);
   }
-  attempt.plan.reducer->EndLastPass(replica);
+  if (!padding) reducer.EndLastPass(replica);
 }
 
 }  // namespace ballast
