@@ -1,5 +1,7 @@
 """What a user may give as data, and the recipe for each kind."""
 
+import collections
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,6 +37,8 @@ def check_dataset(dataset: Any, name: str) -> None:
         raise PermanentError(
             f"`{name}` is a DataLoader. Give its dataset, and its collate_fn as `collate`"
         )
+    if type(dataset).__name__ in ("DatasetDict", "IterableDatasetDict"):
+        raise PermanentError(f"`{name}` has the splits {', '.join(dataset)}. Give one of them")
     if isinstance(dataset, set | frozenset) or not (is_stream(dataset) or _is_indexable(dataset)):
         raise PermanentError(
             f"`{name}` is a {type(dataset).__name__}. It needs __len__ and __getitem__, or must be "
@@ -109,18 +113,20 @@ def training_recipe(
 
 
 class EvaluationRecipes:
-    """It remembers the streams that it has counted."""
+    """It remembers the last few streams that it has counted."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._counted: dict[int, Indexed] = {}
+        self._counted = collections.deque[Indexed](maxlen=32)
 
     def of(self, data: Any, collate: Collate | None, caller: str) -> Recipe:
         recipe = _unwrap(data, collate, caller)
         recipe.evaluating = True
         if is_stream(recipe.dataset):
-            key = id(recipe.dataset)
-            if key not in self._counted:
-                self._counted[key] = Indexed(recipe.dataset, self._seed)
-            recipe.dataset, recipe.in_order = self._counted[key], True
+            known = [each for each in self._counted if each.data is recipe.dataset]
+            if not known:
+                known.append(Indexed(recipe.dataset, self._seed))
+                self._counted += known
+            # A copy, so that its open files go with the recipe.
+            recipe.dataset, recipe.in_order = copy.copy(known[0]), True
         return recipe

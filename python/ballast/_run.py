@@ -204,7 +204,7 @@ class Run:
                 "or `step.number`"
             )
         self._session.set_data(recipe)
-        if self._session.settings.loader_workers > 0:
+        if self._session.settings.loader_workers > 0 or _data.is_stream(recipe.dataset):
             self._dataset_watch = _data.DatasetWatch(recipe.dataset)
         self._has_data = True
         return Steps(self)
@@ -272,8 +272,8 @@ class Run:
             self._step._session = None
         if changed := self._dataset_watch.first_change():
             _engine.warn(
-                f"the script has changed the dataset's `{changed}`, but the loaders are other "
-                "processes, which do not see that. In the dataset, derive it from "
+                f"the script has changed the dataset's `{changed}`, but the loaders have copies "
+                "of it, which do not see that. In the dataset, derive it from "
                 "ballast.context().step or .epoch"
             )
         if self._session.context.stopping:

@@ -129,8 +129,11 @@ class TokenDataset(torch.utils.data.Dataset[torch.Tensor]):
         stride: int | None = None,
     ) -> None:
         stride = sequence_length if stride is None else stride
-        if not all(isinstance(each, int) and each > 0 for each in (sequence_length, stride)):
+        if not all(
+            isinstance(each, int | np.integer) and each > 0 for each in (sequence_length, stride)
+        ):
             raise PermanentError("`sequence_length` and `stride` must be whole numbers above 0")
+        sequence_length, stride = int(sequence_length), int(stride)
         if isinstance(files, Mapping):
             if weights is not None:
                 raise PermanentError("give the weights in `files` or in `weights`, not in both")
@@ -152,6 +155,13 @@ class TokenDataset(torch.utils.data.Dataset[torch.Tensor]):
         self._size = sum(each.size for each in self._corpora)
         sums = list(itertools.accumulate((weight for _, weight in kept), initial=0.0))
         self._starts = [round(self._size * each / sums[-1]) for each in sums]
+        for (each, weight), (start, end) in zip(
+            kept, itertools.pairwise(self._starts), strict=True
+        ):
+            if start == end:
+                raise PermanentError(
+                    f"the weight {weight} gives {each} none of the {self._size} samples"
+                )
         self._step = _even_step(self._size)
 
     def __len__(self) -> int:

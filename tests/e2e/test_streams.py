@@ -5,6 +5,7 @@ import json
 import random
 import types
 
+import datasets
 import pytest
 import torch
 from support import streams
@@ -132,8 +133,6 @@ def test_fewer_shards_than_replicas_are_split_fairly(folder):
     "kind", ["packed", "tables", "concatenated", "first exhausted", "all exhausted"]
 )
 def test_one_replica_gets_what_the_library_gives_but_for_the_shuffle(folder, kind, monkeypatch):
-    import datasets
-
     monkeypatch.setattr(datasets.IterableDataset, "shuffle", lambda self, **_: self)
     monkeypatch.setattr(random, "random", lambda: 0.5)
     data = KINDS[kind](folder)
@@ -149,6 +148,50 @@ def test_take_and_skip_part_the_data_as_the_library_does(folder, shuffled):
     for _ in range(2):
         assert sorted(ids_of(job.take_epoch()) + held_out) == list(range(ROWS))
     assert ids_of(Job(data.take(30), 1, 9).take_epoch()) == held_out
+
+
+def test_a_rows_number_is_the_librarys_in_every_replica(folder):
+    data = streams.hub(folder).add_column("label", list(range(ROWS)))
+    rows = Job(data.filter(lambda _, i: i >= 10, with_indices=True), 3, 9).take_epoch()
+    assert sorted((each["id"], each["label"]) for each in rows) == [(n, n) for n in range(10, ROWS)]
+
+
+def test_random_draws_differ_between_replicas_epochs_and_laps(folder):
+    noisy = streams.hub(folder).map(streams.noisy)
+    short = streams.hub(folder, "1.parquet").map(streams.noisy)
+    for data in (
+        ballast.Stream(lambda replica, replicas: noisy.shard(replicas, replica)),
+        ballast.Stream(lambda *_: KINDS["resampled"](folder)),
+        noisy.skip(5),
+        datasets.interleave_datasets([noisy, short], stopping_strategy="all_exhausted"),
+    ):
+        job = Job(data, 3, 9)
+        draws = [each["noise"] for each in job.take_epoch() + job.take_epoch()]
+        assert len(set(draws)) == len(draws)
+
+
+@pytest.mark.parametrize("change", ["fewer files", "another stage", "another buffer"])
+def test_a_position_is_not_used_for_other_data(folder, change):
+    job = Job(streams.hub(folder).shuffle(seed=0, buffer_size=8), 2, 6)
+    job.take_step()
+    job.data = {
+        "fewer files": streams.hub(folder, "[0-3].parquet").shuffle(seed=0, buffer_size=8),
+        "another stage": job.data.map(streams.noisy),
+        "another buffer": streams.hub(folder).shuffle(seed=0, buffer_size=9),
+    }[change]
+    job.regroup([], 1)
+    with pytest.raises(ballast.PermanentError, match=r"has changed from .*5 shards"):
+        job.take_step()
+
+
+def test_a_generator_that_is_run_again_says_what_that_cost(folder, monkeypatch):
+    said = []
+    monkeypatch.setattr("ballast._engine.warn", said.append)
+    job = Job(streams.generated(folder), 1, 40)
+    job.take_step()
+    job.regroup([], 1)
+    job.take_step()
+    assert "replica 0 read 15 samples again to reach step 2" in said[-1]
 
 
 def test_an_interleave_follows_its_probabilities(folder):
@@ -288,6 +331,11 @@ class Unsaveable(Counter):
         return super().state_dict() | {"generator": random.Random()}
 
 
+class Unseeded(streams.Stateless):
+    def __iter__(self):
+        return ({"id": n} for n in random.Random().sample(range(ROWS), ROWS))
+
+
 SHARED = Counter(range(50))
 
 
@@ -304,6 +352,11 @@ REFUSED = {
     "cannot be copied": lambda _: Counter(each for each in "a"),
     "data is empty": lambda _: ballast.Stream(lambda *_: []),
     "up to date before each `yield`": lambda _: Lagging(range(50)),
+    "other samples each time": lambda _: Unseeded(),
+    "has the splits train. Give one": lambda folder: datasets.IterableDatasetDict(
+        train=streams.hub(folder)
+    ),
+    "with a Cached stage": lambda folder: streams.tars(folder, shardshuffle=0).mcached(),
     "state/generator is a Random": lambda _: Unsaveable(range(50)),
     "cannot follow context..\\.step": lambda _: ballast.Stream(lambda *_: [ballast.context().step]),
     "shuffle has no seed": lambda folder: streams.hub(folder).shuffle(),
@@ -346,6 +399,15 @@ def test_an_endless_stream_is_refused_for_evaluation(monkeypatch):
     run = ballast.init(global_batch=2, steps=1)
     with pytest.raises(ballast.PermanentError, match="never ends"):
         run.predict(ballast.Stream(lambda *_: itertools.count()), len)
+
+
+def test_a_stream_to_evaluate_on_that_has_grown_is_named():
+    run, rows = ballast.init(global_batch=2, steps=1), [1, 2, 3]
+    data = ballast.Stream(lambda *_: iter(rows))
+    assert sum(run.predict(data, len)) == 3
+    rows.append(4)
+    with pytest.raises(ballast.PermanentError, match="had 3 samples"):
+        run.predict(data, len)
 
 
 def test_a_stream_that_has_shrunk_is_named():

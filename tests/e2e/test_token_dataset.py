@@ -31,7 +31,7 @@ def test_samples_follow_the_files_and_span_no_two():
     assert rows(data) == [[0, 1, 2], [3, 4, 5], [60000, 60001, 60002]]
     assert data[-1].dtype == torch.int64
     assert len(list(data)) == 3
-    assert rows(TokenDataset(["a.bin"], 3, stride=2)) == [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
+    assert rows(TokenDataset(["a.bin"], np.int64(3), stride=2)) == [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
 
 
 @pytest.mark.parametrize("dtype", ["uint32", np.int32, torch.int32])
@@ -104,6 +104,7 @@ def test_a_billion_samples_are_shuffled_with_no_memory_for_their_order():
         ({"dtype": "float16"}, "integer dtype"),
         ({"dtype": "word"}, "integer dtype"),
         ({"weights": [1, 2]}, "each of 1 entries"),
+        ({"files": ["a.bin", "a.bin"], "weights": [1, 1e-3]}, "none of the 6 samples"),
         ({"weights": [0]}, "not all 0"),
         ({"weights": [float("nan")]}, "needs a number"),
         ({"files": {"a.bin": 1}, "weights": [1]}, "not in both"),

@@ -94,6 +94,12 @@ def reverse_pairs(samples):
         yield from [each for each in (next(samples, None), first) if each is not None]
 
 
+def web_splitter():
+    import webdataset
+
+    return webdataset.split_by_node
+
+
 def web_sample(sample):
     return {"id": sample["cls"], "noise": random.random()}
 
@@ -151,10 +157,10 @@ WHOLE = {
     "json lines": lambda folder: hub(folder, "*.jsonl").shuffle(seed=0, buffer_size=16).map(noisy),
     "mapped": lambda folder: (
         hub(folder)
+        .map(lambda row, i: {"place": i}, with_indices=True)
         .map(noisy_batch, batched=True, batch_size=5)
         .shuffle(seed=3, buffer_size=8)
         .filter(lambda row: row["id"] >= 0)
-        .map(lambda row, i: {"place": i}, with_indices=True)
         .select_columns(["id", "noise", "place"])
     ),
     "packed": lambda folder: (
@@ -179,6 +185,11 @@ WHOLE = {
     "webdataset": lambda folder: tars(folder, shardshuffle=9).shuffle(12).decode().map(web_sample),
     "webdataset with a stage of its own": lambda folder: (
         tars(folder, shardshuffle=False).decode().compose(reverse_pairs).map(web_sample)
+    ),
+    "webdataset split by node": lambda folder: ballast.Stream(
+        lambda *_: (
+            tars(folder, shardshuffle=9, nodesplitter=web_splitter()).decode().map(web_sample)
+        )
     ),
     "with state": lambda _: Counter(range(ROWS)),
     "uneven with state": lambda _: ballast.Stream(lambda *place: Counter(uneven(*place))),

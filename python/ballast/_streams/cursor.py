@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +16,11 @@ from ballast._errors import PermanentError
 from ballast._streams.readers import Reader, Replays, Split
 
 _END = object()
+_COMPARED = 16
+_ADAPTERS = [
+    ("datasets", "IterableDataset", "huggingface"),
+    ("webdataset", "DataPipeline", "webdataset"),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,28 +49,25 @@ class Position(NamedTuple):
     """How many samples it has given, with any that were other replicas'."""
     ended: bool = False
     state: Any = None
+    outline: str = ""
+    """Of the library's dataset that `state` is for."""
 
 
-def _is_a(value: object, module: str, name: str) -> bool:
-    """Without importing the module."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
-def _library_reader(data: Any, split: Split) -> Reader | None:
-    if _is_a(data, "datasets", "IterableDataset"):
-        from ballast._streams import huggingface
-
-        return huggingface.reader_of(data, split)
-    if _is_a(data, "webdataset", "DataPipeline"):
-        from ballast._streams import webdataset
-
-        return webdataset.reader_of(data, split)
+def _adapter_for(data: Any) -> Any:
+    """The module that makes a reader of it, or None."""
+    for library, kind, adapter in _ADAPTERS:
+        # Without importing a library that the script does not use.
+        if library in sys.modules and isinstance(data, getattr(sys.modules[library], kind)):
+            return importlib.import_module(f"ballast._streams.{adapter}")
     return None
 
 
 def check(data: Any, name: str) -> None:
     """Raises what opening it would, as far as that takes no reading."""
-    if isinstance(data, Stream) or _library_reader(data, Split(0, 2, 0, Replays())):
+    if isinstance(data, Stream):
+        return
+    if adapter := _adapter_for(data):
+        adapter.reader_of(data, Split(0, 1, 0, Replays()), is_own=False)
         return
     if isinstance(data, Iterator) and not hasattr(data, "state_dict"):
         raise PermanentError(
@@ -112,18 +115,19 @@ class Cursor:
         self._seed = _generators.derive(seed, "stream", epoch)
         self._stream, self._stride = stream, 1
         _generators.seed_all(self._seed)
-        self.made: Any
-        if isinstance(data, Stream):
-            self.made = data.make(stream, streams)
-            if not isinstance(self.made, Iterable):
-                raise PermanentError(
-                    f"a Stream's function must return an iterable, not {type(self.made).__name__}"
-                )
-            reader = _library_reader(self.made, Split(0, 1, self._seed, self.replays))
-        else:
-            reader = _library_reader(data, Split(stream, streams, self._seed, self.replays))
-            self.made = None if reader else _own_copy(data)
-            self._stride = 1 if reader else streams
+        is_own = isinstance(data, Stream)
+        self.made: Any = data.make(stream, streams) if is_own else data
+        if not isinstance(self.made, Iterable):
+            raise PermanentError(
+                f"a Stream's function must return an iterable, not {type(self.made).__name__}"
+            )
+        reader, self._outline = None, ""
+        if adapter := _adapter_for(self.made):
+            split = Split(stream, streams, self._seed, self.replays)
+            reader = adapter.reader_of(self.made, split, is_own)
+            self._outline = adapter.outline(self.made)
+        elif not is_own:
+            self.made, self._stride = _own_copy(data), streams
         self._source: Any = _Reading(reader) if reader else self.made
         self.has_own_state = not reader and all(
             hasattr(self._source, each) for each in ("state_dict", "load_state_dict")
@@ -131,6 +135,12 @@ class Cursor:
         self._seek(epoch, position)
 
     def _seek(self, epoch: int, position: Position) -> None:
+        if position.read and position.outline != self._outline:
+            raise PermanentError(
+                f"the stream has changed from [{position.outline}] to [{self._outline}], so its "
+                "saved position means nothing. Change it back, or submit a new job with this "
+                "checkpoint as training.init_from"
+            )
         if hasattr(self._source, "set_epoch"):
             self._source.set_epoch(epoch)
         self._can_seek = self.has_own_state or isinstance(self._source, _Reading)
@@ -174,7 +184,7 @@ class Cursor:
             samples.append(self._ahead)
             if len(samples) == count:
                 state = copy.deepcopy(self._source.state_dict()) if self._can_seek else None
-                position = Position(self._read, False, state)
+                position = Position(self._read, False, state, self._outline)
             self._ahead = self._next_own()
             if len(samples) == count and self._ahead is not _END:
                 return samples, position
@@ -183,8 +193,9 @@ class Cursor:
     def __iter__(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(iter(lambda: self.take(1)[0], []))
 
-    def is_level_with(self, other: "Cursor") -> bool:
-        return _seem_equal(self._ahead, other._ahead)
+    def goes_on_like(self, other: "Cursor") -> bool:
+        """It reads from both."""
+        return _seem_equal(self.take(_COMPARED)[0], other.take(_COMPARED)[0])
 
 
 def _seem_equal(a: Any, b: Any) -> bool:

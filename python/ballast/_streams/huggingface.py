@@ -23,6 +23,7 @@ from ballast._streams.readers import Items, Reader, Split
 
 # Rows at a time, for a stage that has no batch of its own.
 _BLOCK = 32
+_SIZES = ("batch_size", "buffer_size", "n")
 _REORDERING = {
     "BufferShuffledExamplesIterable",
     "CyclingMultiSourcesExamplesIterable",
@@ -83,7 +84,7 @@ class _Wanted:
     group: int = 0
     groups: int = 1
 
-    def open(self, node: Any, name: int = 0, **changes: Any) -> Reader:
+    def open(self, node: Any, name: object = 0, **changes: Any) -> Reader:
         changes.setdefault("split", self.split.below(name))
         wanted = dataclasses.replace(self, **changes)
         return _STAGES.get(type(node).__name__, _unknown)(node, wanted)
@@ -92,15 +93,16 @@ class _Wanted:
         return self.split.seed_for(self.group, *more)
 
     def thin(self, whole: Reader) -> Reader:
-        """For a stage that only makes sense over all of the data."""
         first = self.split.index + self.split.count * self.group
         return readers.sliced(whole, first, step=self.split.count * self.groups)
 
 
-def _read_segment(segment: Any, arrow: bool, seed: int, skip: int) -> Iterator[Any]:
+def _read_segment(segment: Any, wanted: _Wanted, seed: int, skip: int) -> Iterator[Any]:
     if not segment.iter_arrow:
+        wanted.split.replays.items += skip
         yield from itertools.islice(readers.seeded(_rows_of(segment, False), seed), skip, None)
         return
+    arrow = wanted.arrow
     for _, table in segment.iter_arrow():
         for start in range(skip, len(table), 1 if arrow else _BLOCK):
             yield from [table.slice(start, 1)] if arrow else table.slice(start, _BLOCK).to_pylist()
@@ -108,14 +110,21 @@ def _read_segment(segment: Any, arrow: bool, seed: int, skip: int) -> Iterator[A
 
 
 def _source(node: Any, wanted: _Wanted) -> Reader:
+    if not node.iter_arrow:
+        wanted.split.replays.causes.add("the generator that makes its shards")
+    # Once, because the library would do it for each shard.
+    shards = library._split_gen_kwargs(node.kwargs, max_num_jobs=node.num_shards)
+
     def segments_of(shard: int) -> list[readers.Segment]:
+        one = copy.copy(node)
+        one.kwargs = shards[shard]
         # A Parquet file falls into its row groups.
-        parts = node.shard_data_sources(node.num_shards, shard).reshard_data_sources()
+        parts = one.reshard_data_sources()
 
         def read(part: int, skip: int) -> Iterator[Any]:
             seed = _generators.derive(wanted.split.seed, shard, part)
             segment = parts.shard_data_sources(parts.num_shards, part)
-            return _read_segment(segment, wanted.arrow, seed, skip)
+            return _read_segment(segment, wanted, seed, skip)
 
         return [functools.partial(read, part) for part in range(parts.num_shards)]
 
@@ -144,6 +153,12 @@ def _batch_of(node: Any) -> int | None:
 def _map(node: Any, wanted: _Wanted) -> Reader:
     if inspect.iscoroutinefunction(node.function) or node.is_batch_accumulate_arrow_table_function:
         return _unknown(node, wanted)
+    if node.with_indices:
+        return _over_all_rows(node, wanted, _map_blocks, "`with_indices` or `add_column`")
+    return _map_blocks(node, wanted)
+
+
+def _map_blocks(node: Any, wanted: _Wanted) -> Reader:
     on_tables = bool(node.formatting and node.formatting.is_table)
     alone = 1 if on_tables else _BLOCK
     return _in_blocks(node, wanted, _batch_of(node) if node.batched else alone, on_tables)
@@ -174,17 +189,23 @@ def _mix_shards(node: Any, wanted: _Wanted) -> Reader:
     if wanted.groups > 1:
         return wanted.open(node.ex_iterable)
     groups = max(1, min(node.max_input_shards, node.num_shards // wanted.split.count))
-    sources = [wanted.open(node.ex_iterable, group=i, groups=groups) for i in range(groups)]
-    return readers.interleaved(sources, "all_exhausted_without_replacement")
+    return readers.interleaved(
+        lambda i, _: wanted.open(node.ex_iterable, group=i, groups=groups),
+        groups,
+        "all_exhausted_without_replacement",
+    )
 
 
 def _interleave(node: Any, wanted: _Wanted) -> Reader:
-    sources = [wanted.open(each, i) for i, each in enumerate(node.ex_iterables)]
-    if not hasattr(node, "generator"):
-        return readers.interleaved(sources, node.stopping_strategy)
-    weights = node.probabilities if node.probabilities is not None else [1] * len(sources)
-    seed = wanted.seed(_seed_of(node) if _has_seed(node) else 0)
-    return readers.interleaved(sources, node.stopping_strategy, weights, seed)
+    count, weights, seed = len(node.ex_iterables), None, 0
+    if hasattr(node, "generator"):
+        weights = [1] * count if node.probabilities is None else list(node.probabilities)
+        seed = wanted.seed(_seed_of(node) if _has_seed(node) else 0)
+
+    def reader_at(i: int, lap: int) -> Reader:
+        return wanted.open(node.ex_iterables[i], (i, lap))
+
+    return readers.interleaved(reader_at, count, node.stopping_strategy, weights, seed)
 
 
 def _concatenate(node: Any, wanted: _Wanted) -> Reader:
@@ -196,13 +217,23 @@ def _repeat(node: Any, wanted: _Wanted) -> Reader:
     return readers.chained(lambda turn: wanted.open(node.ex_iterable, turn), node.num_times)
 
 
-def _cut(node: Any, wanted: _Wanted) -> Reader:
-    """`take` and `skip` part a dataset, so they must count the very rows that the library would."""
+def _over_all_rows(
+    node: Any, wanted: _Wanted, stage: Callable[[Any, _Wanted], Reader], name: str
+) -> Reader:
+    """For a stage that goes by the rows' numbers. It must count the very rows that the library
+    would, or a label would meet another row, and a held-out set would be trained on.
+    """
     if any(type(each).__name__ in _REORDERING for each in _walk(node)):
-        return _unknown(node, wanted, "`take` or `skip` after a shuffle or an interleave")
-    whole = _Wanted(Split(0, 1, 0, wanted.split.replays), wanted.arrow).open(node.ex_iterable)
-    takes = type(node).__name__ == "TakeExamplesIterable"
-    return wanted.thin(readers.sliced(whole, 0, node.n) if takes else readers.sliced(whole, node.n))
+        return _unknown(node, wanted, f"{name} after a shuffle or an interleave")
+    return wanted.thin(stage(node, _Wanted(wanted.split.whole(), wanted.arrow)))
+
+
+def _cut(node: Any, wanted: _Wanted) -> Reader:
+    def cut(node: Any, whole: _Wanted) -> Reader:
+        bounds = (0, node.n) if type(node).__name__ == "TakeExamplesIterable" else (node.n, None)
+        return readers.sliced(whole.open(node.ex_iterable), *bounds)
+
+    return _over_all_rows(node, wanted, cut, "`take` or `skip`")
 
 
 def _unknown(node: Any, wanted: _Wanted, cause: str = "") -> Reader:
@@ -212,7 +243,7 @@ def _unknown(node: Any, wanted: _Wanted, cause: str = "") -> Reader:
 
     cause = cause or f"its stage {type(node).__name__}"
     rows = functools.partial(_rows_of, node, wanted.arrow)
-    return wanted.thin(readers.replayed(rows, 0, cause, wanted.split.replays))
+    return wanted.thin(readers.replayed(rows, wanted.split.seed, cause, wanted.split.replays))
 
 
 def _copy_tree(node: Any) -> Any:
@@ -261,18 +292,31 @@ _STAGES: dict[str, Callable[[Any, _Wanted], Reader]] = {
 }
 
 
-def reader_of(dataset: Any, split: Split) -> Reader:
+def outline(dataset: Any) -> str:
+    """What a position depends on."""
+    return " ".join(
+        type(each).__name__.removesuffix("Iterable").removesuffix("Examples")
+        + "".join(f"({getattr(each, key)})" for key in _SIZES if hasattr(each, key))
+        + ("" if _children(each) else f"({each.num_shards} shards)")
+        for each in _walk(dataset._ex_iterable)
+    )
+
+
+def reader_of(dataset: Any, split: Split, is_own: bool) -> Reader:
+    """With `is_own`, the dataset was made for this one replica."""
     root = _copy_tree(dataset._ex_iterable)
     for each in _walk(root):
         if type(each).__name__ == "BufferShuffledExamplesIterable":
             _require_seed(each, "shuffle")
     if (by_node := dataset._distributed) and by_node.world_size > 1:
-        if split.count > 1:
+        if not is_own:
             raise PermanentError(
                 "the IterableDataset is already split by node. Leave out split_dataset_by_node: "
                 "Ballast gives each replica its part"
             )
         split = dataclasses.replace(split, index=by_node.rank, count=by_node.world_size)
+    elif is_own:
+        split = split.whole(own_seed=True)
 
     def read(position: Any) -> Items:
         def rows(arrow: bool) -> Iterator[Any]:

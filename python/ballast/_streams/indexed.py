@@ -1,5 +1,6 @@
 """A stream as an evaluation set, whose batches the workers share out by index."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +42,15 @@ class Indexed:
             for sample in self._samples:
                 self._next += 1
                 if self._next > index:
-                    return sample
-        raise PermanentError(
-            f"the stream to evaluate on had {self._size} samples, and now ends after {self._next}"
+                    return self._checked_at_end(sample)
+        raise self._changed()
+
+    def _checked_at_end(self, sample: Any) -> Any:
+        if self._next == self._size and list(itertools.islice(self._samples, 1)):
+            raise self._changed()
+        return sample
+
+    def _changed(self) -> PermanentError:
+        return PermanentError(
+            f"the stream to evaluate on had {self._size} samples, and now has another number"
         )

@@ -32,13 +32,17 @@ class Split:
 
     index: int
     count: int
-    # The same for all parts. It follows the job's seed and the epoch.
+    # The same for all parts of one dataset. It follows the job's seed and the epoch.
     seed: int
     replays: Replays
     shuffles_shards: bool = False
 
     def seed_for(self, *purpose: object) -> int:
         return _generators.derive(self.seed, self.index, *purpose)
+
+    def whole(self, own_seed: bool = False) -> "Split":
+        """All of the dataset, in order. With `own_seed`, it is one that no other part reads."""
+        return Split(0, 1, self.seed_for("own") if own_seed else self.seed, self.replays)
 
     def below(self, *name: object) -> "Split":
         """For a stage's input, which must not draw the stage's numbers."""
@@ -178,35 +182,46 @@ def chained(reader_at: Callable[[int], Reader], count: int | None) -> Reader:
 
 
 def interleaved(
-    readers: Sequence[Reader], stop: Stop, weights: Sequence[float] | None = None, seed: int = 0
+    reader_at: Callable[[int, int], Reader],
+    count: int,
+    stop: Stop,
+    weights: Sequence[float] | None = None,
+    seed: int = 0,
 ) -> Reader:
-    """Takes from each in turn, or with `weights` from one at random."""
-    if weights is not None:
-        readers = [each for each, weight in zip(readers, weights, strict=True) if weight > 0]
-        bounds = list(itertools.accumulate(weight for weight in weights if weight > 0))
+    """Takes from each source in turn, or with `weights` from one at random.
+
+    `reader_at` is given a source's number, and how often that has been read through.
+    """
+    used = [i for i in range(count) if weights is None or weights[i] > 0]
+    bounds = list(itertools.accumulate(each for each in weights or () if each > 0))
     is_over = any if stop == "first_exhausted" else all
+    repeats = stop == "all_exhausted"
 
     def choose(draw: int) -> int:
         if weights is None:
-            return draw % len(readers)
+            return draw % count
         return bisect.bisect_left(bounds, _generators.derive(seed, draw) / 2**64 * bounds[-1])
 
     def read(position: Any) -> Items:
-        draws, saved, ended = position or (0, [None] * len(readers), [False] * len(readers))
-        positions = list(saved)
-        sources = [each(at) for each, at in zip(readers, positions, strict=True)]
+        draws, positions, laps = position or (0, [None] * len(used), [0] * len(used))
+        positions, laps = list(positions), list(laps)
+
+        def open_source(i: int) -> Items:
+            return reader_at(used[i], laps[i])(positions[i]) if repeats or not laps[i] else iter(())
+
+        sources = [open_source(i) for i in range(len(used))]
         ahead = [next(each, None) for each in sources]
-        ended = [was or each is None for was, each in zip(ended, ahead, strict=True)]
-        while not is_over(ended):
+        laps = [lap or int(each is None) for lap, each in zip(laps, ahead, strict=True)]
+        while not is_over(laps):
             i, draws = choose(draws), draws + 1
             if (taken := ahead[i]) is None:
                 continue
             item, positions[i] = taken
             ahead[i] = next(sources[i], None)
-            ended[i] |= ahead[i] is None
-            if ahead[i] is None and stop == "all_exhausted":
-                positions[i], sources[i] = None, readers[i](None)
+            if ahead[i] is None:
+                positions[i], laps[i] = None, laps[i] + 1
+                sources[i] = open_source(i)
                 ahead[i] = next(sources[i], None)
-            yield item, (draws, tuple(positions), tuple(ended))
+            yield item, (draws, tuple(positions), tuple(laps))
 
     return read

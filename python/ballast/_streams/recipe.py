@@ -148,20 +148,28 @@ class StreamRecipe(Recipe):
 
 
 def _checked(cursor: Cursor, open_at: Any, position: Position) -> Cursor:
-    """Tries a stream's own state at once, and not first when a worker is lost."""
-    if not cursor.has_own_state:
+    """Tries a resume at once, and not first when a worker is lost."""
+    if not cursor.has_own_state and not cursor.replays.causes:
         return cursor
     resumed: Cursor = open_at(position)
     name = type(cursor.made).__name__
-    if resumed.made is cursor.made:
+    if resumed.made is cursor.made and (cursor.has_own_state or isinstance(cursor.made, Iterator)):
         raise PermanentError(f"a Stream's function must return a new {name} each time")
-    if not resumed.is_level_with(cursor):
+    if resumed.goes_on_like(cursor):
+        fresh: Cursor = open_at(position)
+        fresh.replays.items = 0
+        return fresh
+    if cursor.has_own_state:
         raise PermanentError(
-            f"after load_state_dict, the {name} does not go on with the sample that it would have "
+            f"after load_state_dict, the {name} does not go on with the samples that it would have "
             "given next. Its state must be up to date before each `yield`, and cover its buffers "
-            "and its generators. With no state_dict it would be replayed"
+            "and its order. With no state_dict it would be replayed"
         )
-    return resumed
+    raise PermanentError(
+        f"the {name} gives other samples each time that it is read, so some would be lost and "
+        "others repeated. Seed its own generators and the shuffles of any dataset inside it, or "
+        "let it draw from the global generators"
+    )
 
 
 @dataclasses.dataclass

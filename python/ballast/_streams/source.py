@@ -183,5 +183,5 @@ def _tell_of_replay(step: int, replica: int, result: Result) -> None:
     elif cause and (step, replica) == (0, 0):
         _engine.warn(
             f"the stream cannot seek, because of {cause}. After a fault, a resize or a resume it "
-            "is read again from the start of its epoch"
+            "is read again up to its position"
         )

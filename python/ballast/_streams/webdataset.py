@@ -63,6 +63,9 @@ class _Pipeline:
         batching = [name for name in names if name in {"batched", *_UNBATCHING}]
         if batching[-1:] == ["batched"]:
             raise _refuse("`batched`", "Leave it out: Ballast makes the batches")
+        if caches := {"Cached", "LMDBCached"}.intersection(names):
+            raise _refuse(f"a {min(caches)} stage", "A replica's shards change, so leave it out")
+        self.splits_by_node = "split_by_node" in names
         self._shuffles_shards = getattr(self._shards, "seed", None) is not None or any(
             _buffer_of(each) > 1 for each in stages[:first] if _name_of(each) in _SHUFFLES
         )
@@ -110,8 +113,21 @@ class _Pipeline:
         return reader
 
 
-def reader_of(dataset: Any, split: Split) -> Reader:
+def outline(dataset: Any) -> str:
+    """What a position depends on."""
+    shards, *stages = dataset.pipeline
+    names = [
+        f"shuffle({_buffer_of(each)})" if _name_of(each) in _SHUFFLES else _name_of(each)
+        for each in stages
+    ]
+    return " ".join([f"{len(shards.urls)} shards", *names])
+
+
+def reader_of(dataset: Any, split: Split, is_own: bool) -> Reader:
+    """With `is_own`, the dataset was made for this one replica."""
     pipeline = _Pipeline(dataset)
+    if is_own and not pipeline.splits_by_node:
+        split = split.whole(own_seed=True)
     if dataset.repetitions == 1:
         return pipeline.one_pass(split)
     passes = None if dataset.repetitions == sys.maxsize else dataset.repetitions
