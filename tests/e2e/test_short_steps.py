@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support.cluster import digest
-from support.scripts import kill_and_resize, script
+from support.scripts import kill_and_resize, script, tiny_script
 from torch import nn
 
 import ballast
@@ -92,6 +92,14 @@ def test_an_epoch_may_take_a_part_of_the_data_and_a_run_a_part_of_an_epoch():
     assert [len(set(each)) for each in epochs] == [20, 20, 16]
     assert set(epochs[0]) != set(epochs[1])
     assert sizes == [5, 5, 2]
+
+
+def test_the_specs_batch_wins_in_either_form(cluster, tmp_path):
+    spec = tiny_script(tmp_path, steps=1)
+    job = cluster.train(spec | {"training": {"replica_batch": 2, "replicas": 3}})
+    assert job["training"]["global_batch"] == 6
+    both = cluster.write(spec | {"training": {"replica_batch": 2, "global_batch": 4}})
+    assert "together with replica_batch" in cluster.cli("submit", both, status=1).stderr
 
 
 def test_short_steps_outputs_and_the_main_workers_value_survive_faults(cluster, tmp_path):
