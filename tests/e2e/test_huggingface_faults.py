@@ -6,10 +6,9 @@ import json
 import pytest
 from support import huggingface as hf
 from support.cluster import digest
+from support.marks import long_except
 from support.scripts import SUPPORT, Gates
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-pytestmark = pytest.mark.long
 
 
 def probe(kind, folder):
@@ -53,10 +52,9 @@ def assert_as_steady(cluster, job, folder, steady):
     assert folders == ["checkpoint-2", "checkpoint-8"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "place"), [("sft", "save"), ("sft", "evaluation"), ("dpo", "pass")]
-)
-def test_the_main_worker_may_die_anywhere(cluster, steady, tmp_path, kind, place):
+@pytest.mark.parametrize("place", long_except(["save", "evaluation", "pass"], "save"))
+def test_the_main_worker_may_die_anywhere(cluster, steady, tmp_path, place):
+    kind = "dpo" if place == "pass" else "sft"
     (tmp_path / f"{place}.armed").touch()
     job = cluster.train(probe(kind, tmp_path) | {"workers": "2:3"})
     assert (tmp_path / f"{place}.fired").exists()
@@ -66,6 +64,7 @@ def test_the_main_worker_may_die_anywhere(cluster, steady, tmp_path, kind, place
     assert evaluated_steps(tmp_path / "out/runs") == [2, 4, 5, 6, 8, 8]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["sft", "dpo"])
 def test_new_workers_get_the_state_of_the_trainer_and_its_callbacks(
     cluster, steady, tmp_path, kind
@@ -82,6 +81,7 @@ def test_new_workers_get_the_state_of_the_trainer_and_its_callbacks(
     assert_as_steady(cluster, cluster.resume(paused, 2), tmp_path, steady(kind))
 
 
+@pytest.mark.long
 def test_trl_accepts_a_worker_that_sees_several_gpus(cluster, tmp_path):
     (tmp_path / "train.py").write_text(
         "import sys, torch, trl, ballast.huggingface\n"
@@ -97,6 +97,7 @@ def test_trl_accepts_a_worker_that_sees_several_gpus(cluster, tmp_path):
     assert cluster.train(hf.job(tmp_path, tmp_path / "train.py"))["step"] == 2
 
 
+@pytest.mark.long
 def test_a_finished_job_that_is_extended_goes_on_at_the_new_schedules_rate(cluster, tmp_path):
     (tmp_path / "train.py").write_text(
         "import sys, trl, ballast.huggingface\n"

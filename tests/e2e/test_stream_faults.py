@@ -49,17 +49,16 @@ def disturb(cluster, spec, draw, folder):
     return disturbed, resumed
 
 
-CASES = [f"{kind}/{['loop', 'fit'][i % 2]}" for i, kind in enumerate(streams.KINDS)]
+IN_FIT = {"generator", "interleaved", "json lines", "resampled", "tables", "uneven with state"}
 
 
-@pytest.mark.parametrize("case", long_except(CASES, "webdataset/loop", "generator/fit"))
-def test_a_job_sees_the_undisturbed_samples(cluster, folder, tmp_path, case):
-    kind, front_end = case.split("/")
-    spec = job_over(folder, kind, front_end)
+@pytest.mark.parametrize("kind", long_except(streams.KINDS, "webdataset", "generator"))
+def test_a_job_sees_the_undisturbed_samples(cluster, folder, tmp_path, kind):
+    spec = job_over(folder, kind, "fit" if kind in IN_FIT else "loop")
     steady = cluster.train(spec)
     ids = {step: values["ids"] for step, values in cluster.values(steady["id"])}
     assert len(ids) == 24
-    disturbed, resumed = disturb(cluster, spec, random.Random(case), tmp_path / "gates")
+    disturbed, resumed = disturb(cluster, spec, random.Random(kind), tmp_path / "gates")
     for job in (disturbed, resumed):
         assert all(values["ids"] == ids[step] for step, values in cluster.values(job["id"]))
         assert (digest(job), job["same_bits"]) == (digest(steady), True)
