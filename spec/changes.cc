@@ -76,8 +76,9 @@ void ClearDropped(const Message& before, const Message& after, Message& applied)
 v1::Training ReviseTraining(v1::Training applied, const v1::Training& before,
                             const v1::Training& after) {
   const int replicas = applied.replicas();
+  const int numerics = applied.numerics();
   ClearDropped(before, after, applied);
-  return ResolveTraining(after, std::move(applied), replicas);
+  return ResolveTraining(after, std::move(applied), replicas, numerics);
 }
 
 absl::Status CheckStateFits(const v1::Training& before, const v1::Training& after) {

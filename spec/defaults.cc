@@ -88,13 +88,15 @@ v1::Best BestOf(const v1::KeepBest& policy) {
   return policy.metric().ends_with("accuracy") ? v1::BEST_HIGHEST : v1::BEST_UNSPECIFIED;
 }
 
-v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int default_replicas) {
+v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int default_replicas,
+                             int default_numerics) {
   const bool own_optimizer = program.optimizer().kind() == v1::OPTIMIZER_KIND_PROGRAM;
   ClearOverridden(spec, program);
   program.MergeFrom(spec);
 
   v1::Training training;
   training.set_replicas(default_replicas);
+  training.set_numerics(default_numerics);
   training.set_accumulation(1);
   training.set_seed(0);
   training.set_shuffle(true);

@@ -7,6 +7,10 @@
 
 namespace ballast {
 
+// See Training.numerics. What was stored without one has the first.
+inline constexpr int kFirstNumerics = 1;
+inline constexpr int kNewestNumerics = 2;
+
 int MinWorkers(const v1::JobSpec& spec);
 int MaxWorkers(const v1::JobSpec& spec);
 int MaxRestarts(const v1::JobSpec& spec);
@@ -24,7 +28,8 @@ v1::Best BestOf(const v1::KeepBest& policy);
 
 // The spec's fields, then the program's, then the defaults. An optimizer of the program's own
 // is the exception: it takes the place of the spec's.
-v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int default_replicas);
+v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int default_replicas,
+                             int default_numerics = kNewestNumerics);
 
 // Whether the learning rate at a step depends on how long the run is.
 bool SpansTheRun(const v1::Schedule& schedule);

@@ -127,6 +127,7 @@ void CheckGivenFields(const v1::Training& t, Checker& check) {
   check.Range(t.has_loader_workers(), "training.loader_workers", t.loader_workers(), 0, 256);
   check.Range(t.has_batch_norm_group(), "training.batch_norm_group", t.batch_norm_group(), 1,
               kMaxReplicas);
+  check.Range(t.has_numerics(), "training.numerics", t.numerics(), kFirstNumerics, kNewestNumerics);
   check.Known(t.has_precision(), "training.precision", t.precision());
   check.Known(t.has_reduction(), "training.reduction", t.reduction());
   check.Known(t.has_on_out_of_memory(), "training.on_out_of_memory", t.on_out_of_memory());

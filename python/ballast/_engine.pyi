@@ -15,6 +15,7 @@ class Settings:
     global_batch: int
     replicas: int
     accumulation: int
+    numerics: int
     steps: int
     epochs: float
     shuffle: bool

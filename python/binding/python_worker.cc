@@ -113,6 +113,7 @@ void DefineValues(py::module_& module) {
       .def_readonly("global_batch", &Settings::global_batch)
       .def_readonly("replicas", &Settings::replicas)
       .def_readonly("accumulation", &Settings::accumulation)
+      .def_readonly("numerics", &Settings::numerics)
       .def_readonly("steps", &Settings::steps)
       .def_readonly("epochs", &Settings::epochs)
       .def_readonly("shuffle", &Settings::shuffle)

@@ -6,6 +6,7 @@
 #include "common/text.h"
 #include "common/uri.h"
 #include "server/core/job.h"
+#include "spec/defaults.h"
 
 namespace ballast {
 namespace {
@@ -54,6 +55,10 @@ void Cluster::Put(const JobRecord& job) {
   ++counts_[job.state()];
   stored = job;
   if (stored.owner().empty()) stored.set_owner(kAdminName);
+  if (stored.has_training() && !stored.training().has_numerics()) {
+    stored.mutable_training()->set_numerics(kFirstNumerics);
+    stored.mutable_generation()->mutable_training()->set_numerics(kFirstNumerics);
+  }
 
   for (const WorkerRecord& worker : job.workers()) by_node_[worker.node()].insert(job.id());
   by_serial_[job.serial()] = &stored;

@@ -39,11 +39,27 @@ void WarnOfLoopback(const JobRecord& job, Draft& draft) {
                                nodes[true], nodes[false]));
 }
 
+// A node's workers are neighbours, so that they sum a whole part of the tree without the network.
+// Nodes come in the order of their oldest members.
+void RankByNode(const JobRecord& job, const std::vector<int>& members, v1::Generation& generation) {
+  std::map<std::string, int> oldest;
+  std::map<int, std::vector<int>> nodes;
+  for (const int id : members) {
+    nodes[oldest.try_emplace(FindWorker(job, id)->node(), id).first->second].push_back(id);
+  }
+  generation.clear_members();
+  generation.clear_node_sizes();
+  for (const auto& [first, ids] : nodes) {
+    generation.mutable_members()->Add(ids.begin(), ids.end());
+    generation.add_node_sizes(static_cast<int>(ids.size()));
+  }
+}
+
 void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft& draft) {
   const std::string hold = ReasonToHold(job, members, draft.now());
   v1::Generation& generation = *job.mutable_generation();
   generation.set_number(generation.number() + 1);
-  generation.mutable_members()->Assign(members.begin(), members.end());
+  RankByNode(job, members, generation);
   generation.set_hold(!hold.empty());
   generation.set_recovery(recovery);
   *generation.mutable_training() = job.training();

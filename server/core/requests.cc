@@ -141,7 +141,8 @@ absl::Status StartFrom(JobRecord& job, const v1::Origin& origin, Draft& draft) {
   const v1::JobSpec spec = std::exchange(*job.mutable_spec(), origin.spec());
   job.mutable_spec()->set_name(spec.name());
   *job.mutable_spec()->mutable_env() = spec.env();  // A checkpoint does not hold it.
-  *job.mutable_training() = ResolveTraining(origin.spec().training(), {}, job.default_replicas());
+  *job.mutable_training() =
+      ResolveTraining(origin.spec().training(), {}, job.default_replicas(), kFirstNumerics);
   job.set_platform(origin.platform());
   job.set_just_resumed(true);
   for (const std::string& reason : origin.same_bits_ended_by()) draft.EndSameBits(job, reason);

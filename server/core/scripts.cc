@@ -27,6 +27,7 @@ void Launch(JobRecord& job, Draft& draft) {
   // The job may have had another launch before it was resumed.
   generation.clear_hold();
   generation.clear_recovery();
+  generation.clear_node_sizes();
   generation.set_number(generation.number() + 1);
   for (const auto& [name, workers] : nodes) {
     place.clear_node_slots();

@@ -56,7 +56,8 @@ absl::Status TakeProgramSettings(JobRecord& job, const v1::Training& program, Dr
   const bool resumed = job.just_resumed();
   job.clear_just_resumed();
   if (!job.has_training()) return FixTraining(job, program, draft);
-  const v1::Training wanted = ResolveTraining(job.spec().training(), program, Replicas(job));
+  const v1::Training wanted =
+      ResolveTraining(job.spec().training(), program, Replicas(job), job.training().numerics());
   const std::string changes = Differences(job.training(), wanted);
   if (changes.empty()) {
     if (resumed) NoteOverriddenSettings(job, program, draft);

@@ -40,8 +40,7 @@ v1::Worker ViewWorker(const Cluster& cluster, const JobRecord& job, const Worker
   worker.set_state(record.state());
   if (record.state() == v1::WORKER_STATE_MEMBER) {
     const auto& members = job.generation().members();
-    const auto rank =
-        std::lower_bound(members.begin(), members.end(), record.id()) - members.begin();
+    const auto rank = std::ranges::find(members, record.id()) - members.begin();
     const Range share = SplitRange(job.generation().training().replicas(), members.size(), rank);
     worker.set_first_replica(static_cast<int>(share.begin));
     worker.set_replica_count(static_cast<int>(share.size()));

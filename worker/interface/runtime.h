@@ -50,6 +50,8 @@ struct JobInfo {
 struct Generation {
   // Worker ids in rank order.
   std::vector<int> members;
+  // By rank, a number for the worker's node. It never falls.
+  std::vector<int> nodes;
   int rank = 0;
   // The members agree on the state, save it and wait, in place of training.
   bool suspended = false;

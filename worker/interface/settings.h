@@ -56,6 +56,7 @@ struct Settings {
   Precision precision = Precision::kFloat32;
   bool fast_reduction = false;
   bool deterministic = true;
+  int numerics = 2;
   OptimizerSettings optimizer;
   ScheduleSettings schedule;
   std::optional<double> clip_grad_norm;

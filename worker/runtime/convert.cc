@@ -1,6 +1,7 @@
 #include "worker/runtime/convert.h"
 
 #include "common/text.h"
+#include "spec/defaults.h"
 
 namespace ballast {
 namespace {
@@ -60,6 +61,7 @@ Settings ToSettings(const v1::Training& training) {
                     .precision = kPrecisions.at(training.precision()),
                     .fast_reduction = training.reduction() == v1::REDUCTION_FAST,
                     .deterministic = training.deterministic(),
+                    .numerics = std::max(training.numerics(), kFirstNumerics),
                     .optimizer = ToSettings(training.optimizer()),
                     .schedule = ToSettings(training.schedule()),
                     .eval_every_steps = training.eval_every_steps(),

@@ -51,6 +51,16 @@ void WarnOfSmallSharedMemory(CoordinatorClient& coordinator) {
                       HumanBytes(bytes), coordinator.worker()));
 }
 
+// An older coordinator does not say, and then each worker counts as a node.
+std::vector<int> NodesOf(const v1::Generation& generation) {
+  std::vector<int> nodes;
+  for (int node = 0; std::ssize(nodes) < generation.members_size(); ++node) {
+    nodes.insert(nodes.end(), generation.node_sizes().empty() ? 1 : generation.node_sizes(node),
+                 node);
+  }
+  return nodes;
+}
+
 class CoordinatorRendezvous final : public Rendezvous {
  public:
   CoordinatorRendezvous(const CoordinatorClient& coordinator, const Membership& membership)
@@ -140,6 +150,7 @@ class WorkerRuntime final : public Runtime {
     if (!settled_ && membership_.size() > 1) WarnOfSmallSharedMemory(coordinator_);
     const v1::Generation& generation = membership_.generation;
     return {.members = {generation.members().begin(), generation.members().end()},
+            .nodes = NodesOf(generation),
             .rank = membership_.rank,
             .suspended = generation.hold(),
             .settings = ToSettings(generation.training()),
