@@ -46,11 +46,12 @@ if(NOT BALLAST_WORKER)
 endif()
 
 ballast_test(worker_test LABEL unit
-  SOURCES worker/agreement_test.cc worker/batch_norm_test.cc worker/data_test.cc
-          worker/membership_test.cc worker/parallel_test.cc worker/traffic_test.cc
-  DEPS ballast_models ballast_engine ballast_runtime_objects
+  SOURCES worker/agreement_test.cc worker/batch_norm_test.cc worker/collectives_test.cc
+          worker/data_test.cc worker/membership_test.cc worker/parallel_test.cc
+          worker/step_cost_test.cc
+  DEPS ballast_sim ballast_models ballast_engine ballast_runtime_objects
   HEADERS_OF ballast_torch_headers)
-set_source_files_properties(worker/traffic_test.cc PROPERTIES
+set_source_files_properties(worker/step_cost_test.cc PROPERTIES
   COMPILE_DEFINITIONS BALLAST_PERFORMANCE_PAGE="${BALLAST_ROOT}/docs/performance.md")
 
 add_subdirectory(gpu)
@@ -61,7 +62,7 @@ set_target_properties(fake_nvml PROPERTIES
   OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/fake_nvml)
 
 ballast_library(ballast_sim
-  SOURCES support/sim_device.cc support/sim_memory.cc
+  SOURCES support/sim_batch_norm.cc support/sim_device.cc support/sim_memory.cc
   DEPS ballast_engine
   HEADERS_OF ballast_torch_headers)
 add_library(sim_plugin MODULE)

@@ -23,11 +23,11 @@ class FaultyGroup final : public GlooGroup {
   ~FaultyGroup() override { Injected().Reach("destroy"); }
 
  private:
-  // The buffers are broadcast as bytes once a step's rounds are closed, and the next read of the
+  // The buffers are broadcast as bytes next to a step's closing round, and the next read of the
   // device decides the step. Rounds travel as float64.
   at::Tensor Wire(const at::Tensor& tensor) const override {
     if (tensor.scalar_type() != at::kFloat) {
-      closed_ = tensor.scalar_type() == at::kByte && in_rounds_;
+      closed_ = closed_ || (tensor.scalar_type() == at::kByte && in_rounds_);
       in_rounds_ = tensor.scalar_type() == at::kDouble;
     }
     return tensor;

@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include "common/worker_env.h"
+#include "tests/support/sim_batch_norm.h"
 #include "tests/support/sim_memory.h"
 #include "worker/engine/device/gloo.h"
 
@@ -29,7 +30,10 @@ at::Tensor Empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
   return EmptyStrided(sizes, shape.strides(), dtype, layout, device, pinned);
 }
 
-at::Tensor CopyFrom(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
+std::function<void(SimEvent)> observer = [](SimEvent /*event*/) {};
+
+at::Tensor CopyFrom(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  observer(!non_blocking && (from.is_cpu() || to.is_cpu()) ? SimEvent::kWait : SimEvent::kLaunch);
   HostAlias(to).copy_(HostAlias(from));
   return to;
 }
@@ -92,17 +96,24 @@ class HostCall {
 
   at::Tensor ToDevice(const at::Tensor& tensor) const {
     if (!tensor.defined()) return tensor;
-    return CopyFrom(
-        tensor,
-        EmptyStrided(tensor.sizes(), tensor.strides(), tensor.scalar_type(), {}, device_, {}),
-        false);
+    at::Tensor moved =
+        EmptyStrided(tensor.sizes(), tensor.strides(), tensor.scalar_type(), {}, device_, {});
+    HostAlias(moved).copy_(tensor);
+    return moved;
   }
 
   const c10::OperatorHandle& op_;
   std::optional<at::Device> device_;
 };
 
-void Fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) { HostCall(op).Run(*stack); }
+void Fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  observer(SimEvent::kLaunch);
+  // Their results, or their sizes, go to the host.
+  for (const char* name : {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"}) {
+    if (op.schema().name() == name) observer(SimEvent::kWait);
+  }
+  HostCall(op).Run(*stack);
+}
 
 void InstallKernels() {
   static torch::Library any(torch::Library::IMPL, "_", c10::DispatchKey::PrivateUse1, __FILE__,
@@ -157,8 +168,11 @@ class SimDevice final : public Device {
 std::unique_ptr<Device> OpenSimulatedGpu(const SimOptions& options) {
   InstallSimMemory(options);
   InstallKernels();
+  InstallFusedBatchNorm();
   return std::make_unique<SimDevice>(options.index);
 }
+
+void ObserveSimulatedGpu(std::function<void(SimEvent)> on_event) { observer = std::move(on_event); }
 
 std::unique_ptr<Device> OpenAssignedSimulatedGpu() {
   const auto variable = [](const char* name) { return c10::utils::get_env(name).value_or(""); };

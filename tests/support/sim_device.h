@@ -3,6 +3,7 @@
 // processes share, and an operator refuses tensors on different devices.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -21,6 +22,10 @@ struct SimOptions {
 
 // At most once in a process.
 std::unique_ptr<Device> OpenSimulatedGpu(const SimOptions& options);
+
+// What a real GPU would queue, and what would make the host wait for all that is queued.
+enum class SimEvent : uint8_t { kLaunch, kWait };
+void ObserveSimulatedGpu(std::function<void(SimEvent)> on_event);
 
 // The first of $CUDA_VISIBLE_DEVICES, with $SIM_CAPACITY and $SIM_LEDGER.
 std::unique_ptr<Device> OpenAssignedSimulatedGpu();

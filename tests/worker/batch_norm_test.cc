@@ -14,7 +14,11 @@ class Alone final : public BatchNormPeers {
   bool alone() const override { return true; }
   int LayerOf(const at::Tensor&) const override { return 0; }
   std::optional<double> TrainAnyway(const at::Tensor&) const override { return std::nullopt; }
-  at::Tensor Combine(int, Direction, const at::Tensor& row) override { return row; }
+  bool is_padding() const override { return false; }
+  bool may_fuse() const override { return true; }
+  at::Tensor Combine(int, Direction, const at::Tensor& row, const MergeRows& merge) override {
+    return merge(row.unsqueeze(0), /*is_root=*/true);
+  }
 };
 
 // The output, the running statistics, and the gradients of a loss or of a penalty on its gradient.

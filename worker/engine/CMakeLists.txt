@@ -9,11 +9,12 @@ ballast_configure(ballast_engine
           cpp/entry_points.cc cpp/loop.cc cpp/module_state.cc cpp/task_loop.cc cpp/task_modules.cc
           data/loader.cc data/sample_stream.cc data/step_loader.cc
           device/cpu.cc device/fingerprint.cc device/generators.cc device/gloo.cc device/gpu.cc
-          device/group.cc device/staging.cc
-          parallel/batch_norm.cc parallel/batch_norm_passes.cc parallel/channel_rows.cc
-          parallel/exchange.cc parallel/gather.cc parallel/layout.cc parallel/offloading.cc
+          device/group.cc device/mailbox.cc device/shared_memory.cc device/staging.cc
+          parallel/batch_norm.cc parallel/batch_norm_call.cc parallel/batch_norm_passes.cc
+          parallel/channel_rows.cc parallel/exchange.cc parallel/fused_batch_norm.cc
+          parallel/gather.cc parallel/layout.cc parallel/merge_tree.cc parallel/offloading.cc
           parallel/reducer.cc parallel/replica_scheduler.cc parallel/replicas.cc parallel/rounds.cc
-          parallel/single_rows.cc parallel/sparse.cc
+          parallel/single_rows.cc parallel/sparse.cc parallel/tree_all_reduce.cc
           session/agreement.cc session/boundary.cc session/call_header.cc session/elastic_group.cc
           session/pace.cc session/recovery.cc session/rendezvous_store.cc session/reporter.cc
           session/session.cc session/state_keeper.cc session/worker.cc

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/cuda/CUDAEvent.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <torch/version.h>
 
 #define BALLAST_NCCL2 (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 216)
@@ -168,10 +169,19 @@ class NcclGroup final : public Group {
     hidden_.Check();
   }
 
+  // NCCL's own stream waits for the current one only, and still runs collectives in their order.
+  void OnSideStream(const std::function<void()>& action) override {
+    const c10::cuda::CUDAStreamGuard guard(side_stream_);
+    action();
+  }
+
   // An aborted kernel leaves its waits and goes on, so a peer in its host gets stale data.
   bool sends_after_abort() const override { return true; }
 
   HiddenOutOfMemory hidden_;
+  // Of high priority, a pool that no copy of a batch or of the state comes from.
+  const c10::cuda::CUDAStream side_stream_ =
+      c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device().index());
   Work newest_;
   // Each is recorded just after a collective.
   std::deque<Event> ahead_;

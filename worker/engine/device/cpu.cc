@@ -8,6 +8,7 @@
 
 #include "worker/engine/device/device.h"
 #include "worker/engine/device/gloo.h"
+#include "worker/engine/device/shared_memory.h"
 
 namespace ballast {
 namespace {
@@ -48,6 +49,9 @@ class Cpu final : public Device {
 
   std::unique_ptr<Group> Connect(const GroupOptions& options) const override {
     if (options.size == 1) return std::make_unique<Group>(options, id());
+    if (!options.nodes.empty() && options.nodes.front() == options.nodes.back()) {
+      if (std::unique_ptr<Group> shared = ConnectSharedMemory(options)) return shared;
+    }
     return std::make_unique<GlooGroup>(options, id());
   }
 };

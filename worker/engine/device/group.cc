@@ -2,8 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <cstring>
-#include <thread>
 
 namespace ballast {
 namespace {
@@ -15,6 +15,13 @@ constexpr std::chrono::seconds kNewsTime{5};
 
 Group::Group(GroupOptions options, at::Device device, c10::intrusive_ptr<c10d::Backend> backend)
     : options_(std::move(options)), device_(device), backend_(std::move(backend)) {}
+
+Range Group::NodeOf(int rank) const {
+  const std::vector<int>& nodes = options_.nodes;
+  if (nodes.empty()) return {rank, rank + 1};
+  const auto same = std::ranges::equal_range(nodes, nodes[rank]);
+  return {same.begin() - nodes.begin(), same.end() - nodes.begin()};
+}
 
 void Group::Guard(const std::function<void()>& action) const {
   cancellation().ThrowIfCancelled();
@@ -53,18 +60,27 @@ Group::Pending Group::AllToAll(const at::Tensor& out, const at::Tensor& in,
                                std::vector<int64_t> out_splits, std::vector<int64_t> in_splits) {
   at::Tensor wire_out = AsReal(out);
   at::Tensor wire_in = AsReal(in);
-  return Issue({out, in},
-               [&] { return backend_->alltoall_base(wire_out, wire_in, out_splits, in_splits); });
+  return Issue({out, in}, [&] { return StartAllToAll(wire_out, wire_in, out_splits, in_splits); });
 }
 
 Group::Pending Group::AllReduce(const at::Tensor& tensor) {
-  std::vector<at::Tensor> tensors = {AsReal(tensor)};
-  return Issue({tensor}, [&] { return backend_->allreduce(tensors); });
+  at::Tensor wire = AsReal(tensor);
+  return Issue({tensor}, [&] { return StartAllReduce(wire); });
+}
+
+Group::Work Group::StartAllReduce(at::Tensor& tensor) {
+  std::vector<at::Tensor> tensors = {tensor};
+  return backend_->allreduce(tensors);
 }
 
 Group::Pending Group::Broadcast(const at::Tensor& tensor, int root) {
-  std::vector<at::Tensor> tensors = {AsReal(tensor)};
-  return Issue({tensor}, [&] { return backend_->broadcast(tensors, {.rootRank = root}); });
+  at::Tensor wire = AsReal(tensor);
+  return Issue({tensor}, [&] { return StartBroadcast(wire, root); });
+}
+
+Group::Work Group::StartBroadcast(at::Tensor& tensor, int root) {
+  std::vector<at::Tensor> tensors = {tensor};
+  return backend_->broadcast(tensors, {.rootRank = root});
 }
 
 // A worker aborts only after it is cancelled, and sends this word only if it was not when its
@@ -124,11 +140,19 @@ std::function<std::vector<std::string>()> Group::GatherEqual(const std::string& 
   const int64_t words = (std::ssize(bytes) + 7) / 8;
   const at::Tensor mine = at::zeros({words}, at::kLong);
   std::memcpy(mine.data_ptr(), bytes.data(), bytes.size());
-  const at::Tensor all = at::empty({size() * words}, mine.options().device(device_));
-  return [this, all, words, length = bytes.size(), pending = AllGather(all, mine.to(device_))] {
-    pending();
-    Confirm();
-    const at::Tensor host = ToHost(all);
+  at::Tensor all;
+  Pending pending;
+  OnSideStream([&] {
+    all = at::empty({size() * words}, mine.options().device(device_));
+    pending = AllGather(all, mine.to(device_));
+  });
+  return [this, all, words, length = bytes.size(), pending] {
+    at::Tensor host;
+    OnSideStream([&] {
+      pending();
+      Confirm();
+      host = ToHost(all);
+    });
     std::vector<std::string> texts(size());
     for (int rank = 0; rank < size(); ++rank) {
       texts[rank].assign(static_cast<const char*>(host.const_data_ptr()) + (rank * words * 8),
@@ -136,22 +160,6 @@ std::function<std::vector<std::string>()> Group::GatherEqual(const std::string& 
     }
     return texts;
   };
-}
-
-c10::intrusive_ptr<c10d::Backend> ConnectUnlessCancelled(
-    const std::shared_ptr<Cancellation>& cancellation,
-    std::function<c10::intrusive_ptr<c10d::Backend>()> connect) {
-  const auto result = std::make_shared<c10::intrusive_ptr<c10d::Backend>>();
-  std::thread([cancellation, result, connect = std::move(connect)] {
-    try {
-      c10::intrusive_ptr<c10d::Backend> backend = connect();
-      cancellation->Signal([&] { *result = std::move(backend); });
-    } catch (const std::exception& error) {
-      cancellation->Cancel("cannot connect to the other workers: " + MessageOf(error));
-    }
-  }).detach();
-  cancellation->Await([&] { return *result != nullptr; });
-  return std::move(*result);
 }
 
 std::string MessageOf(const std::exception& error) {

@@ -7,9 +7,12 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
+#include "common/range.h"
 #include "worker/interface/cancellation.h"
 
 namespace ballast {
@@ -17,6 +20,8 @@ namespace ballast {
 struct GroupOptions {
   int rank = 0;
   int size = 1;
+  // By rank, a number for the worker's node, which never falls. If empty, each has its own.
+  std::vector<int> nodes;
   c10::intrusive_ptr<c10d::Store> store;
   // Where peers reach this worker.
   std::string address = "127.0.0.1";
@@ -43,6 +48,8 @@ class Group {
   int size() const { return options_.size; }
   at::Device device() const { return device_; }
   Cancellation& cancellation() const { return *options_.cancellation; }
+  // The ranks that share a node with this one.
+  Range NodeOf(int rank) const;
 
   // For peers, in the whole generation so far.
   double seconds_waited() const {
@@ -53,6 +60,7 @@ class Group {
   // The splits count rows.
   Pending AllToAll(const at::Tensor& out, const at::Tensor& in, std::vector<int64_t> out_splits,
                    std::vector<int64_t> in_splits);
+  virtual bool has_all_reduce() const { return true; }
   Pending AllReduce(const at::Tensor& tensor);
   Pending Broadcast(const at::Tensor& tensor, int root);
 
@@ -69,7 +77,8 @@ class Group {
 
   // Every worker's text, in rank order. It confirms.
   std::vector<std::string> GatherBytes(const std::string& bytes);
-  // The same in one collective, for texts of one length. The result awaits them.
+  // The same in one collective, for texts of one length. The result awaits them. It runs beside
+  // the device's other work, and does not wait for that.
   std::function<std::vector<std::string>()> GatherEqual(const std::string& bytes);
 
   // Runs `check` once, before the next collective is issued.
@@ -82,9 +91,17 @@ class Group {
   virtual Work StartAllGather(at::Tensor& out, at::Tensor& in) {
     return backend_->_allgather_base(out, in);
   }
+  virtual Work StartAllToAll(at::Tensor& out, at::Tensor& in, std::vector<int64_t>& out_splits,
+                             std::vector<int64_t>& in_splits) {
+    return backend_->alltoall_base(out, in, out_splits, in_splits);
+  }
+  virtual Work StartAllReduce(at::Tensor& tensor);
+  virtual Work StartBroadcast(at::Tensor& tensor, int root);
   virtual void Await(const Work& /*work*/) {}
   // Blocks until the device has done all that it was given.
   virtual void Drain() {}
+  // Within `action`, Drain and copies to the host wait only for what such actions have issued.
+  virtual void OnSideStream(const std::function<void()>& action) { action(); }
   // Whether a worker that has aborted can go on sending.
   virtual bool sends_after_abort() const { return false; }
   // The tensor as the back end must be given it.
@@ -105,13 +122,24 @@ class Group {
   std::function<void()> before_next_;
 };
 
-// Runs `connect` on a thread of its own, which is abandoned if it is cancelled first: a back
-// end cannot be interrupted while it connects.
-c10::intrusive_ptr<c10d::Backend> ConnectUnlessCancelled(
-    const std::shared_ptr<Cancellation>& cancellation,
-    std::function<c10::intrusive_ptr<c10d::Backend>()> connect);
-
 // What an exception says, without the C++ stack that Torch appends.
 std::string MessageOf(const std::exception& error);
+
+// Runs `connect` on a thread of its own, which is abandoned if it is cancelled first: a back
+// end cannot be interrupted while it connects.
+template <typename Connect>
+auto ConnectUnlessCancelled(const std::shared_ptr<Cancellation>& cancellation, Connect connect) {
+  const auto result = std::make_shared<std::optional<decltype(connect())>>();
+  std::thread([cancellation, result, connect = std::move(connect)] {
+    try {
+      auto connection = connect();
+      cancellation->Signal([&] { *result = std::move(connection); });
+    } catch (const std::exception& error) {
+      cancellation->Cancel("cannot connect to the other workers: " + MessageOf(error));
+    }
+  }).detach();
+  cancellation->Await([&] { return result->has_value(); });
+  return std::move(**result);  // NOLINT(bugprone-unchecked-optional-access): it was awaited.
+}
 
 }  // namespace ballast

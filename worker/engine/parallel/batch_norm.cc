@@ -6,7 +6,7 @@
 #include <torch/library.h>
 
 #include "worker/engine/parallel/batch_norm_passes.h"
-#include "worker/task.h"
+#include "worker/engine/parallel/fused_batch_norm.h"
 
 namespace ballast {
 namespace {
@@ -29,78 +29,36 @@ struct Moments {
   at::Tensor variance;
 };
 
-// With no samples in the whole group, nothing moves.
-void UpdateRunning(const at::Tensor& running, const at::Tensor& value, const at::Tensor& count,
-                   double momentum) {
-  if (!running.defined()) return;
-  // Like Torch's own kernel, it leaves the version alone: an earlier call may have saved the
-  // tensor.
-  running.variable_data().add_((value - running) * count.clamp_max(1), momentum);
+at::Tensor MergeMoments(const at::Tensor& rows, bool /*is_root*/) {
+  const Moments each(rows);
+  const at::Tensor count = each.count.sum(0);
+  const at::Tensor share = each.count / count.clamp_min(1);
+  const at::Tensor mean = (each.mean * share).sum(0);
+  const at::Tensor variance = ((each.variance + (each.mean - mean).square()) * share).sum(0);
+  return at::cat({count, mean, variance});
 }
 
-struct Call {
-  int layer = 0;
-  at::Tensor running_mean;
-  at::Tensor running_var;
-  double momentum = 0;
-  double eps = 0;
-};
-
-// The sum of a float64 row over the group. Each replica's loss depends on every row, so the
-// gradient is the same sum.
-class GroupSum : public torch::autograd::Function<GroupSum> {
- public:
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& row, int64_t layer) {
-    if (current_peers == nullptr) {
-      throw PermanentError(
-          "backward through a BatchNorm must run in the call that ran its forward");
-    }
-    context->saved_data["layer"] = layer;
-    return current_peers->Combine(static_cast<int>(layer), Direction::kBackward, row).clone();
+Moments GroupMoments(int layer, const at::Tensor& row) {
+  BatchNormPeers& peers = *current_peers;
+  if (peers.alone()) return Moments(row);
+  if (!peers.is_padding()) {
+    return Moments(peers.Combine(layer, Direction::kForward, row, MergeMoments));
   }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    return {apply(grads[0], context->saved_data["layer"].toInt()), {}};
-  }
-};
-
-// The gradients of the input, the weight and the bias, in operators that can be differentiated
-// again. The statistics depend on every replica's input, so they are computed anew.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> DifferentiableGradients(
-    const at::Tensor& input, const at::Tensor& scale, const at::Tensor& output_gradient,
-    const at::Tensor& count, double eps, int64_t layer) {
-  std::vector<int64_t> others = {0};
-  for (int64_t dim = 2; dim < input.dim(); ++dim) others.push_back(dim);
-  std::vector<int64_t> per_channel(input.dim(), 1);
-  per_channel[1] = -1;
-  const auto group_mean = [&](const at::Tensor& sums) {
-    const at::Tensor total = GroupSum::apply(sums.to(at::kDouble), layer);
-    return (total / count.clamp_min(1)).to(scale.scalar_type()).view(per_channel);
-  };
-  const at::Tensor x = input.to(scale.scalar_type());
-  const at::Tensor dy = output_gradient.to(scale.scalar_type());
-  const at::Tensor centred = x - group_mean(x.sum(others));
-  const at::Tensor inverse_std = (group_mean(centred.square().sum(others)) + eps).rsqrt();
-  const at::Tensor x_hat = centred * inverse_std;
-  at::Tensor products = (dy * x_hat).sum(others);
-  at::Tensor plain = dy.sum(others);
-  const std::vector<at::Tensor> means = group_mean(at::cat({products, plain})).chunk(2, 1);
-  const at::Tensor dx =
-      (dy - means[1] - x_hat * means[0]) * (scale.view(per_channel) * inverse_std);
-  return {dx.to(input.scalar_type()), std::move(products), std::move(plain)};
+  const at::Tensor zeros = at::zeros_like(row);
+  const at::Tensor merged = peers.Combine(layer, Direction::kForward, zeros, MergeMoments);
+  // If all of the group is padding, its own moments with a count of 0 keep its values finite.
+  return Moments(
+      at::where(merged[0] > 0, merged, at::cat({zeros.narrow(0, 0, 1), row.slice(0, 1)})));
 }
 
 class SyncBatchNorm : public torch::autograd::Function<SyncBatchNorm> {
  public:
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const OptionalTensor& weight, const OptionalTensor& bias,
-                            const Call& call) {
+                            const BatchNormCall& call) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const Moments group(
-        current_peers->Combine(call.layer, Direction::kForward, LocalMoments(input)));
-    UpdateRunning(call.running_mean, group.mean, group.count, call.momentum);
-    UpdateRunning(call.running_var, group.variance * group.count / (group.count - 1).clamp_min(1),
-                  group.count, call.momentum);
+    const Moments group = GroupMoments(call.layer, LocalMoments(input));
+    call.UpdateRunning(group.mean, group.variance, group.count);
 
     const at::Tensor mean = group.mean.to(StatisticsOptions(input), false, /*copy=*/true);
     const at::Tensor variance = group.variance.to(StatisticsOptions(input), false, /*copy=*/true);
@@ -128,9 +86,8 @@ class SyncBatchNorm : public torch::autograd::Function<SyncBatchNorm> {
       // This replica's sums. The gradient reduction adds the others'.
       std::tie(grad_weight, grad_bias) = GradientSums(input, statistics, dy);
       if (context->needs_input_grad(0)) {
-        const at::Tensor sums = current_peers->Combine(
-            static_cast<int>(context->saved_data["layer"].toInt()), Direction::kBackward,
-            at::cat({grad_weight, grad_bias}).to(at::kDouble));
+        const at::Tensor sums = SumOverGroup(context->saved_data["layer"].toInt(),
+                                             at::cat({grad_weight, grad_bias}).to(at::kDouble));
         const at::Tensor means = (sums / count.clamp_min(1)).to(type).view({2, -1});
         grad_input = InputGradient(input, statistics, scale, dy, means);
       }
@@ -173,12 +130,13 @@ at::Tensor BatchNormKernel(const at::Tensor& input, const OptionalTensor& weight
     TORCH_CHECK(!each || !each->defined() || each->numel() == input.size(1), "a BatchNorm for ",
                 each->numel(), " channels got an input of shape ", input.sizes());
   }
-  Call call{.running_mean = running_mean.value_or(at::Tensor()),
-            .running_var = running_var.value_or(at::Tensor()),
-            .momentum = momentum,
-            .eps = eps};
+  BatchNormCall call{.running_mean = running_mean.value_or(at::Tensor()),
+                     .running_var = running_var.value_or(at::Tensor()),
+                     .momentum = momentum,
+                     .eps = eps};
   call.layer = current_peers->LayerOf(call.running_mean.defined() ? call.running_mean
                                                                   : weight.value_or(at::Tensor()));
+  if (CanFuse(input, call)) return FusedBatchNorm(input, IfDefined(weight), IfDefined(bias), call);
   return SyncBatchNorm::apply(input, IfDefined(weight), IfDefined(bias), call);
 }
 
@@ -204,16 +162,6 @@ void RegisterKernels() {
 
 }  // namespace
 
-at::Tensor MergeRows(Direction direction, const at::Tensor& rows) {
-  if (direction == Direction::kBackward) return rows.sum(0);
-  const Moments each(rows);
-  const at::Tensor count = each.count.sum(0);
-  const at::Tensor share = each.count / count.clamp_min(1);
-  const at::Tensor mean = (each.mean * share).sum(0);
-  const at::Tensor variance = ((each.variance + (each.mean - mean).square()) * share).sum(0);
-  return at::cat({count, mean, variance});
-}
-
 SyncBatchNormScope::SyncBatchNormScope(BatchNormPeers* peers)
     : outer_(std::exchange(current_peers, peers)) {
   static std::once_flag registered;
@@ -221,5 +169,7 @@ SyncBatchNormScope::SyncBatchNormScope(BatchNormPeers* peers)
 }
 
 SyncBatchNormScope::~SyncBatchNormScope() { current_peers = outer_; }
+
+BatchNormPeers* SyncBatchNormScope::peers() { return current_peers; }
 
 }  // namespace ballast

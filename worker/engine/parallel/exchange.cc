@@ -5,15 +5,13 @@
 
 #include <format>
 
+#include "worker/engine/device/bytes.h"
 #include "worker/engine/parallel/batch_norm.h"
 #include "worker/engine/parallel/gather.h"
 #include "worker/engine/parallel/kernel_choices.h"
 
 namespace ballast {
 namespace {
-
-// Per hosted replica, enough for the closing round of a usual step.
-constexpr int64_t kLeastRowWidth = 64;
 
 // After these two, a layer is numbered by its tensor's place among the buffers and the parameters.
 constexpr int kGatherLayer = 0;
@@ -33,10 +31,15 @@ Direction DirectionOf(int64_t tag) {
 
 bool IsGather(int64_t tag) { return tag != Rounds::kClosing && LayerOfTag(tag) == kGatherLayer; }
 
-// Tensors can be joined if they agree in this. It fits a float64.
-double KindOf(const at::Tensor& tensor) {
-  const size_t hash = c10::get_hash(tensor.sizes().slice(1), tensor.scalar_type());
-  return static_cast<double>(hash % (size_t{1} << 52));
+// What a replica gives to a gather.
+struct GatherPart {
+  int64_t rows = 0;
+  // Tensors can be joined if they agree in this.
+  size_t kind = 0;
+};
+
+GatherPart GatherPartOf(const at::Tensor& tensor) {
+  return {tensor.size(0), c10::get_hash(tensor.sizes().slice(1), tensor.scalar_type())};
 }
 
 }  // namespace
@@ -47,6 +50,10 @@ class ReplicaExchange::Seat final : public BatchNormPeers, public GatherPeers {
       : exchange_(exchange), shares_worker_(shares_worker) {}
 
   bool alone() const override { return exchange_.layout_.group_size == 1 && !is_padding(); }
+
+  bool is_padding() const override { return exchange_.padding_[exchange_.replicas_.current()]; }
+
+  bool may_fuse() const override { return exchange_.may_fuse_; }
 
   int LayerOf(const at::Tensor& tensor) const override {
     const Model& model = exchange_.replicas_.model();
@@ -65,13 +72,11 @@ class ReplicaExchange::Seat final : public BatchNormPeers, public GatherPeers {
     return layers != nullptr ? layers->BeginBatch(running_mean) : std::nullopt;
   }
 
-  at::Tensor Combine(int layer, Direction direction, const at::Tensor& row) override {
-    if (!is_padding()) return Merge(layer, direction, row);
-    at::Tensor zeros = at::zeros_like(row);
-    const at::Tensor merged = Merge(layer, direction, zeros);
-    if (direction == Direction::kBackward) return zeros;
-    // If all of the group is padding, its own moments with a count of 0 keep its values finite.
-    return at::where(merged[0] > 0, merged, at::cat({zeros.narrow(0, 0, 1), row.slice(0, 1)}));
+  at::Tensor Combine(int layer, Direction direction, const at::Tensor& row,
+                     const MergeRows& how) override {
+    if (exchange_.layout_.group_size == 1) return how(row.unsqueeze(0), /*is_root=*/true);
+    merge = &how;
+    return Await(TagOf(layer, direction), row);
   }
 
   at::Tensor Join(const at::Tensor& mine, std::vector<int64_t>& all_rows) override {
@@ -90,16 +95,11 @@ class ReplicaExchange::Seat final : public BatchNormPeers, public GatherPeers {
   // What the replica waits at. Its value is replaced by the result.
   int64_t tag = Rounds::kClosing;
   at::Tensor value;
+  const MergeRows* merge = nullptr;
   // Of a gather, by replica.
   std::vector<int64_t> rows;
 
  private:
-  bool is_padding() const { return exchange_.padding_[exchange_.replicas_.current()]; }
-
-  at::Tensor Merge(int layer, Direction direction, const at::Tensor& row) {
-    return exchange_.layout_.group_size == 1 ? row : Await(TagOf(layer, direction), row);
-  }
-
   at::Tensor Await(int64_t at, const at::Tensor& posted) {
     tag = at;
     value = posted;
@@ -128,21 +128,22 @@ class ReplicaExchange::Seat final : public BatchNormPeers, public GatherPeers {
 
 ReplicaExchange::ReplicaExchange(Replicas& replicas, const Layout& layout, Group& group,
                                  ReplicaScheduler& scheduler, const Generators& generators,
-                                 const SingleRows* single_rows)
+                                 const SingleRows* single_rows, bool may_fuse)
     : replicas_(replicas),
       layout_(layout),
       group_(group),
       scheduler_(scheduler),
       generators_(generators),
       single_rows_(single_rows),
+      may_fuse_(may_fuse),
       padding_(layout.hosted().size()) {}
 
-int64_t ReplicaExchange::RoundCapacity() const {
-  int64_t row_width = kLeastRowWidth;
-  for (const auto& [name, tensor] : replicas_.model().buffers) {
-    if (name.ends_with("running_mean")) row_width = std::max(row_width, 1 + (2 * tensor.numel()));
+Route ReplicaExchange::FirstRoute() const {
+  const MergeTree tree(layout_, layout_.Waves().back());
+  for (const MergeTree::Level& level : tree.levels) {
+    if (level.exchanges) return level.route;
   }
-  return row_width * layout_.most_hosted();
+  return Route(layout_.workers);
 }
 
 void ReplicaExchange::Run(Rounds& rounds, bool one_wave, const std::function<void(int)>& body) {
@@ -150,6 +151,7 @@ void ReplicaExchange::Run(Rounds& rounds, bool one_wave, const std::function<voi
       one_wave ? std::vector{layout_.OneWave()} : layout_.Waves();
   for (const Layout::Wave& wave : waves) {
     std::vector<Seat> seats(wave.replicas.size(), Seat(*this, wave.replicas.size() > 1));
+    const MergeTree tree(layout_, wave);
     const auto run = [&](int seat) {
       const SyncBatchNormScope batch_norm(&seats[seat]);
       const GatherScope gather(&seats[seat]);
@@ -162,7 +164,7 @@ void ReplicaExchange::Run(Rounds& rounds, bool one_wave, const std::function<voi
       const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
       CheckSamePlace(wave, seats);
       if (!IsGather(seats[0].tag)) {
-        MergeStatistics(wave, seats, rounds);
+        MergeStatistics(wave, tree, seats, rounds);
       } else if (waves.size() == 1) {
         Gather(seats, rounds);
       } else if (&wave == waves.data()) {
@@ -188,64 +190,63 @@ void ReplicaExchange::CheckSamePlace(const Layout::Wave& wave,
   }
 }
 
-void ReplicaExchange::MergeStatistics(const Layout::Wave& wave, std::vector<Seat>& seats,
-                                      Rounds& rounds) const {
-  const int64_t tag = seats[0].tag;
-  // A replica's row has the same place in the table whether or not other workers' rows join it.
-  const int slots = layout_.most_hosted();
-  at::Tensor table = at::zeros({slots, seats[0].value.numel()}, seats[0].value.options());
-  for (size_t i = 0; i < seats.size(); ++i) {
-    table[wave.replicas[i] - layout_.hosted().begin].copy_(seats[i].value);
-  }
-  if (wave.shared) table = rounds.Gather(tag, table.view(-1));
-  const auto rows_of = [&](int host, Range group) {
-    const Range hosted = layout_.HostedBy(host);
-    const at::Tensor rows = wave.shared ? table[host].view({slots, -1}) : table;
-    return rows.slice(0, std::max(group.begin, hosted.begin) - hosted.begin,
-                      std::min(group.end, hosted.end) - hosted.begin);
+void ReplicaExchange::MergeStatistics(const Layout::Wave& wave, const MergeTree& tree,
+                                      std::vector<Seat>& seats, Rounds& rounds) const {
+  std::vector<at::Tensor> rows;
+  rows.reserve(seats.size());
+  for (const Seat& seat : seats) rows.push_back(seat.value);
+  const auto pick = [&](const std::vector<int>& indices) {
+    std::vector<at::Tensor> picked;
+    picked.reserve(indices.size());
+    for (const int index : indices) picked.push_back(rows[index]);
+    return picked;
   };
-
-  for (size_t i = 0; i < seats.size(); ++i) {
-    const Range group = layout_.GroupOf(wave.replicas[i]);
-    if (i > 0 && wave.replicas[i - 1] >= group.begin) {
-      seats[i].value = seats[i - 1].value;
-      continue;
+  bool has_begun = false;
+  for (const MergeTree::Level& level : tree.levels) {
+    if (level.exchanges) {
+      const std::vector<at::Tensor> came =
+          std::exchange(has_begun, true)
+              ? rounds.SendMoreRows(level.route, pick(level.sent), rows[0])
+              : rounds.SendRows(seats[0].tag, pick(level.sent), rows[0]);
+      rows.insert(rows.end(), came.begin(), came.end());
     }
-    std::vector<at::Tensor> blocks;
-    const int last_host = layout_.HostOf(static_cast<int>(group.end - 1));
-    for (int host = layout_.HostOf(static_cast<int>(group.begin)); host <= last_host; ++host) {
-      blocks.push_back(rows_of(host, group));
+    std::vector<at::Tensor> nodes;
+    nodes.reserve(level.nodes.size());
+    for (const std::vector<int>& children : level.nodes) {
+      nodes.push_back((*seats[0].merge)(at::stack(pick(children)), &level == &tree.levels.back()));
     }
-    seats[i].value = MergeRows(DirectionOf(tag), at::cat(blocks));
+    rows = std::move(nodes);
+  }
+  for (size_t i = 0, root = 0; i < seats.size(); ++i) {
+    if (i > 0 && wave.replicas[i - 1] < layout_.GroupOf(wave.replicas[i]).begin) ++root;
+    seats[i].value = rows[root];
   }
 }
 
 // The collective that follows has a size of its own, so all must know that all are at this gather.
 std::vector<int64_t> ReplicaExchange::AgreeOnRows(const std::vector<Seat>& seats,
                                                   Rounds& rounds) const {
-  const int64_t width = 2 * int64_t{layout_.most_hosted()};
-  at::Tensor table = at::zeros({width}, at::kDouble);
-  for (size_t i = 0; i < seats.size(); ++i) {
-    table.data_ptr<double>()[2 * i] = static_cast<double>(seats[i].value.size(0));
-    table.data_ptr<double>()[(2 * i) + 1] = KindOf(seats[i].value);
-  }
+  std::vector<GatherPart> parts;
+  parts.reserve(seats.size());
+  for (const Seat& seat : seats) parts.push_back(GatherPartOf(seat.value));
+  const size_t kind = parts[0].kind;
   if (layout_.workers > 1) {
-    table = rounds.Gather(seats[0].tag, table.to(group_.device())).contiguous();
-    rounds.CheckTags();
-    table = group_.ToHost(table);
+    const std::string mine = Encode(std::exchange(parts, {}));
+    for (const Rounds::Received& each :
+         rounds.Share(seats[0].tag, [&] { return Rounds::Message{.bytes = mine}; })) {
+      std::ranges::copy(ByteReader(each.bytes).Get<std::vector<GatherPart>>(),
+                        std::back_inserter(parts));
+    }
   }
   std::vector<int64_t> rows;
-  for (int replica = 0; replica < layout_.replicas; ++replica) {
-    const int host = layout_.HostOf(replica);
-    const double* entry = table.const_data_ptr<double>() + (host * width) +
-                          (2 * (replica - layout_.HostedBy(host).begin));
-    if (entry[1] != KindOf(seats[0].value)) {
+  for (const GatherPart& part : parts) {
+    if (part.kind != kind) {
       throw PermanentError(c10::str(
           "gather: replica ", layout_.hosted().begin, " gave ", seats[0].value.scalar_type(), " ",
-          seats[0].value.sizes(), ", and replica ", replica,
+          seats[0].value.sizes(), ", and replica ", rows.size(),
           " another dtype or shape. Only the first axis may differ; pad the others"));
     }
-    rows.push_back(std::llround(entry[0]));
+    rows.push_back(part.rows);
   }
   return rows;
 }

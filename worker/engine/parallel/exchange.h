@@ -15,20 +15,20 @@
 namespace ballast {
 
 // Runs a worker's replicas through one call, so that they share BatchNorm statistics and gathers.
-// At either, a replica posts its part and yields. When all of a wave have, one collective serves
+// At either, a replica posts its part and yields. When all of a wave have, one round serves
 // them.
 class ReplicaExchange {
  public:
   // A gather was reached while some replicas had not started. No collective has been issued yet.
   struct NeedsOneWave : std::exception {};
 
-  // `single_rows` may be null.
+  // `single_rows` may be null. For `may_fuse`, see BatchNormPeers.
   ReplicaExchange(Replicas& replicas, const Layout& layout, Group& group,
                   ReplicaScheduler& scheduler, const Generators& generators,
-                  const SingleRows* single_rows);
+                  const SingleRows* single_rows, bool may_fuse);
 
-  // The values that one round must carry for the model's widest BatchNorm.
-  int64_t RoundCapacity() const;
+  // For Rounds.
+  Route FirstRoute() const;
 
   // Calls body(replica) for every hosted replica, in its turn. With nothing to exchange none
   // yields, and they run one after another.
@@ -46,7 +46,8 @@ class ReplicaExchange {
   class Seat;
 
   void CheckSamePlace(const Layout::Wave& wave, const std::vector<Seat>& seats) const;
-  void MergeStatistics(const Layout::Wave& wave, std::vector<Seat>& seats, Rounds& rounds) const;
+  void MergeStatistics(const Layout::Wave& wave, const MergeTree& tree, std::vector<Seat>& seats,
+                       Rounds& rounds) const;
   void Gather(std::vector<Seat>& seats, Rounds& rounds);
   std::vector<int64_t> AgreeOnRows(const std::vector<Seat>& seats, Rounds& rounds) const;
   PermanentError Diverged(const std::string& first, int64_t first_tag, const std::string& other,
@@ -58,6 +59,7 @@ class ReplicaExchange {
   ReplicaScheduler& scheduler_;
   const Generators& generators_;
   const SingleRows* single_rows_;
+  const bool may_fuse_;
   // By slot.
   std::vector<bool> padding_;
   bool has_gathered_ = false;

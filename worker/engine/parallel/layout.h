@@ -20,6 +20,8 @@ struct Layout {
   int group_size = 1;
   int workers = 1;
   int rank = 0;
+  // Of the tree in which a group's statistics are merged.
+  int fan_in = 8;
 
   Range HostedBy(int worker) const { return SplitRange(replicas, workers, worker); }
   Range hosted() const { return HostedBy(rank); }

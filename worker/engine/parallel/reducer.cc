@@ -16,12 +16,11 @@ constexpr int kDelivered = -1;
 
 Reducer::Reducer(const NamedTensors& parameters, std::vector<int> planned, const Layout& layout,
                  Group& group, bool fast)
-    : planned_(std::move(planned)), layout_(layout), group_(group), fast_(fast) {
+    : planned_(std::move(planned)),
+      layout_(layout),
+      group_(group),
+      all_reduce_(layout, group, fast) {
   CutIntoBuckets(parameters);
-  for (int worker = 0; worker < layout.workers; ++worker) {
-    covers_.push_back(Cover(layout.HostedBy(worker), layout.replicas));
-  }
-  swapping_ = layout.workers == 2 && covers_[0].size() == 1 && covers_[1].size() == 1;
 }
 
 // Backward reaches the last parameters first. The cut does not depend on the workers.
@@ -161,64 +160,29 @@ void Reducer::SendNext() {
     for (auto& partial : flight.tree.Take()) partials.push_back(std::move(partial.sum));
   } else {
     late_ = true;
-    partials.assign(covers_[layout_.rank].size(), NewBuffer(bucket).zero_());
+    partials.assign(all_reduce_.partials(), NewBuffer(bucket).zero_());
   }
 
-  if (layout_.workers == 1 || fast_) {
-    flight.buffer = partials[0];
-    for (size_t i = 1; i < partials.size(); ++i) flight.buffer += partials[i];
-    if (layout_.workers > 1) flight.pending = group_.AllReduce(flight.buffer);
-    return;
-  }
-  // The second half of a bucket follows the first half of the next, which gives it time to arrive.
+  // A bucket's next collective follows the first of the next bucket, which gives it time to arrive.
   // That too is one order for all workers.
-  if (swapping_) {
-    Swap(flight, partials[0]);
-    if (bucket > 0) std::exchange(flights_[bucket - 1].pending, nullptr)();
-    return;
-  }
-  Scatter(flight, std::move(partials));
-  if (bucket > 0) SumAndGather(flights_[bucket - 1]);
-  if (sent_ == std::ssize(buckets_)) SumAndGather(flight);
-}
-
-void Reducer::Swap(Flight& flight, const at::Tensor& mine) {
-  const at::Tensor theirs = at::empty_like(mine);
-  std::vector<int64_t> splits(2, mine.numel());
-  splits[layout_.rank] = 0;
-  flight.buffer = mine;
-  flight.pending = [arrival = group_.AllToAll(theirs, mine, splits, splits), mine, theirs] {
-    arrival();
-    mine.add_(theirs);
+  flight.sum = all_reduce_.Start(std::move(partials));
+  const auto advance = [this](int end) {
+    for (int earlier = std::max(0, end - TreeAllReduce::kMostCollectives); earlier < end;
+         ++earlier) {
+      flights_[earlier].sum.Advance();
+    }
   };
+  advance(bucket);
+  while (has_sent_all() && !flight.sum.has_issued_all()) advance(sent_);
 }
 
-void Reducer::Scatter(Flight& flight, std::vector<at::Tensor> partials) {
-  const int64_t mine = std::ssize(partials);
-  for (at::Tensor& partial : partials) partial = partial.view({layout_.workers, -1});
-  const at::Tensor outgoing =
-      mine == 1 ? partials[0] : at::stack(partials, 1).view({layout_.workers * mine, -1});
-  partials.clear();
-  std::vector<int64_t> incoming_rows;
-  int64_t rows = 0;
-  for (const auto& cover : covers_) rows += incoming_rows.emplace_back(std::ssize(cover));
-  flight.buffer = at::empty({rows, outgoing.size(1)}, outgoing.options());
-  flight.pending = group_.AllToAll(flight.buffer, outgoing, std::move(incoming_rows),
-                                   std::vector<int64_t>(layout_.workers, mine));
-}
-
-void Reducer::SumAndGather(Flight& flight) {
-  std::exchange(flight.pending, nullptr)();
-  TreeSum<at::Tensor> tree(layout_.replicas);
-  int64_t row = 0;
-  for (const auto& cover : covers_) {
-    for (const Subtree subtree : cover) tree.Add(subtree, flight.buffer[row++]);
+std::vector<at::Tensor> Reducer::AwaitBuckets() {
+  std::vector<at::Tensor> sums;
+  sums.reserve(buckets_.size());
+  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+    sums.push_back(flights_[bucket].sum.Await().narrow(0, 0, buckets_[bucket].size));
   }
-  // A copy, so that the other rows are freed before the result is allocated.
-  const at::Tensor slice = tree.Take()[0].sum.clone();
-  flight.buffer.reset();
-  flight.buffer = at::empty({slice.numel() * layout_.workers}, slice.options());
-  flight.pending = group_.AllGather(flight.buffer, slice);
+  return sums;
 }
 
 Reducer::Report Reducer::report() const {
@@ -255,19 +219,15 @@ bool Reducer::Agree(const std::vector<Report>& reports) {
     if (unused_by[i] + sparse_in[i] < reports.size()) sparse_.erase(i);
   }
   // Even a step that is redone leaves no collective half issued.
-  while (sent_ < std::ssize(buckets_)) SendNext();
+  while (!has_sent_all()) SendNext();
   return !late_;
 }
 
 Reducer::Sum Reducer::Finish() {
-  Sum sum{.gradients = std::vector<at::Tensor>(bucket_of_.size()), .sparse = sparse_};
-  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
-    const Flight& flight = flights_[bucket];
-    if (flight.pending) flight.pending();
-    sum.buckets.push_back(flight.buffer.narrow(0, 0, buckets_[bucket].size));
-    for (const int parameter : buckets_[bucket].parameters) {
-      if (used_[parameter]) sum.gradients[parameter] = ViewOf(flight.buffer, parameter);
-    }
+  Sum sum{std::vector<at::Tensor>(bucket_of_.size()), AwaitBuckets(), sparse_};
+  for (const int parameter : planned_) {
+    if (!used_[parameter]) continue;
+    sum.gradients[parameter] = ViewOf(sum.buckets[bucket_of_[parameter]], parameter);
   }
   flights_.clear();
   return sum;

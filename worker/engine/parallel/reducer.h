@@ -9,15 +9,13 @@
 #include "worker/engine/parallel/layout.h"
 #include "worker/engine/parallel/replicas.h"
 #include "worker/engine/parallel/sparse.h"
-#include "worker/engine/parallel/tree_sum.h"
+#include "worker/engine/parallel/tree_all_reduce.h"
 
 namespace ballast {
 
 // Sums the replicas' gradients in a fixed tree, a bucket at a time, while backward runs.
 //
-// A worker sums the subtrees that it holds. An all-to-all hands each worker one slice of everyone's
-// partial sums, it finishes the tree for that slice, and an all-gather returns the whole. Two
-// workers with one sum each just swap them, which is as many bytes in one exchange.
+// A worker sums the subtrees that it holds, and TreeAllReduce the rest.
 //
 // Buckets share a communicator with the step's rounds, so all workers must put each bucket between
 // the same two rounds. They learn where from earlier steps: after the latest round at which any
@@ -52,8 +50,8 @@ class Reducer {
     std::map<int, SparseEntries> sparse;
   };
 
-  // It sums the gradients of the `planned` parameters, which are indices in rising order. With
-  // `fast`, the workers' sums are added by the back end's all-reduce, in an order of its own.
+  // It sums the gradients of the `planned` parameters, which are indices in rising order. For
+  // `fast`, see TreeAllReduce.
   Reducer(const NamedTensors& parameters, std::vector<int> planned, const Layout& layout,
           Group& group, bool fast);
 
@@ -67,6 +65,10 @@ class Reducer {
   void EndLastPass(int replica);
 
   void BeforeRound();
+
+  // Usually so by the closing round, and always after Agree. Then the sums can be awaited.
+  bool has_sent_all() const { return sent_ == std::ssize(buckets_); }
+  std::vector<at::Tensor> AwaitBuckets();
 
   Report report() const;
 
@@ -90,8 +92,7 @@ class Reducer {
     std::vector<int> awaited;
     int replicas_in = 0;
     int complete_at = 0;
-    at::Tensor buffer;
-    Group::Pending pending;
+    TreeAllReduce::Sum sum;
   };
 
   void CutIntoBuckets(const NamedTensors& parameters);
@@ -102,21 +103,15 @@ class Reducer {
   void Deliver(int slot, int bucket);
   bool IsDue(int bucket) const;
   void SendNext();
-  void Swap(Flight& flight, const at::Tensor& mine);
-  void Scatter(Flight& flight, std::vector<at::Tensor> partials);
-  void SumAndGather(Flight& flight);
 
   const std::vector<int> planned_;
   const Layout layout_;
   Group& group_;
-  const bool fast_;
+  const TreeAllReduce all_reduce_;
   std::vector<Bucket> buckets_;
   // By parameter. One that is not planned is in bucket -1.
   std::vector<int> bucket_of_;
   std::vector<int64_t> offset_of_;
-  // By worker, the subtrees that it holds.
-  std::vector<std::vector<Subtree>> covers_;
-  bool swapping_ = false;
   // False once a parameter has got two gradients in one pass, as under reentrant checkpointing.
   bool trust_hooks_ = true;
 

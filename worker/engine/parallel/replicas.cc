@@ -5,6 +5,7 @@
 
 #include <unordered_set>
 
+#include "worker/engine/device/copy_each.h"
 #include "worker/interface/errors.h"
 
 namespace ballast {
@@ -43,7 +44,7 @@ std::vector<at::Tensor> Clones(const std::vector<at::Tensor>& tensors) {
   std::vector<at::Tensor> clones;
   clones.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) clones.push_back(at::empty_like(tensor));
-  if (!clones.empty()) at::_foreach_copy_(clones, tensors);
+  CopyEach(clones, tensors);
   return clones;
 }
 
@@ -190,7 +191,7 @@ void Replicas::Commit(const std::vector<at::Tensor>& buffers, const std::vector<
       Point(own, value.to(own.device(), value.scalar_type(), false, /*copy=*/true));
     }
   }
-  if (!targets.empty()) at::_foreach_copy_(targets, values);
+  CopyEach(targets, values);
 }
 
 }  // namespace ballast

@@ -62,9 +62,13 @@ std::unique_ptr<Group> ElasticGroup::Connect(const std::vector<int>& ranks,
   runtime_.SetActivity("connecting to its peers", job_.startup_seconds);
   const Seconds last_resort(
       std::min(2 * (job_.startup_seconds + job_.step_seconds), kLongestCollectiveSeconds));
+  std::vector<int> nodes;
+  nodes.reserve(ranks.size());
+  for (const int rank : ranks) nodes.push_back(generation_.nodes[rank]);
   return device_.Connect(
       {.rank = static_cast<int>(std::ranges::find(ranks, generation_.rank) - ranks.begin()),
        .size = static_cast<int>(ranks.size()),
+       .nodes = std::move(nodes),
        .store = NewRendezvousStore(runtime_.OpenRendezvous(), prefix),
        .address = job_.address,
        .timeout = std::chrono::ceil<std::chrono::milliseconds>(last_resort),

@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "worker/engine/device/copy_each.h"
+
 namespace ballast {
 namespace {
 
@@ -44,7 +46,7 @@ BufferBroadcast::BufferBroadcast(Group& group, std::vector<at::Tensor> buffers,
     offset += RoomFor(buffer);
   }
   const at::NoGradGuard no_grad;
-  if (group.rank() == 0) at::_foreach_copy_(views, values_);
+  if (group.rank() == 0) CopyEach(views, values_);
   values_ = std::move(views);
   pending_ = group.Broadcast(packed, /*root=*/0);
 }

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include <cmath>
+#include <algorithm>
 
 namespace ballast {
 namespace {
@@ -21,25 +21,24 @@ at::Tensor Norm(const at::Tensor& bucket) {
 
 }  // namespace
 
-Measurement Measure(const Reducer::Sum& sum, const Model& model,
-                    const std::vector<at::Tensor>& buffers, Group& group) {
+at::Tensor BucketNorms(const std::vector<at::Tensor>& buckets) {
   std::vector<at::Tensor> norms;
-  norms.reserve(sum.buckets.size() + 1);
-  for (const at::Tensor& bucket : sum.buckets) norms.push_back(Norm(bucket));
+  norms.reserve(buckets.size());
+  for (const at::Tensor& bucket : buckets) norms.push_back(Norm(bucket));
+  return at::stack(norms);
+}
+
+at::Tensor SumOfStatistics(const Model& model, const std::vector<at::Tensor>& buffers,
+                           at::Device device) {
   // Other buffers, such as attention masks, may hold infinities on purpose.
   std::vector<at::Tensor> statistics;
   for (size_t i = 0; i < buffers.size(); ++i) {
-    if (model.buffers[i].name.ends_with("running_var") && buffers[i].device() == group.device()) {
+    if (model.buffers[i].name.ends_with("running_var") && buffers[i].device() == device) {
       statistics.push_back(buffers[i].reshape(-1));
     }
   }
-  if (!statistics.empty()) norms.push_back(at::cat(statistics).to(at::kDouble).sum());
-  if (norms.empty()) return {};
-  const at::Tensor host = group.ToHost(at::stack(norms));
-  const std::span values(host.const_data_ptr<double>(), norms.size());
-  double squares = 0;
-  for (const double norm : values.first(sum.buckets.size())) squares += norm * norm;
-  return {std::sqrt(squares), std::isfinite(squares) && std::isfinite(values.back())};
+  if (statistics.empty()) return at::zeros({1}, at::TensorOptions(device).dtype(at::kDouble));
+  return at::cat(statistics).sum(0, /*keepdim=*/true, at::kDouble);
 }
 
 void AddToGradients(const Reducer::Sum& sum, double factor, const NamedTensors& parameters) {

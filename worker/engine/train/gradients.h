@@ -5,16 +5,15 @@
 
 namespace ballast {
 
-struct Measurement {
-  // L2, of the sum.
-  double norm = 0;
-  // The norm and BatchNorm's statistics.
-  bool finite = true;
-};
+// These two give float64 vectors on the device, so that a step can read them all in one wait.
 
-// In one read of the device. `buffers` are new values for the model's.
-Measurement Measure(const Reducer::Sum& sum, const Model& model,
-                    const std::vector<at::Tensor>& buffers, Group& group);
+// The L2 norm of each bucket. There must be one.
+at::Tensor BucketNorms(const std::vector<at::Tensor>& buckets);
+
+// One number, which is finite if BatchNorm's statistics are. `buffers` are new values for the
+// model's.
+at::Tensor SumOfStatistics(const Model& model, const std::vector<at::Tensor>& buffers,
+                           at::Device device);
 
 // Adds `factor` times the sum to the parameters' gradients, which take over its memory.
 void AddToGradients(const Reducer::Sum& sum, double factor, const NamedTensors& parameters);

@@ -40,8 +40,10 @@ void MetricCollector::Add(int64_t index, const Loss& loss, int64_t samples) {
       throw PermanentError("the loss must give one number for " +
                            (name.empty() ? "the weight" : name) + ": its sum over the micro-batch");
     }
-    entries_.push_back(
-        {index, name, value.detach().to(at::kDouble, false, /*copy=*/true).reshape({})});
+    const at::Tensor copy = value.detach().to(at::kDouble, false, /*copy=*/true).reshape({1});
+    if (!copy.is_cpu()) on_device_.push_back(copy);
+    entries_.entries.push_back(
+        {index, name, !copy.is_cpu(), copy.is_cpu() ? *copy.const_data_ptr<double>() : 0});
   };
   add("loss", loss.total);
   add("", loss.weight.defined() ? loss.weight : at::scalar_tensor(samples, at::kDouble));
@@ -52,16 +54,17 @@ void MetricCollector::Add(int64_t index, const Loss& loss, int64_t samples) {
 }
 
 std::vector<MetricSums> MetricCollector::Read(Group& group) const {
-  std::vector<at::Tensor> on_device;
-  for (const Entry& entry : entries_) {
-    if (!entry.value.is_cpu()) on_device.push_back(entry.value);
-  }
-  const at::Tensor copied = on_device.empty() ? at::Tensor() : group.ToHost(at::stack(on_device));
-  std::vector<MetricSums> sums(count_);
-  int64_t next = 0;
-  for (const Entry& entry : entries_) {
-    const double value = entry.value.is_cpu() ? *entry.value.const_data_ptr<double>()
-                                              : copied.const_data_ptr<double>()[next++];
+  const at::Tensor host =
+      on_device_.empty() ? at::empty({0}, at::kDouble) : group.ToHost(at::cat(on_device_));
+  std::span values(host.const_data_ptr<double>(), on_device_.size());
+  return entries_.Sum(values);
+}
+
+std::vector<MetricSums> MetricEntries::Sum(std::span<const double>& values) const {
+  std::vector<MetricSums> sums(count);
+  for (const Entry& entry : entries) {
+    const double value =
+        entry.on_device ? std::exchange(values, values.subspan(1)).front() : entry.value;
     MetricSums& total = sums[entry.index];
     (entry.name.empty() ? total.weight : total.sums[entry.name]) += value;
   }

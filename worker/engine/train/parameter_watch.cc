@@ -72,19 +72,27 @@ ParameterWatch::Reading ParameterWatch::Read() const {
 }
 
 void ParameterWatch::Check() const {
-  Reading now = Read();
-  if (!by_norm_.empty()) {
-    const at::Tensor moved = now.norms.view(at::kLong).ne(before_.norms.view(at::kLong)).cpu();
-    for (size_t i = 0; i < by_norm_.size(); ++i) {
-      if (moved.const_data_ptr<bool>()[i])
-        now.checksums[by_norm_[i]] = ~before_.checksums[by_norm_[i]];
-    }
-  }
+  if (const std::optional<at::Tensor> value = Begin()) Finish(value->cpu().item<double>());
+}
+
+// The value is the place in `by_norm_` of the first that has moved, or their number.
+std::optional<at::Tensor> ParameterWatch::Begin() const {
+  const Reading now = Read();
   const auto changed = std::ranges::mismatch(now.checksums, before_.checksums).in1;
-  if (changed == now.checksums.end()) return;
+  if (changed != now.checksums.end()) Refuse(changed - now.checksums.begin());
+  if (by_norm_.empty()) return std::nullopt;
+  const at::Tensor same = now.norms.view(at::kLong).eq(before_.norms.view(at::kLong));
+  return same.cumprod(0).sum(0, /*keepdim=*/true, at::kDouble);
+}
+
+void ParameterWatch::Finish(double value) const {
+  const auto place = static_cast<size_t>(value);
+  if (place < by_norm_.size()) Refuse(by_norm_[place]);
+}
+
+void ParameterWatch::Refuse(size_t parameter) const {
   throw PermanentError(
-      "the forward pass changes the parameter " +
-      parameters_[changed - now.checksums.begin()].name +
+      "the forward pass changes the parameter " + parameters_[parameter].name +
       ", so the result would depend on the number of workers. Make the change where it runs alike "
       "on every worker: in the loop, before or after `step.backward`, or in fit's `on_step`. Or "
       "change a copy, or make it a buffer, which takes replica 0's value");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,6 +19,11 @@ class ParameterWatch {
   // Throws PermanentError, naming a parameter that has changed since the constructor.
   void Check() const;
 
+  // The same without a wait for the device. It checks what the host can tell, and returns a float64
+  // vector of one value on the device, or nothing. Any worker's value is for Finish.
+  std::optional<at::Tensor> Begin() const;
+  void Finish(double value) const;
+
  private:
   struct Reading {
     // By parameter.
@@ -27,6 +33,7 @@ class ParameterWatch {
   };
 
   Reading Read() const;
+  [[noreturn]] void Refuse(size_t parameter) const;
 
   const NamedTensors& parameters_;
   const std::span<const Model> models_;

@@ -36,7 +36,8 @@ void ConfigureTorch(const Settings& settings) {
   at::Context& context = at::globalContext();
   context.setDeterministicFillUninitializedMemory(false);
   context.setBenchmarkCuDNN(!settings.deterministic);
-  context.setAllowTF32CuDNN(!settings.deterministic);
+  // TF32 is deterministic, so later numerics leave it as PyTorch or the program has set it.
+  if (settings.numerics == 1) context.setAllowTF32CuDNN(!settings.deterministic);
 }
 
 DeterminismScope::DeterminismScope(const Settings& settings, bool relaxed)

@@ -46,7 +46,10 @@ std::vector<int> Planned(const NamedTensors& parameters, const std::vector<int>&
 Layout LayoutOf(const Settings& settings, const Group& group) {
   const int group_size =
       settings.batch_norm_group > 0 ? settings.batch_norm_group : settings.replicas;
-  return {settings.replicas, std::min(group_size, settings.replicas), group.size(), group.rank()};
+  Layout layout{settings.replicas, std::min(group_size, settings.replicas), group.size(),
+                group.rank()};
+  if (settings.numerics == 1) layout.fan_in = layout.group_size;
+  return layout;
 }
 
 uint64_t SignatureOf(const Model& model) {
@@ -59,17 +62,21 @@ uint64_t SignatureOf(const Model& model) {
 struct Trainer::Summary {
   Votes votes;
   double pace = 0;
-  std::vector<MetricSums> sums;
+  MetricEntries metrics;
   Reducer::Report report;
   // By its first replica.
   std::vector<int> toggled;
   BufferBroadcast::Shapes resized;
   // By replica and pass.
   std::vector<std::vector<std::string>> outputs;
+  bool is_watching = false;
+  // From the device, in this order: the metrics' values, the watch's, the sum of its first
+  // replica's statistics, and the buckets' norms if it has them yet.
+  std::vector<double> values;
 
   template <typename Io>
   void Fields(Io& io) {
-    io(votes, pace, sums, report, toggled, resized, outputs);
+    io(votes, pace, metrics, report, toggled, resized, outputs, is_watching);
   }
 };
 
@@ -84,6 +91,8 @@ struct Trainer::Attempt {
   MetricCollector metrics;
   std::vector<std::vector<std::string>> outputs;
   int other_leaves = 0;
+  // Set if the buffers were sent before the closing round.
+  std::optional<BufferBroadcast> broadcast;
 };
 
 Trainer::Trainer(const Settings& settings, const Device& device, Group& group, ModelState& state,
@@ -151,10 +160,17 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   MetricSums total;
   std::vector<Reducer::Report> reports;
   std::set<int> used;
+  std::vector<double> norms;
+  bool statistics_are_finite = true;
   for (const Summary& summary : summaries) {
+    std::span values(summary.values);
+    const auto take = [&] { return std::exchange(values, values.subspan(1)).front(); };
+    for (const MetricSums& replica : summary.metrics.Sum(values)) total += replica;
+    if (summary.is_watching) watch.Finish(take());
+    if (!std::isfinite(take()) && &summary == summaries.data()) statistics_are_finite = false;
+    if (&summary == &summaries[layout_.rank]) norms.assign(values.begin(), values.end());
     result.votes |= summary.votes;
     result.pace.push_back(summary.pace);
-    for (const MetricSums& replica : summary.sums) total += replica;
     for (const std::vector<std::string>& replica : summary.outputs) {
       result.outputs.insert(result.outputs.end(), replica.begin(), replica.end());
     }
@@ -163,10 +179,12 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   }
   // First, because a group's first call sends its buckets here, and must peak no higher for it.
   const bool complete = plan.reducer->Agree(reports);
-  BufferBroadcast broadcast(group_, replicas.first_buffers(), replicas.start_buffers(),
-                            summaries[0].resized);
+  if (!attempt.broadcast || !summaries[0].resized.empty()) {
+    attempt.broadcast.emplace(group_, replicas.first_buffers(), replicas.start_buffers(),
+                              summaries[0].resized);
+  }
   const Reducer::Sum sum = plan.reducer->Finish();
-  const std::vector<at::Tensor>& buffers = broadcast.Await();
+  const std::vector<at::Tensor>& buffers = attempt.broadcast->Await();
 
   // The norm's bits follow the buckets, so they must hold just what this call trains, whatever
   // earlier ones did.
@@ -181,9 +199,14 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
 
   group_.Confirm();
   call.before_change();
-  const Measurement measured = Measure(sum, model, buffers, group_);
-  result.finite =
-      measured.finite && std::isfinite(total.sums.at("loss")) && std::isfinite(total.weight);
+  if (norms.size() < sum.buckets.size()) {
+    const at::Tensor host = group_.ToHost(BucketNorms(sum.buckets));
+    norms.assign(host.const_data_ptr<double>(), host.const_data_ptr<double>() + host.numel());
+  }
+  double squares = 0;
+  for (const double norm : norms) squares += norm * norm;
+  result.finite = std::isfinite(squares) && statistics_are_finite &&
+                  std::isfinite(total.sums.at("loss")) && std::isfinite(total.weight);
   // With no weight at all there is no mean to descend.
   result.applied = result.finite && !call.discard && total.weight > 0;
   result.metrics = total.Means();
@@ -192,7 +215,7 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   replicas.Commit(result.applied ? buffers : replicas.start_buffers(), summaries[0].toggled);
   if (result.applied) {
     double factor = 1 / (total.weight * LossScale(settings_, state_.progress));
-    const double norm = result.metrics["grad_norm"] = measured.norm * factor;
+    const double norm = result.metrics["grad_norm"] = std::sqrt(squares) * factor;
     if (settings_.clip_grad_norm) factor *= ClipFactor(norm, *settings_.clip_grad_norm);
     AddToGradients(sum, factor, model.parameters);
   } else if (!result.finite) {
@@ -209,8 +232,19 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
   Replicas& replicas = attempt.replicas;
   reducer.Begin(replicas);
   const DeterminismScope determinism(settings_, workarounds_.relaxed_determinism);
-  ReplicaExchange exchange(replicas, layout_, group_, scheduler_, generators_, attempt.single_rows);
-  Rounds rounds(group_, exchange.RoundCapacity(), [&] { reducer.BeforeRound(); });
+  ReplicaExchange exchange(replicas, layout_, group_, scheduler_, generators_, attempt.single_rows,
+                           /*may_fuse=*/settings_.numerics > 1);
+  bool closing = false;
+  Rounds rounds(group_, exchange.FirstRoute(), attempt.plan.round_sizes, [&] {
+    reducer.BeforeRound();
+    if (!rounds.is_usually_last()) return;
+    // So that the closing round's wait is the call's only one. All must send, even in vain.
+    const std::vector<at::Tensor> start_buffers = replicas.start_buffers();
+    BufferBroadcast broadcast(group_, closing ? replicas.first_buffers() : start_buffers,
+                              start_buffers, {});
+    broadcast.Await();
+    if (closing) attempt.broadcast = std::move(broadcast);
+  });
   const at::ThreadLocalState callers;
   try {
     exchange.Run(rounds, one_wave_, [&](int replica) {
@@ -218,26 +252,45 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
       RunReplica(replica, attempt, exchange);
     });
     gathered = exchange.has_gathered();
-    Summary mine{
-        .votes = attempt.call.votes,
-        .sums = attempt.metrics.Read(group_),
-        .toggled = replicas.first_toggled(),
-        .resized = BufferBroadcast::Resized(replicas.first_buffers(), replicas.start_buffers()),
-        .outputs = std::move(attempt.outputs)};
-    attempt.watch.Check();
     Plan& plan = attempt.plan;
+    const std::optional<at::Tensor> watched = attempt.watch.Begin();
     plan.checked = !plan.checked || attempt.other_leaves <= plan.other_leaves;
     plan.other_leaves = std::max(plan.other_leaves, attempt.other_leaves);
     const std::chrono::duration<double> busy =
         Cancellation::Clock::now() - group_.cancellation().waits().total - start;
-    mine.pace = busy.count() / static_cast<double>(layout_.hosted().size());
-    return DecodeEach<Summary>(rounds.Close([&] {
-      mine.report = reducer.report();
-      return Encode(mine);
-    }));
+    closing = true;
+    std::vector<Summary> summaries;
+    for (Rounds::Received& each : rounds.Share(
+             Rounds::kClosing, [&] { return Summarize(attempt, watched, busy.count()); })) {
+      summaries.push_back(ByteReader(each.bytes).Get<Summary>());
+      summaries.back().values = std::move(each.values);
+    }
+    return summaries;
   } catch (const Rounds::Mismatch& mismatch) {
     throw exchange.Explain(mismatch);
   }
+}
+
+Rounds::Message Trainer::Summarize(Attempt& attempt, const std::optional<at::Tensor>& watched,
+                                   double busy_seconds) const {
+  const at::NoGradGuard no_grad;
+  Reducer& reducer = *attempt.plan.reducer;
+  const std::vector<at::Tensor> buffers = attempt.replicas.first_buffers();
+  std::vector<at::Tensor> values = attempt.metrics.on_device();
+  if (watched) values.push_back(*watched);
+  values.push_back(SumOfStatistics(state_.model(), buffers, group_.device()));
+  if (reducer.has_sent_all() && !reducer.planned().empty()) {
+    values.push_back(BucketNorms(reducer.AwaitBuckets()));
+  }
+  const Summary mine{.votes = attempt.call.votes,
+                     .pace = busy_seconds / static_cast<double>(layout_.hosted().size()),
+                     .metrics = attempt.metrics.entries(),
+                     .report = reducer.report(),
+                     .toggled = attempt.replicas.first_toggled(),
+                     .resized = BufferBroadcast::Resized(buffers, attempt.replicas.start_buffers()),
+                     .outputs = std::move(attempt.outputs),
+                     .is_watching = watched.has_value()};
+  return {Encode(mine), std::move(values)};
 }
 
 void Trainer::RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchange) {

@@ -8,6 +8,7 @@
 #include "worker/engine/device/generators.h"
 #include "worker/engine/parallel/reducer.h"
 #include "worker/engine/parallel/replica_scheduler.h"
+#include "worker/engine/parallel/rounds.h"
 #include "worker/engine/state/model_state.h"
 #include "worker/engine/train/metric_sums.h"
 #include "worker/engine/train/pass.h"
@@ -74,6 +75,7 @@ class Trainer {
   // What has been learnt of one of a step's calls.
   struct Plan {
     std::unique_ptr<Reducer> reducer;
+    Rounds::Sizes round_sizes;
     uint64_t shapes = 0;
     // Parameters that are frozen when it begins, and that its function trains.
     std::vector<int> unfrozen;
@@ -87,6 +89,8 @@ class Trainer {
   void Prepare(Plan& plan);
   std::optional<BackwardResult> Try(const LossFunction& loss, const Call& call, Plan& plan);
   std::vector<Summary> RunReplicas(Attempt& attempt, bool& gathered);
+  Rounds::Message Summarize(Attempt& attempt, const std::optional<at::Tensor>& watched,
+                            double busy_seconds) const;
   void RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchange);
 
   const Settings settings_;
