@@ -1,5 +1,6 @@
 """That the self-test can fail, and its checks that need a GPU. tests/wheel runs it whole."""
 
+import functools
 import json
 import sys
 
@@ -10,7 +11,7 @@ from support.scripts import SUPPORT
 
 import ballast
 from ballast._selftest import __main__ as selftest
-from ballast._selftest import checks
+from ballast._selftest import batch_norm, checks
 from ballast._selftest.machine import Gpu, Machine
 
 MODULE = "ballast._selftest.program"
@@ -39,6 +40,20 @@ def test_a_private_name_that_has_moved_is_named(monkeypatch):
     monkeypatch.delattr(torch.nn.functional, "_verify_batch_size")
     with pytest.raises(ballast.PermanentError, match=r"has no torch.nn.functional._verify_batch"):
         ballast.fit(model=torch.nn.Identity, data=[1], loss=lambda *_: None)
+
+
+def test_batch_norm_equals_pytorchs(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "in float32 and" in checks.batch_norm(Machine({}, "", []))
+
+
+def test_it_finds_a_batch_norm_that_is_not_synchronised(monkeypatch, tmp_path):
+    monkeypatch.setenv("BALLAST_HOME", str(tmp_path))
+    monkeypatch.setattr(ballast, "init", functools.partial(ballast.init, batch_norm_group=1))
+    errors = dict(batch_norm.errors(3, "bfloat16"))
+    wrong = {name for name, error in errors.items() if error > batch_norm.TOLERANCES["bfloat16"]}
+    # The bias's gradient and the count of batches do not depend on the statistics.
+    assert wrong == {name for name in errors if "bias" not in name and "batches" not in name}
 
 
 @pytest.mark.long

@@ -32,7 +32,7 @@ def assert_selftest_passes(venv, torch):
     assert report["versions"]["PyTorch"].startswith(torch + ".")
     untried = {each["name"] for each in report["checks"] if each["result"] != "passed"}
     assert untried == {"GPU discovery", "all GPUs", "out of memory"}
-    assert len(report["checks"]) == 13
+    assert len(report["checks"]) == 14
 
 
 def assert_demo_passes(venv):

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import random
+import re
 import signal
 import struct
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Callable
 
 from ballast._errors import Error
 from ballast._scratch_cluster import Json, ScratchCluster, digest, members
-from ballast._selftest.machine import Machine, in_child
+from ballast._selftest.machine import Machine, in_child, run_module
 
 MIB = 1 << 20
 PROGRAM = [sys.executable, "-P", "-m", "ballast._selftest.program"]
@@ -112,6 +113,16 @@ def discovery(machine: Machine) -> str:
     )
     _expect(not any(slot["fault"] for slot in slots), f"a GPU has a fault: {slots}")
     return "the agent finds, through NVML, the GPUs that CUDA does"
+
+
+def batch_norm(machine: Machine) -> str:
+    """It needs no cluster, only a home for its checkpoints that is not the user's."""
+    with ScratchCluster() as scratch:
+        try:
+            return run_module("ballast._selftest.batch_norm", env=scratch.env)
+        except Error as error:
+            progress = r"(?m)^ballast: (step \d+/|saved step|the stream cannot seek).*\n"
+            raise Error(re.sub(progress, "", str(error))) from None
 
 
 def same_bits(model: str, precision: str, machine: Machine) -> str:
@@ -226,6 +237,7 @@ CHECKS = [
     Check("engine", engine),
     Check("CUDA library", cuda_library),
     Check("GPU discovery", discovery),
+    Check("BatchNorm", batch_norm),
     *(
         Check(f"{model}, {precision}", functools.partial(same_bits, model, precision))
         for model in ("cnn", "transformer")

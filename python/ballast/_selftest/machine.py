@@ -14,6 +14,7 @@ from ballast._errors import Error
 from ballast._scratch_cluster import ScratchCluster
 
 SLOTS = 3
+LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 @dataclasses.dataclass
@@ -35,8 +36,7 @@ class Machine:
         """With fewer GPUs than slots, several nodes share them."""
         uuids = [gpu.uuid for gpu in self.gpus]
         own = uuids if len(uuids) >= slots else []
-        loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        with ScratchCluster(CUDA_VISIBLE_DEVICES=",".join(own), **loopback) as cluster:
+        with ScratchCluster(CUDA_VISIBLE_DEVICES=",".join(own), **LOOPBACK) as cluster:
             cluster.run("up", "--cpu-slots", 0 if uuids else slots)
             for i in range(slots if uuids and not own else 0):
                 # NCCL lets ranks share a GPU only if it takes them for different hosts.
@@ -45,13 +45,18 @@ class Machine:
             yield cluster
 
 
-def in_child(question: str) -> str:
-    """Runs one of the functions below in a process of its own, and returns its answer."""
-    command = [sys.executable, "-P", "-m", "ballast._selftest.machine", question]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+def run_module(*words: str, env: dict[str, str] | None = None) -> str:
+    """Returns the last line that it prints."""
+    command = [sys.executable, "-P", "-m", *words]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise Error(done.stderr.strip() or f"Python ended with status {done.returncode}")
     return done.stdout.splitlines()[-1]
+
+
+def in_child(question: str) -> str:
+    """Runs one of the functions below in a process of its own, and returns its answer."""
+    return run_module("ballast._selftest.machine", question)
 
 
 def examine() -> Machine:
