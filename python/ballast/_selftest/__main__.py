@@ -13,6 +13,8 @@ from typing import Literal
 
 from ballast import _scratch_cluster
 from ballast._errors import Error
+from ballast._scratch_cluster import Json
+from ballast._selftest import speed
 from ballast._selftest.checks import CHECKS, Check, NotTried
 from ballast._selftest.machine import Machine, examine
 
@@ -43,16 +45,16 @@ def attempt(check: Check, machine: Machine) -> Result:
     return result
 
 
-def run_checks(machine: Machine) -> Iterator[Result]:
+def run_checks(checks: list[Check], machine: Machine) -> Iterator[Result]:
     """Most of a check's time is Python starting, so several run at once where there is room."""
     room = [gpu.memory_bytes // _GPU_BYTES_FOR_A_CHECK for gpu in machine.gpus]
     at_once = max(1, min(3, len(os.sched_getaffinity(0)) // 2, *room))
     with ThreadPoolExecutor(at_once) as pool:
         try:
-            yield from pool.map(lambda c: attempt(c, machine), [c for c in CHECKS if not c.alone])
+            yield from pool.map(lambda c: attempt(c, machine), [c for c in checks if not c.alone])
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-    yield from (attempt(check, machine) for check in CHECKS if check.alone)
+    yield from (attempt(check, machine) for check in checks if check.alone)
 
 
 def devices(machine: Machine) -> list[str]:
@@ -65,14 +67,17 @@ def print_row(name: str, result: str, seconds: str, detail: str) -> None:
     print(columns + detail.replace("\n", "\n" + " " * len(columns)), flush=True)
 
 
-def selftest(as_json: bool) -> bool:
+def selftest(as_json: bool, timing: bool = False) -> bool:
     machine = examine()
+    figures: dict[str, Json] = {}
     if not as_json:
         print(", ".join(f"{name} {version}" for name, version in machine.versions.items()))
         print(*(f"{n} x {each}" for each, n in Counter(devices(machine)).items()), "", sep="\n")
+        if timing:
+            print(*(f"{k}: {v}." for k, v in speed.settings(machine).items()), "", sep="\n")
         print_row("CHECK", "RESULT", "SECONDS", "DETAIL")
     results = []
-    for each in run_checks(machine):
+    for each in run_checks(speed.checks(figures) if timing else CHECKS, machine):
         results.append(each)
         if not as_json:
             print_row(each.name, each.result, f"{each.seconds:.0f}", each.detail)
@@ -80,6 +85,8 @@ def selftest(as_json: bool) -> bool:
     if as_json:
         checks = [dataclasses.asdict(each) for each in results]
         report = {"versions": machine.versions, "devices": devices(machine), "checks": checks}
+        if timing:
+            report |= {"settings": speed.settings(machine), "speed": figures}
         print(json.dumps({"passed": not counts["failed"]} | report, indent=2))
     else:
         totals = (
@@ -97,10 +104,12 @@ def interrupt(*_: object) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--speed", action="store_true")
+    arguments = parser.parse_args()
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, interrupt)
     try:
-        sys.exit(0 if selftest(parser.parse_args().json) else 1)
+        sys.exit(0 if selftest(arguments.json, arguments.speed) else 1)
     except Error as error:
         sys.exit(f"ballast: {error}")
     except KeyboardInterrupt:

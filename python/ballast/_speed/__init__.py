@@ -1,0 +1,1 @@
+"""Times Ballast beside its peer, DDP, for `ballast selftest --speed` and the benchmarks."""
