@@ -45,6 +45,7 @@ struct Arguments {
   bool csv = false;
   bool dry_run = false;
   bool checkpoints = false;
+  bool speed = false;
 };
 
 // Marks an error as a mistake in the command line, for which the exit status is 2.

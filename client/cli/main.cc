@@ -283,7 +283,8 @@ class Grammar {
     demo->add_option("--data", arguments_.data,
                      "The folder of Fashion-MNIST, which is fetched if it is not there");
     Add(&app_, "selftest", SelfTest,
-        "Prove Ballast on this machine's GPUs, or with none on its CPU", "selftest");
+        "Prove Ballast on this machine's GPUs, or with none on its CPU", "selftest")
+        ->add_flag("--speed", arguments_.speed, "Time Ballast beside DDP, in place of the checks");
     CLI::App* init = Add(&app_, "init", Init, "Write a job file with comments", "init job.yaml");
     init->add_option("FILE", arguments_.file, "Where (default: job.yaml)");
     CLI::App* schema =

@@ -34,8 +34,10 @@ absl::Status Demo(const Arguments& arguments) {
 }
 
 absl::Status SelfTest(const Arguments& arguments) {
-  if (arguments.json) return BecomePython({"ballast._selftest", "--json"});
-  return BecomePython({"ballast._selftest"});
+  std::vector<std::string> words = {"ballast._selftest"};
+  if (arguments.json) words.emplace_back("--json");
+  if (arguments.speed) words.emplace_back("--speed");
+  return BecomePython(words);
 }
 
 }  // namespace ballast::cli
