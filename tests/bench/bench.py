@@ -5,25 +5,36 @@ import contextlib
 import importlib.util
 import json
 import signal
-import statistics
+import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import checkpoints
 import coordinator
+import figures
+import hosts
+import pytest
 import soak
 import streaming
+import throughput
 import training
 from support.cluster import Cluster
 
-# Each takes the bench, and returns {figure: {side: value}} for one repeat.
+# Each takes the bench, and returns {name: Figure or {side: value}} for one repeat.
+PAIRED = {
+    "cnn": throughput.on_each_count("cnn", 1.15),
+    "mlp": throughput.on_each_count("mlp", 1.4),
+    "resnet18": throughput.resnet18,
+    "lm": throughput.on_each_count("lm", 1.0),
+    "lm-compiled": throughput.on_each_count("lm", 1.0, compiled=True),
+    "replicas": throughput.replicas,
+    "loop": throughput.own_loop,
+    "control": throughput.control,
+}
 MEASURES = {
-    "cnn": training.throughput("cnn"),
-    "mlp": training.throughput("mlp"),
-    "resnet18": training.throughput("resnet18"),
-    "lm": training.throughput("lm"),
-    "replicas": training.replicas,
-    "loop": training.own_loop,
+    **PAIRED,
+    "hosts": hosts.hosts,
     "start": training.start,
     "kill": training.kill,
     "kill-torchft": training.kill_beside_torchft,
@@ -38,46 +49,24 @@ MEASURES = {
     "soak": soak.soak,
 }
 # They take minutes, and are an average in themselves.
-ONCE = {"faults", "scale", "history", "soak"}
+ONCE = {"hosts", "faults", "scale", "history", "soak"}
 # Only when named: conda-forge has no torchft, and its servers listen on every interface.
 OPTIONAL = {"kill-torchft"}
 
 
 class Bench:
-    def __init__(self, cluster, data, smoke):
-        self.cluster, self.data, self.smoke = cluster, data, smoke
+    def __init__(self, cluster, data, smoke, cap):
+        self.cluster, self.data, self.smoke, self.cap = cluster, data, smoke, cap
 
     def size(self, usual, token):
         """With --smoke, only enough to show that the benchmark runs."""
         return token if self.smoke else usual
 
 
-def summarize(runs):
-    summary = {}
-    for figure in runs[0]:
-        sides = {side: [run[figure][side] for run in runs] for side in runs[0][figure]}
-        summary[figure] = {
-            side: {"median": statistics.median(values), "values": values}
-            for side, values in sides.items()
-        }
-        if "peer" in sides:
-            ours, theirs = (summary[figure][side]["median"] for side in ("ballast", "peer"))
-            # Above 1, Ballast is ahead.
-            better, worse = (theirs, ours) if figure.endswith(", s") else (ours, theirs)
-            summary[figure]["ratio"] = better / worse if worse > 0 else None
-    return summary
-
-
-def cell(side):
-    if side is None:
-        return ""
-    values = side["values"]
-    spread = f" ({min(values):.5g} to {max(values):.5g})" if len(values) > 1 else ""
-    return f"{side['median']:.5g}{spread}"
-
-
-def show(figure, ours, theirs, ratio):
-    print(f"{figure:63} {ours:31} {theirs:31} {ratio}".rstrip(), flush=True)
+def measure(bench, name, repeats):
+    repeats = 1 if name in ONCE or bench.smoke else repeats or (1 if name in PAIRED else 3)
+    runs = [MEASURES[name](bench) for _ in range(repeats)]
+    return {each: figures.summarize(each, [run[each] for run in runs]) for each in runs[0]}
 
 
 def main():
@@ -89,7 +78,12 @@ def main():
         choices=[*MEASURES, "all"],
         help="all leaves out kill-torchft, and the default soak as well",
     )
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--repeats", type=int, help="by default 3, but throughput is paired within one start"
+    )
+    parser.add_argument(
+        "--cap", type=float, default=60, help="the most seconds for a ratio's rounds"
+    )
     parser.add_argument("--json", type=Path, help="also write every timing here")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, which measure nothing")
     arguments = parser.parse_intermixed_args()
@@ -99,21 +93,27 @@ def main():
     if "kill-torchft" in names and not importlib.util.find_spec("torchft"):
         parser.error("kill-torchft needs torchft; see docs/performance.md")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the clusters are stopped.
-    results = {}
-    show("", "Ballast", "Peer", "Ratio")
+    results, failed = {}, []
+    figures.print_header()
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(Cluster(folder).up(2)) as cluster,
     ):
-        bench = Bench(cluster, arguments.data, arguments.smoke)
+        bench = Bench(cluster, arguments.data, arguments.smoke, arguments.cap)
         for name in names:
-            repeats = 1 if name in ONCE or arguments.smoke else arguments.repeats
-            results[name] = summarize([MEASURES[name](bench) for _ in range(repeats)])
-            for figure, row in results[name].items():
-                ratio = f"{row['ratio']:.2f}" if row.get("ratio") else ""
-                show(figure, cell(row["ballast"]), cell(row.get("peer")), ratio)
+            try:
+                results[name] = measure(bench, name, arguments.repeats)
+            except pytest.skip.Exception as reason:
+                print(f"{name} did not run: {reason}", flush=True)
+            except Exception:  # The other figures are still worth having.
+                traceback.print_exc()
+                failed.append(name)
+            for figure, row in results.get(name, {}).items():
+                figures.print_row(figure, row)
             if arguments.json:
                 arguments.json.write_text(json.dumps(results, indent=2))
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

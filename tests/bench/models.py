@@ -81,9 +81,19 @@ def sgd(model):
 
 
 def main(name, way="spec", folder="."):
+    """The optimizer is the spec's, unless the way is "fit" or "loop"."""
     import ballast
+    from ballast._speed.compiling import require_compiled
+
+    def compiled_loss(model, batch):
+        mean = loss(model, batch)
+        require_compiled()
+        return mean
 
     data = torch.utils.data.TensorDataset(*tensors(name, Path(folder)))
+    if way == "compiled":
+        ballast.fit(model=lambda: torch.compile(MODELS[name]()), data=data, loss=compiled_loss)
+        return
     if way != "loop":
         ballast.fit(
             model=MODELS[name], data=data, loss=loss, optimizer=sgd if way == "fit" else None

@@ -16,23 +16,21 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+from ballast._speed import peer
+from ballast._speed.compiling import require_compiled
 
-def main(data, folder, name, batch, passes, save_every, resizable):
+
+def main(data, folder, name, batch, passes, save_every, resizable, sync_batch_norm, compiled):
     stopping = torch.zeros(1)
     if resizable:
         signal.signal(signal.SIGTERM, lambda *_: stopping.fill_(1))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     (folder / f"pid{rank}").write_text(str(os.getpid()))
-    # Without a prefix of its own, an attempt may read the last one's addresses.
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    peer.join()
 
     inputs, targets = models.tensors(name, data)
-    model = torch.nn.parallel.DistributedDataParallel(
-        models.MODELS[name](), gradient_as_bucket_view=True
-    )
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
+    model = peer.wrap(models.MODELS[name](), sync_batch_norm, compiled)
+    optimizer = models.sgd(model)
 
     def state():
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
@@ -53,6 +51,8 @@ def main(data, folder, name, batch, passes, save_every, resizable):
                 (models.loss(model, micro_batch) / passes).backward()
         optimizer.step()
         step += 1
+        if compiled and step == 1:
+            require_compiled()
         if rank == 0:
             os.write(log, f"{time.time()} {step} {size}\n".encode())
         stop = stopping.clone()

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,18 +12,14 @@ from typing import NamedTuple
 
 from support.cluster import probe, until
 
+from ballast._speed.torchrun import PEER_ENVIRONMENT, Torchrun
+from ballast.v1 import job_pb2
+
 HERE = Path(__file__).parent
 BATCHES = {"cnn": 128, "mlp": 128, "resnet18": 64, "lm": 32}
 WARM_STEPS = 5
-# What a Ballast worker sets for itself. Without them, glibc hands activations back to the kernel
-# after every step.
-PEER_ENVIRONMENT = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 34),
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "OMP_NUM_THREADS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
+# For the first steps, which may have to compile.
+START_SECONDS = 900
 
 
 class Step(NamedTuple):
@@ -43,6 +38,14 @@ class Work(NamedTuple):
     resizable: bool = False
     # With "fit" or "loop", Ballast trains the Python model that way, with a Python optimizer.
     way: str = ""
+    compiled: bool = False
+    # For the peer. Ballast's BatchNorm is always synchronised.
+    sync_batch_norm: bool = False
+
+    @property
+    def restarts(self):
+        """Only a side that saves is killed. Any other failure must show."""
+        return 100 if self.save_every else 0
 
 
 def read_steps(folder):
@@ -51,19 +54,25 @@ def read_steps(folder):
 
 
 class Ours:
-    def __init__(self, bench, work):
-        self.cluster, self.data, self.work = bench.cluster, bench.data, work
+    def __init__(self, cluster, data, work):
+        self.cluster, self.data, self.work = cluster, data, work
 
     @contextlib.contextmanager
     def training(self):
-        model, workers, shares, save_every, _, way = self.work
+        model, workers, shares, save_every, *_ = self.work
+        way = "compiled" if self.work.compiled else self.work.way
         command = ["python", str(HERE / "models.py"), model]
         if way:
             command += [way, str(self.data)]
         elif model in ("cnn", "mlp"):
             command = ["ballast-train", f"--model={model}", f"--data={self.data}"]
         spec = probe(
-            spec={"command": command, "max_restarts": 100},
+            spec={
+                "command": command,
+                "max_restarts": self.work.restarts,
+                # It may be suspended in a step while the other side starts.
+                "timeouts": {"step_seconds": 2 * START_SECONDS},
+            },
             workers=f"1:{workers}",
             checkpoint={"every_steps": save_every or 10**9},
             replicas=workers * shares,
@@ -81,7 +90,17 @@ class Ours:
                 assert warm, self.client.status(self.job).message
                 yield self
             finally:
-                self.client.cancel(self.job)
+                if self.client.status(self.job).state != job_pb2.JOB_STATE_FAILED:
+                    self.client.cancel(self.job)
+
+    def check(self):
+        status = self.client.status(self.job)
+        assert status.state == job_pb2.JOB_STATE_RUNNING, status.message
+
+    def pids(self):
+        pids = [worker.pid for worker in self.client.status(self.job).workers]
+        assert min(pids) > 0
+        return pids
 
     def steps(self):
         points = self.client.metrics(self.job)
@@ -100,34 +119,15 @@ class Ours:
 
 
 class Peer:
-    def __init__(self, bench, work):
-        self.data, self.work = bench.data, work
+    def __init__(self, _, data, work):
+        self.data, self.work = data, work
 
     def launch(self, workers):
-        with socket.socket() as unused:
-            unused.bind(("127.0.0.1", 0))
-            port = unused.getsockname()[1]
-        flags = [f"--nproc-per-node={workers}", "--max-restarts=100"]
-        flags += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        model, _, shares, save_every, resizable, _ = self.work
-        words = [self.data, self.folder, model, BATCHES[model], shares, save_every, int(resizable)]
-        self.process = subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                *flags,
-                HERE / "peer.py",
-                *map(str, words),
-            ],
-            env=os.environ | PEER_ENVIRONMENT,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-
-    def stop(self):
-        self.process.terminate()
-        self.process.wait()
+        work = self.work
+        words = [HERE / "peer.py", self.data.absolute(), self.folder, work.model]
+        words += [BATCHES[work.model], work.shares, work.save_every]
+        words += map(int, (work.resizable, work.sync_batch_norm, work.compiled))
+        self.torchrun = Torchrun(words, workers, work.restarts, self.folder / "output")
 
     @contextlib.contextmanager
     def training(self):
@@ -136,10 +136,21 @@ class Peer:
             (self.folder / "log").touch()
             self.launch(self.work.workers)
             try:
-                until(lambda: len(self.steps()) >= WARM_STEPS, "the first steps")
+                until(self.is_warm, "the first steps", START_SECONDS)
                 yield self
             finally:
-                self.stop()
+                self.torchrun.stop()
+
+    def is_warm(self):
+        self.check()
+        return len(self.steps()) >= WARM_STEPS
+
+    def check(self):
+        self.torchrun.check()
+
+    def pids(self):
+        workers = (self.folder / f"pid{rank}" for rank in range(self.work.workers))
+        return [self.torchrun.pid, *(int(path.read_text()) for path in workers)]
 
     def steps(self):
         return read_steps(self.folder)
@@ -150,7 +161,7 @@ class Peer:
         return killed, lambda step: killed < (self.folder / "pid0").stat().st_mtime < step.time
 
     def shrink(self):
-        self.stop()
+        self.torchrun.stop()
         self.launch(1)
 
 
@@ -160,8 +171,8 @@ class Torchft:
     # It cannot go on until the lost worker's heartbeat is this late. The default is 5000.
     HEARTBEAT_TIMEOUT_MS = 300
 
-    def __init__(self, bench, work):
-        self.data, self.work = bench.data, work
+    def __init__(self, _, data, work):
+        self.data, self.work = data, work
 
     @contextlib.contextmanager
     def training(self):

@@ -20,7 +20,7 @@ def soak(bench):
     """A cycle is two regroups: the second worker leaves, by a kill or a resize, and comes back."""
     cycles, period = bench.size((50, 24), (4, 0))
     cluster, samples = bench.cluster, []
-    with Ours(bench, Work(save_every=100)).training() as run:
+    with Ours(cluster, bench.data, Work(save_every=100)).training() as run:
         pids = {name: cluster.info[f"{name}_pid"] for name in ("server", "agent")}
         pids["worker"] = members(cluster.await_training(run.job, 2))[0]["pid"]
         begin = time.monotonic()

@@ -1,54 +1,18 @@
-"""Throughput, start-up and recovery. Asking takes a core, so these sleep while they measure."""
+"""Start-up and recovery. Asking takes a core, so these sleep while they measure."""
 
 import time
 
-from sides import BATCHES, WARM_STEPS, Ours, Peer, Torchft, Work
+from figures import Figure
+from sides import Ours, Peer, Torchft, Work
 from support.cluster import until
 
 
 def compare(bench, work, measure, peer=Peer):
     results = {}
     for name, side in (("ballast", Ours), ("peer", peer)):
-        with side(bench, work).training() as run:
+        with side(bench.cluster, bench.data, work).training() as run:
             results[name] = measure(run)
     return results
-
-
-def speed(bench, run):
-    time.sleep(bench.size(5, 0))
-    steps = until(lambda: (s := run.steps()[WARM_STEPS - 1 :])[1:] and s, "a further step")
-    assert {step.workers for step in steps} == {run.work.workers}
-    return BATCHES[run.work.model] * (len(steps) - 1) / (steps[-1].time - steps[0].time)
-
-
-def samples_per_second(bench, work):
-    return compare(bench, work, lambda run: speed(bench, run))
-
-
-def own_loop(bench):
-    """Here the peer is ballast.fit."""
-    results = {}
-    for model in bench.size(("cnn", "lm"), ("lm",)):
-        for workers in bench.size((1, 2), (2,)):
-            row = results[f"{model} on {workers} of 2 cores, a loop beside fit, samples/s"] = {}
-            for side, way in (("ballast", "loop"), ("peer", "fit")):
-                with Ours(bench, Work(model, workers, way=way)).training() as run:
-                    row[side] = speed(bench, run)
-    return results
-
-
-def throughput(model):
-    def measure(bench):
-        return {
-            f"{model} on {n} of 2 cores, samples/s": samples_per_second(bench, Work(model, n))
-            for n in bench.size((1, 2), (2,))
-        }
-
-    return measure
-
-
-def replicas(bench):
-    return {"cnn, 8 replicas on 2 workers, samples/s": samples_per_second(bench, Work(shares=4))}
 
 
 def first_step(run, wanted):
@@ -67,7 +31,11 @@ def recovery(run):
 
 
 def kill(bench):
-    return {"kill -9 to the next step, s": compare(bench, Work(save_every=100), recovery)}
+    ways = {"kill -9 to the next step, s": "", "kill -9 to the next step of a Python job, s": "fit"}
+    return {
+        name: Figure(compare(bench, Work(save_every=100, way=way), recovery), target=26)
+        for name, way in ways.items()
+    }
 
 
 def kill_beside_torchft(bench):
@@ -104,7 +72,7 @@ def faults(bench):
 
     work = Work(save_every=100)
     killed = compare(bench, work, steps_gained)
-    with Ours(bench, work).training() as run:
+    with Ours(bench.cluster, bench.data, work).training() as run:
         undisturbed = steps_gained(run, killing=False)
     return {
         f"steps in {period * periods} s with a kill every {period} s": killed,

@@ -64,6 +64,13 @@ class Network:
     def join(self, host):
         self.at_hub("link", "set", f"to-{host}", "master", "bridge")
 
+    def limit(self, host, megabits):
+        """Each way. The queue is long, so that no packet is dropped and sent again."""
+        bucket = ["root", "tbf", "rate", f"{megabits}mbit", "burst", "128kb", "limit", "64mb"]
+        for space, device in ((host, "eth0"), ("hub", f"to-{host}")):
+            command = ["tc", "-n", self.namespace(space), "qdisc", "add", "dev", device, *bucket]
+            subprocess.run(command, check=True)
+
     def cut_off(self, host):
         """Its packets vanish, and nobody is told."""
         self.at_hub("link", "set", f"to-{host}", "nomaster")
