@@ -7,7 +7,7 @@ add_library(ballast_engine SHARED)
 ballast_configure(ballast_engine
   SOURCES ../interface/cancellation.cc
           cpp/entry_points.cc cpp/loop.cc cpp/module_state.cc cpp/task_loop.cc cpp/task_modules.cc
-          data/loader.cc data/sample_stream.cc data/step_loader.cc
+          data/epochs.cc data/loader.cc data/sample_stream.cc data/step_loader.cc
           device/cpu.cc device/fingerprint.cc device/generators.cc device/gloo.cc device/gpu.cc
           device/group.cc device/mailbox.cc device/shared_memory.cc device/staging.cc
           parallel/batch_norm.cc parallel/batch_norm_call.cc parallel/batch_norm_passes.cc

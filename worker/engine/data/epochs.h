@@ -4,8 +4,11 @@
 #include <cstdint>
 
 #include "worker/interface/progress.h"
+#include "worker/interface/settings.h"
 
 namespace ballast {
+
+inline int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // How a job's samples fall into epochs.
 struct Epochs {
@@ -25,5 +28,9 @@ struct Epochs {
     return aligned ? std::min(global_batch, samples - (position % samples)) : global_batch;
   }
 };
+
+// A run in epochs ends with the step that takes its last sample. Over streams its length is 0, for
+// unknown, until that step.
+int64_t TotalSteps(const Settings& settings, const Progress& progress, const Epochs& epochs);
 
 }  // namespace ballast

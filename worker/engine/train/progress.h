@@ -25,9 +25,6 @@ struct StepInfo {
   bool evaluation_is_due = false;
 };
 
-// A run in epochs ends with the step that takes its last sample. Over streams its length is 0, for
-// unknown, until that step.
-int64_t TotalSteps(const Settings& settings, const Progress& progress, const Epochs& epochs);
 bool IsFinished(const Settings& settings, const Progress& progress, const Epochs& epochs);
 
 // Throws PermanentError for settings that need a length which streams do not have.
