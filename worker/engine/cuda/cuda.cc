@@ -61,6 +61,22 @@ class Gpu final : public Device {
     return at::empty({bytes}, at::TensorOptions(at::kByte).pinned_memory(true));
   }
 
+  // The copies are allocated on their own stream, so they need not wait for the compute stream to
+  // be done with the memory. Torch keeps a pinned original until its copy has run.
+  std::vector<at::Tensor> Upload(std::vector<at::Tensor> tensors) const override {
+    const c10::cuda::CUDAStream compute = c10::cuda::getCurrentCUDAStream(kOwn);
+    {
+      const c10::cuda::CUDAStreamGuard guard(upload_stream_);
+      tensors = Device::Upload(std::move(tensors));
+    }
+    at::cuda::CUDAEvent uploaded;
+    uploaded.record(upload_stream_);
+    uploaded.block(compute);
+    // Or a later upload could take the memory while kernels are still to read it.
+    for (const at::Tensor& tensor : tensors) tensor.record_stream(compute.unwrap());
+    return tensors;
+  }
+
   std::optional<at::Generator> Generator() const override {
     return at::cuda::detail::getDefaultCUDAGenerator(kOwn);
   }
@@ -87,6 +103,9 @@ class Gpu final : public Device {
 
  private:
   c10::cuda::CUDAStream side_stream_ = c10::cuda::getStreamFromPool(/*isHighPriority=*/false, kOwn);
+  // From the other pool than that one and NCCL's, so that it never queues behind them.
+  c10::cuda::CUDAStream upload_stream_ =
+      c10::cuda::getStreamFromPool(/*isHighPriority=*/true, kOwn);
 };
 
 }  // namespace

@@ -67,9 +67,7 @@ Inputs Loader::Take(const MicroBatch& batch) {
 }
 
 Inputs CopyTo(const Device& device, Inputs inputs) {
-  for (at::Tensor& tensor : inputs.tensors) {
-    tensor = tensor.to(device.id(), tensor.scalar_type(), /*non_blocking=*/true, /*copy=*/true);
-  }
+  inputs.tensors = device.Upload(std::move(inputs.tensors));
   return inputs;
 }
 

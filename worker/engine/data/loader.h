@@ -49,6 +49,7 @@ class Loader {
   std::vector<std::jthread> threads_;
 };
 
+// See Device::Upload.
 Inputs CopyTo(const Device& device, Inputs inputs);
 
 }  // namespace ballast

@@ -60,6 +60,13 @@ class Cpu final : public Device {
 
 at::Tensor Device::HostBuffer(int64_t bytes) const { return at::empty({bytes}, at::kByte); }
 
+std::vector<at::Tensor> Device::Upload(std::vector<at::Tensor> tensors) const {
+  for (at::Tensor& tensor : tensors) {
+    tensor = tensor.to(id(), tensor.scalar_type(), /*non_blocking=*/true, /*copy=*/true);
+  }
+  return tensors;
+}
+
 std::unique_ptr<Device> OpenCpu() { return std::make_unique<Cpu>(); }
 
 }  // namespace ballast

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "worker/engine/device/group.h"
 
@@ -37,6 +38,10 @@ class Device {
 
   // Bytes of host memory that copy to and from the device at full speed.
   virtual at::Tensor HostBuffer(int64_t bytes) const;
+
+  // New copies of host tensors, for the work that this thread queues from now on. They may still be
+  // under way, beside its earlier work, so the originals may be freed but not changed.
+  virtual std::vector<at::Tensor> Upload(std::vector<at::Tensor> tensors) const;
 
   // The generator that the device's own kernels draw from, if it is not the CPU's.
   virtual std::optional<at::Generator> Generator() const { return std::nullopt; }
