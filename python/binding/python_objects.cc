@@ -54,6 +54,7 @@ class PythonSource final : public Source {
   int64_t batch_size() const override { return batch_size_; }
   Streams* streams() const override { return streams_.get(); }
   bool prefetches() const override { return prefetches_; }
+  bool spares_generator() const override { return true; }  // See Recipe.make_here.
   bool shuffles() const override { return shuffles_; }
 
   Inputs Load(const MicroBatch& batch, std::span<const Sample> samples) const override {

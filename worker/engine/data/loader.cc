@@ -10,7 +10,8 @@ Loader::Loader(const Source& source, const Settings& settings, bool shuffle, con
     : source_(source),
       stream_(source.size(), settings.seed, shuffle && source.shuffles(), source.epochs().samples),
       device_(device),
-      widen_(settings.precision == Precision::kFloat64) {
+      widen_(settings.precision == Precision::kFloat64),
+      checked_(source.spares_generator()) {
   for (int i = 0; source.prefetches() && i < settings.loader_workers; ++i) {
     threads_.emplace_back([this](const std::stop_token& stop) { Work(stop); });
   }
@@ -47,7 +48,11 @@ Inputs Loader::LoadChecked(const MicroBatch& batch) const {
 }
 
 void Loader::Expect(const std::vector<MicroBatch>& batches) {
-  if (threads_.empty() || !checked_) return;
+  if (threads_.empty()) return;
+  if (!checked_) {
+    held_back_ = batches;
+    return;
+  }
   std::map<Key, std::future<Inputs>> earlier = std::exchange(expected_, {});
   const std::scoped_lock lock(mutex_);
   for (const MicroBatch& batch : batches) {
@@ -63,7 +68,13 @@ void Loader::Expect(const std::vector<MicroBatch>& batches) {
 Inputs Loader::Take(const MicroBatch& batch) {
   auto started = expected_.extract({batch.positions.begin, batch.positions.end});
   if (!started.empty()) return started.mapped().get();
-  return std::exchange(checked_, true) ? Load(batch) : LoadChecked(batch);
+  if (std::exchange(checked_, true)) return Load(batch);
+  Inputs inputs = LoadChecked(batch);
+  std::erase_if(held_back_, [&](const MicroBatch& each) {
+    return each.positions.begin == batch.positions.begin;
+  });
+  Expect(std::exchange(held_back_, {}));
+  return inputs;
 }
 
 Inputs CopyTo(const Device& device, Inputs inputs) {
@@ -79,6 +90,7 @@ void Loader::Work(const std::stop_token& stop) {
     queue_.pop_front();
     lock.unlock();
     work();
+    work = {};  // Freeing a batch that was forgotten may wait for the GIL.
     lock.lock();
   }
 }

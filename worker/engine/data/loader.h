@@ -23,10 +23,13 @@ class Loader {
   // widened.
   Loader(const Source& source, const Settings& settings, bool shuffle, const Device& device);
 
-  // Starts loading these, and forgets any others.
+  // How many batches to expect, so that each thread has one to go on with.
+  int64_t depth() const { return 2 * std::ssize(threads_); }
+
+  // Starts loading these, in order, and forgets any others.
   void Expect(const std::vector<MicroBatch>& batches);
 
-  // The batch, on the host. Throws what the dataset threw.
+  // The batch, on the host and only to be read. Throws what the dataset threw.
   Inputs Take(const MicroBatch& batch);
 
  private:
@@ -40,7 +43,9 @@ class Loader {
   const SampleStream stream_;
   const Device& device_;
   const bool widen_;
-  bool checked_ = false;
+  bool checked_;
+  // What is expected before that. It waits, because the check needs the only load in progress.
+  std::vector<MicroBatch> held_back_;
   std::map<Key, std::future<Inputs>> expected_;
 
   std::mutex mutex_;

@@ -69,6 +69,9 @@ class Source {
   // False if it must be read on the thread that uses the batch.
   virtual bool prefetches() const { return true; }
 
+  // Whether Load is known to leave Torch's global generator as it is.
+  virtual bool spares_generator() const { return false; }
+
   // False if it is read in order whatever the settings say.
   virtual bool shuffles() const { return true; }
 

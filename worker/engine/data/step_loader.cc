@@ -30,17 +30,18 @@ void StepLoader::Seek(const Progress& progress) {
   at_ = {.step = progress.step,
          .position = progress.position,
          .stream_epochs = progress.stream_epochs};
-  Progress next = at_;
-  ++next.step;
-  next.position += epochs_.StepSamples(at_.position, settings_.global_batch);
   loaded_.clear();
+  const int64_t steps =
+      std::max<int64_t>(2, DivideUp(loader_.depth(), replicas_.size() * settings_.accumulation));
+  const int64_t end = std::min(at_.step + steps, TotalSteps(settings_, at_, epochs_));
   std::vector<MicroBatch> batches;
-  for (const Progress* step : {&at_, &next}) {
+  for (Progress next = at_; next.step < end; ++next.step) {
     for (auto replica = static_cast<int>(replicas_.begin); replica < replicas_.end; ++replica) {
       for (int pass = 0; pass < settings_.accumulation; ++pass) {
-        batches.push_back(MicroBatchOf(settings_, *step, epochs_, replica, pass));
+        batches.push_back(MicroBatchOf(settings_, next, epochs_, replica, pass));
       }
     }
+    next.position += epochs_.StepSamples(next.position, settings_.global_batch);
   }
   loader_.Expect(batches);
 }

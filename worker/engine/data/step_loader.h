@@ -19,7 +19,8 @@ class StepLoader {
  public:
   StepLoader(const Source& source, const Settings& settings, const Device& device, Range replicas);
 
-  // Moves to the step that follows `progress`, and starts loading it and the next.
+  // Moves to the step that follows `progress`, and starts loading it and those after it: one, or
+  // as many as it takes to keep all loaders at work.
   void Seek(const Progress& progress);
 
   // On the device, and the caller's own: it may write to the tensors.

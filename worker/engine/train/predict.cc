@@ -56,8 +56,7 @@ std::vector<std::string> Prediction::Run(const Source& source,
   const auto run_one = [&](std::vector<MicroBatch>::iterator batch) {
     group.cancellation().ThrowIfCancelled();
     on_progress();
-    loader.Expect(
-        {batch, batch + std::min<int64_t>(batches.end() - batch, 2 + settings.loader_workers)});
+    loader.Expect({batch, batch + std::min<int64_t>(batches.end() - batch, 1 + loader.depth())});
     generators.Seed(SeedAt(batch->positions.begin));
     const Inputs inputs = CopyTo(device, loader.Take(*batch));
     const AutocastScope autocast(group.device(), settings.precision);
