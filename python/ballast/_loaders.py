@@ -1,6 +1,5 @@
 """Processes that make batches ahead. The engine's loader threads each borrow one at a time."""
 
-import ctypes
 import gc
 import hashlib
 import os
@@ -19,6 +18,7 @@ import torch
 from ballast import _context
 from ballast._errors import Error, PermanentError, describe
 from ballast._recipe import Loaded, Recipe, Request
+from ballast._shared_memory import Reader, SharedFile, Writer
 
 
 class LoaderError(Error):
@@ -30,11 +30,9 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 class _Loader:
-    """Tensors come back through an anonymous file, which a small /dev/shm does not limit."""
-
     def __init__(self, recipes: Sequence[Recipe], siblings: Sequence["_Loader"]) -> None:
-        # conda's Python is built without os.memfd_create. The flag is MFD_CLOEXEC.
-        self.file: int = ctypes.CDLL(None).memfd_create(b"ballast-batch", 1)
+        self.file = SharedFile()
+        self._reader = Reader(self.file)
         self.connection, theirs = Pipe()
         self._lock = threading.Lock()
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -42,6 +40,8 @@ class _Loader:
         if self.pid == 0:
             for each in (*siblings, self):
                 each.connection.close()
+            for each in siblings:
+                each.file.close()
             self._serve(recipes, theirs)
         theirs.close()
 
@@ -51,22 +51,19 @@ class _Loader:
                 signal.signal(number, signal.SIG_IGN)
             gc.freeze()  # It must not free what it has inherited, such as tensors on a GPU.
             torch.set_num_threads(1)
+            writer = Writer(self.file)
             while True:
-                recipe, request = connection.recv()
+                recipe, request, released = connection.recv()
+                writer.release(released)
                 try:
-                    connection.send(self._write(recipes[recipe].make(request)))
+                    structure, tensors, samples = recipes[recipe].make(request, copy=False)
+                    connection.send((structure, writer.write(tensors), samples))
+                    del tensors
                 except Exception as error:
                     permanent = isinstance(error, PermanentError)
                     connection.send((PermanentError if permanent else LoaderError)(describe(error)))
         finally:
             os._exit(0)
-
-    def _write(self, loaded: Loaded) -> tuple[bytes, list[Any], int]:
-        with open(self.file, "wb", closefd=False) as file:
-            file.seek(0)
-            file.writelines(map(_bytes_of, loaded.tensors))
-        layouts = [(each.shape, each.stride(), each.dtype) for each in loaded.tensors]
-        return loaded.structure, layouts, loaded.samples
 
     def make(self, recipe: int, request: object) -> Loaded:
         with self._lock:
@@ -74,7 +71,7 @@ class _Loader:
 
     def _ask(self, recipe: int, request: object) -> Loaded:
         try:
-            self.connection.send((recipe, request))
+            self.connection.send((recipe, request, self._reader.take_released()))
             answer = self.connection.recv()
         except (EOFError, OSError):
             raise LoaderError(
@@ -82,22 +79,15 @@ class _Loader:
             ) from None
         if isinstance(answer, Error):
             raise answer
-        structure, layouts, samples = answer
-        tensors = [
-            torch.empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layouts
-        ]
-        with open(self.file, "rb", closefd=False) as file:
-            file.seek(0)
-            for tensor in tensors:
-                file.readinto(_bytes_of(tensor))
-        return Loaded(structure, tensors, samples)
+        structure, written, samples = answer
+        return Loaded(structure, self._reader.read(*written), samples)
 
     def close(self) -> None:
         os.kill(self.pid, signal.SIGKILL)
         os.waitpid(self.pid, 0)
         with self._lock:
             self.connection.close()
-            os.close(self.file)
+            self.file.close()
 
 
 class Loaders:
@@ -117,7 +107,7 @@ class Loaders:
             self._idle.put(self._all[-1])
 
     def make(self, recipe: int, request: object, loader: int | None = None) -> Loaded:
-        """Requests with the same `loader` go to the same process."""
+        """Requests with the same `loader` go to the same process. Only read the tensors."""
         if not self._all or self.recipes[recipe].in_order:
             return self.recipes[recipe].make_here(request)
         if loader is not None:

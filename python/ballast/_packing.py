@@ -12,15 +12,15 @@ import torch
 
 
 class _Splitter(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, copy: bool = True) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._copy = copy
         self.tensors: list[torch.Tensor] = []
 
     def persistent_id(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
             return None
-        # A copy, so that it is dense and no view into something larger.
-        self.tensors.append(value.as_subclass(torch.Tensor).detach().to("cpu", copy=True))
+        self.tensors.append(value.as_subclass(torch.Tensor).detach().to("cpu", copy=self._copy))
         return len(self.tensors) - 1, type(value), vars(value)
 
 
@@ -38,10 +38,10 @@ class _Joiner(pickle.Unpickler):
         return tensor
 
 
-def split(value: Any) -> tuple[bytes, list[torch.Tensor]]:
-    """The tensors are new ones, on the CPU."""
+def split(value: Any, copy: bool = True) -> tuple[bytes, list[torch.Tensor]]:
+    """The tensors are on the CPU. A copy is dense, and no view into something larger."""
     structure = io.BytesIO()
-    splitter = _Splitter(structure)
+    splitter = _Splitter(structure, copy)
     splitter.dump(value)
     return structure.getvalue(), splitter.tensors
 

@@ -74,8 +74,10 @@ class Recipe:
     epoch_samples: int | None = None
     batch_size: int = 0
 
-    def make(self, request: Request) -> Loaded:
-        """It reseeds the global generators."""
+    def make(self, request: Request, copy: bool = True) -> Loaded:
+        """It reseeds the global generators. Without `copy`, the tensors may be the dataset's own,
+        and good only until the next call.
+        """
         context = _context.context()
         context.step, context.epoch = request.step, request.epoch
         context.total_steps, context.evaluating = request.total_steps, self.evaluating
@@ -86,7 +88,8 @@ class Recipe:
             _generators.seed_all(seed)
             samples.append(self.dataset[index])
         _generators.seed_all(request.seeds[0] ^ (2**64 - 1))
-        return Loaded(*_packing.split((self.collate or default_collate)(samples)), len(samples))
+        batch = (self.collate or default_collate)(samples)
+        return Loaded(*_packing.split(batch, copy), len(samples))
 
     def make_here(self, request: Any) -> Loaded:
         """Gives the bits that a loader process would, and leaves the generators as they were."""

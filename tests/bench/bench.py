@@ -14,6 +14,7 @@ import checkpoints
 import coordinator
 import figures
 import hosts
+import loading
 import pytest
 import soak
 import streaming
@@ -43,6 +44,7 @@ MEASURES = {
     "checkpoint": checkpoints.large,
     "checkpoint-shapes": checkpoints.shapes,
     "checkpoint-frozen": checkpoints.frozen,
+    "loaders": loading.loaders,
     "streams": streaming.streams,
     "scale": coordinator.scale,
     "history": coordinator.history,

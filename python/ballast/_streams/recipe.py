@@ -83,7 +83,7 @@ class StreamRecipe(Recipe):
         self._cursors: dict[tuple[int, int], tuple[int, Cursor]] = {}
         self._padding: list[Any] = []
 
-    def make(self, request: Any) -> Loaded:
+    def make(self, request: Any, copy: bool = True) -> Loaded:
         """The structure is a pickled Result, and the tensors are those of all passes."""
         context = _context.context()
         context.step, context.epoch = request.step, request.epoch
@@ -107,7 +107,10 @@ class StreamRecipe(Recipe):
             _generators.seed_all(
                 _generators.derive(self.seed, "collate", request.step, request.replica, i)
             )
-            structure, made = _packing.split((self.collate or default_collate)(batch))
+            # `collate` may use the same memory for the next pass.
+            structure, made = _packing.split(
+                (self.collate or default_collate)(batch), copy or i + 1 < request.passes
+            )
             passes.append((structure, len(made), len(own)))
             tensors += made
         result = Result(progress, passes, causes, replayed, seconds)
@@ -178,8 +181,8 @@ class FirstSamples(Recipe):
 
     streams: int = 1
 
-    def make(self, request: Any) -> Loaded:
+    def make(self, request: Any, copy: bool = True) -> Loaded:
         # Where it can, it does not depend on the replicas.
         streams = self.streams if isinstance(self.dataset.dataset, Stream) else 1
         samples = self.dataset.first_samples(0, streams, 4)
-        return Loaded(*_packing.split(samples), len(samples))
+        return Loaded(*_packing.split(samples, copy), len(samples))
