@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <random>
 #include <span>
@@ -31,23 +32,44 @@ at::Tensor MakeKeys() {
   return keys;
 }
 
-// The same sums for a row-major CPU tensor's whole rows, several times as fast. Returns the bytes
-// that it has covered.
-int64_t SumRowsInPlace(const at::Tensor& tensor, const at::Tensor& keys, const at::Tensor& sums) {
+// Vectors multiply 32 bits at a time, so a key is cut into `low` + `high` x 2^32.
+struct KeyHalves {
+  std::array<int32_t, kRowWords> low;
+  std::array<uint32_t, kRowWords> high;
+};
+
+KeyHalves HalvesOf(const at::Tensor& keys) {
+  KeyHalves halves{};
+  for (int64_t i = 0; i < kRowWords; ++i) {
+    const auto key = static_cast<uint64_t>(keys.const_data_ptr<int64_t>()[i]);
+    halves.low[i] = static_cast<int32_t>(key);
+    halves.high[i] = static_cast<uint32_t>((key - static_cast<uint64_t>(halves.low[i])) >> 32);
+  }
+  return halves;
+}
+
+[[gnu::target_clones("avx2", "default")]] uint64_t SumRowOfWords(const char* bytes,
+                                                                 const KeyHalves& keys) {
+  uint64_t low = 0;
+  uint32_t high = 0;
+  for (int64_t i = 0; i < kRowWords; ++i) {
+    int32_t word = 0;
+    std::memcpy(&word, bytes + (i * sizeof word), sizeof word);
+    low += static_cast<uint64_t>(int64_t{word} * keys.low[i]);
+    high += static_cast<uint32_t>(word) * keys.high[i];
+  }
+  return low + (uint64_t{high} << 32);
+}
+
+// The same sums for a row-major CPU tensor's whole rows, many times as fast. Returns the bytes that
+// it has covered.
+int64_t SumRowsInPlace(const at::Tensor& tensor, const KeyHalves& keys, const at::Tensor& sums) {
   if (!tensor.is_cpu() || !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) return 0;
   const auto* bytes = static_cast<const char*>(tensor.const_data_ptr());
-  const std::span columns(static_cast<const uint64_t*>(keys.const_data_ptr()), kRowWords);
   const int64_t rows = tensor.numel() * tensor.element_size() / kRowBytes;
   for (uint64_t& row : std::span(static_cast<uint64_t*>(sums.data_ptr()), rows)) {
-    uint64_t sum = 0;
-#pragma GCC unroll 8
-    for (const uint64_t key : columns) {
-      int32_t word = 0;
-      std::memcpy(&word, bytes, sizeof word);
-      bytes += sizeof word;
-      sum += static_cast<uint64_t>(word) * key;
-    }
-    row = sum;
+    row = SumRowOfWords(bytes, keys);
+    bytes += kRowBytes;
   }
   return rows * kRowBytes;
 }
@@ -56,11 +78,12 @@ int64_t SumRowsInPlace(const at::Tensor& tensor, const at::Tensor& keys, const a
 
 uint64_t Fingerprint(const at::Tensor& tensor) {
   static const at::Tensor* const kKeys = new at::Tensor(MakeKeys());
+  static const KeyHalves kHalves = HalvesOf(*kKeys);
   const int64_t total = tensor.numel() * tensor.element_size();
   const int64_t piece = tensor.is_cpu() ? kCpuPieceBytes : kGpuPieceBytes;
   const at::Tensor keys = kKeys->to(tensor.device());
   const at::Tensor sums = at::empty({(total + kRowBytes - 1) / kRowBytes}, keys.options());
-  for (int64_t start = SumRowsInPlace(tensor, keys, sums); start < total; start += piece) {
+  for (int64_t start = SumRowsInPlace(tensor, kHalves, sums); start < total; start += piece) {
     const int64_t size = std::min(piece, total - start);
     const int64_t rows = (size + kRowBytes - 1) / kRowBytes;
     const at::Tensor bytes = at::empty({rows * kRowBytes}, keys.options().dtype(at::kByte));
