@@ -39,8 +39,9 @@ class Peers {
 // Saves and restores one TrainingState, with its Peers. A failing store costs saves, and says so.
 // Training waits only for the checkpoints that the job was asked to keep.
 //
-// RestoreNewest, ActOn and SaveAndWait are collectives. Before a save, the last two throw
-// PermanentError if workers that should have the same tensors do not.
+// RestoreNewest, ActOn and SaveAndWait are collectives. The last two throw PermanentError if
+// workers that should have the same tensors did not at a save, which is then never completed. They
+// may find that out at the next call of either.
 class Checkpoints {
  public:
   virtual ~Checkpoints() = default;

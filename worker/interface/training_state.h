@@ -36,6 +36,8 @@ struct StateSnapshot {
   std::set<std::string> frozen;
   // A hash of each tensor's bytes, for comparing workers.
   std::function<std::vector<uint64_t>()> fingerprints;
+  // Whether it pays to call that on the thread of `copy`, and before it.
+  bool hash_beside_step = false;
   // For another thread. The state must not change until it has returned.
   std::function<void(std::span<const Copy>)> copy;
 };

@@ -9,7 +9,6 @@
 #include "spec/defaults.h"
 #include "worker/runtime/convert.h"
 #include "worker/runtime/restore.h"
-#include "worker/runtime/state_check.h"
 
 namespace ballast {
 namespace {
@@ -26,6 +25,7 @@ constexpr char kWhole[] = "whole";
 // How long training waits for a store that is in trouble.
 constexpr absl::Duration kKeepPatience = absl::Minutes(1);
 constexpr size_t kLongestCause = 500;
+constexpr char kComparing[] = "comparing its state with its peers'";
 
 }  // namespace
 
@@ -55,6 +55,7 @@ bool Checkpointer::RestoreNewest() {
 }
 
 void Checkpointer::Entered() {
+  DropPending();
   for (const v1::Point& point : std::exchange(unsent_, {})) coordinator_.Record(point);
   keep_ = KeepPolicy(details_.spec().checkpoint(), membership_.generation);
   // The loss may have cut a save short, and there are now fewer copies of the state in memory.
@@ -94,14 +95,21 @@ SaveId Checkpointer::IdNow() const {
 
 std::string Checkpointer::UriNow() const { return IdNow().Uri(folder_); }
 
+// For a save that is due. Returns whether the saver is idle.
+bool Checkpointer::AwaitPrevious() {
+  const absl::Time start = absl::Now();
+  const bool idle =
+      saver_.AwaitIdle(std::exchange(awaited_, true) ? absl::ZeroDuration() : kWaitForPrevious);
+  stall_ += absl::Now() - start;
+  return idle;
+}
+
 Votes Checkpointer::Vote(int64_t step, bool evaluated) {
   const v1::CheckpointPolicy& policy = details_.spec().checkpoint();
   if (policy.has_keep_best() && evaluated) timer_.Insist();
   Votes votes{.save = timer_.IsDueAfter(step, absl::Now())};
-  const bool wait = votes.save && !std::exchange(awaited_, true);
-  const absl::Time start = absl::Now();
-  votes.saving = !saver_.AwaitIdle(wait ? kWaitForPrevious : absl::ZeroDuration());
-  if (wait) stall_ += absl::Now() - start;
+  votes.saving =
+      !(votes.save && !pending_ ? AwaitPrevious() : saver_.AwaitIdle(absl::ZeroDuration()));
   const std::optional<std::string> trouble = saver_.trouble();
   if (trouble && !std::exchange(told_, true)) {
     votes.save_failed = true;
@@ -111,6 +119,12 @@ Votes Checkpointer::Vote(int64_t step, bool evaluated) {
 }
 
 void Checkpointer::ActOn(const Votes& votes) {
+  bool saving = votes.saving;
+  if (pending_) {
+    ApprovePending();
+    // It could not have ended before the vote.
+    if (votes.save) saving = Contains(peers_.Gather(AwaitPrevious() ? kWhole : kWriting), kWriting);
+  }
   if (votes.save_failed) {
     saver_.Abandon();
     timer_.Failed(absl::Now());
@@ -120,14 +134,15 @@ void Checkpointer::ActOn(const Votes& votes) {
     return;
   }
   // A skipped step may be the first sign of a state that should not push out a good checkpoint.
-  const bool save = votes.save && !votes.saving && state_.progress().skipped_in_a_row == 0;
+  const bool save = votes.save && !saving && state_.progress().skipped_in_a_row == 0;
   // A worker that differs may be about to leave, and what it has added to the others would stay.
-  if (save || votes.regroup) Compare();
   if (save) {
-    Start(NewSave());
-  } else if (votes.save) {
-    timer_.Insist();
+    std::optional<StateSnapshot> snapshot = Compare(/*may_wait=*/!votes.regroup);
+    Start(NewSave(), std::move(snapshot));
+    return;
   }
+  if (votes.regroup) Compare();
+  if (votes.save) timer_.Insist();
 }
 
 v1::Progress Checkpointer::ProgressNow() const {
@@ -141,20 +156,48 @@ v1::Progress Checkpointer::ProgressNow() const {
   return saved;
 }
 
-void Checkpointer::Compare() {
-  if (membership_.size() == 1) return;
+// Returns the snapshot that it has compared, if that is still of the state. With `may_wait` it can
+// leave the comparison pending, and a save of that snapshot must then start.
+std::optional<StateSnapshot> Checkpointer::Compare(bool may_wait) {
+  if (membership_.size() == 1) return std::nullopt;
   const absl::Time start = absl::Now();
-  coordinator_.SetActivity("comparing its state with its peers'", StepTimeout(details_.spec()));
-  if (!CompareStates(state_, state_.Save(), details_.platform(), membership_, peers_,
-                     coordinator_)) {
-    peers_.CopyFirstWorkersState();
-    if (membership_.rank == 0 && !std::exchange(told_of_copy_, true)) {
-      coordinator_.Notify(v1::EVENT_KIND_WARNING,
-                          "the workers' kernels differ, and their states have drifted apart. All "
-                          "take the first worker's before each save");
-    }
+  coordinator_.SetActivity(kComparing, StepTimeout(details_.spec()));
+  std::optional<StateSnapshot> snapshot = state_.Save();
+  const StateCheck check(*snapshot, state_.progress().step, details_.platform(), membership_,
+                         peers_, coordinator_);
+  if (may_wait && check.can_wait()) {
+    pending_.emplace(check);
+  } else if (!check.Finish(snapshot->fingerprints())) {
+    snapshot.reset();
+    TakeFirstWorkersState();
   }
   stall_ += absl::Now() - start;
+  return snapshot;
+}
+
+void Checkpointer::TakeFirstWorkersState() {
+  peers_.CopyFirstWorkersState();
+  if (membership_.rank != 0 || std::exchange(told_of_copy_, true)) return;
+  coordinator_.Notify(v1::EVENT_KIND_WARNING,
+                      "the workers' kernels differ, and their states have drifted apart. All "
+                      "take the first worker's before each save");
+}
+
+void Checkpointer::ApprovePending() {
+  if (!pending_) return;
+  const absl::Time start = absl::Now();
+  coordinator_.SetActivity(kComparing, StepTimeout(details_.spec()));
+  if (pending_->Finish(saver_.AwaitFingerprints())) saver_.Approve();
+  pending_.reset();
+  StalledSince(start);
+}
+
+// The workers that it was to be compared with will not meet again.
+void Checkpointer::DropPending() {
+  if (!pending_) return;
+  pending_.reset();
+  saver_.Abandon();
+  timer_.Insist();
 }
 
 // The first worker decides: a score comes from the program, and need not be the same on all.
@@ -235,24 +278,26 @@ Saver::Save Checkpointer::NewSave() const {
   return save;
 }
 
-void Checkpointer::Start(Saver::Save save) {
+void Checkpointer::Start(Saver::Save save, std::optional<StateSnapshot> snapshot) {
   const absl::Time start = absl::Now();
-  StateSnapshot snapshot = state_.Save();
+  if (!snapshot) snapshot = state_.Save();
+  save.needs_approval = pending_.has_value();
   if (save.rank == 0) {
-    save.details.set_program_state(std::move(snapshot.description));
+    save.details.set_program_state(std::move(snapshot->description));
     for (const std::string& reason : coordinator_.same_bits_ended_by()) {
       save.details.add_same_bits_ended_by(reason);
     }
     coordinator_.CopyUnsent(save.details);
     WarnOfMissingScore();
   }
-  saver_.Start(std::move(save), std::move(snapshot));
+  saver_.Start(std::move(save), *std::move(snapshot));
   timer_.Began(start);
   StalledSince(start);
   awaited_ = told_ = false;
 }
 
 void Checkpointer::SaveAndWait(bool finished) {
+  ApprovePending();
   Compare();
   Saver::Save save = NewSave();
   save.commit.set_parked(true);
@@ -286,6 +331,7 @@ void Checkpointer::SaveAndWait(bool finished) {
 }
 
 void Checkpointer::SaveAlone() {
+  DropPending();
   if (!saver_.AwaitIdle(kWaitForPrevious)) saver_.Abandon();
   while (!saver_.AwaitIdle(kCheckPeriod)) {
     if (saver_.trouble()) return;
@@ -301,6 +347,7 @@ void Checkpointer::SaveAlone() {
 }
 
 void Checkpointer::FinishWriting() {
+  DropPending();
   coordinator_.SetActivity("finishing its share of a checkpoint", absl::InfiniteDuration());
   while (!saver_.AwaitIdle(kCheckPeriod) && !saver_.trouble()) {
   }

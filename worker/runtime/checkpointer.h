@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -7,6 +8,7 @@
 #include "worker/runtime/keep_policy.h"
 #include "worker/runtime/save_timer.h"
 #include "worker/runtime/saver.h"
+#include "worker/runtime/state_check.h"
 
 namespace ballast {
 
@@ -33,8 +35,12 @@ class Checkpointer final : public Checkpoints {
   void StalledSince(absl::Time start);
   Saver::Save NewSave() const;
   v1::Progress ProgressNow() const;
-  void Compare();
-  void Start(Saver::Save save);
+  bool AwaitPrevious();
+  std::optional<StateSnapshot> Compare(bool may_wait = false);
+  void TakeFirstWorkersState();
+  void ApprovePending();
+  void DropPending();
+  void Start(Saver::Save save, std::optional<StateSnapshot> snapshot = std::nullopt);
   bool MustKeep(const Votes& votes);
   void SaveToKeep();
   std::optional<std::string> AwaitSave();
@@ -49,6 +55,9 @@ class Checkpointer final : public Checkpoints {
   Saver saver_;
   SaveTimer timer_;
   KeepPolicy keep_;
+  // The comparison that the save in progress waits for. All workers of a generation have one or
+  // none.
+  std::optional<StateCheck> pending_;
   // The last step that it has seen saved to keep.
   int64_t kept_step_ = -1;
   // Metrics from the checkpoint that it has restored.

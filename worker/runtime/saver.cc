@@ -22,6 +22,7 @@ constexpr int kWritten = -1;
 constexpr int kErrorsBeforeTrouble = 4;
 constexpr absl::Duration kFirstRetry = absl::Milliseconds(200);
 constexpr absl::Duration kLongestRetry = absl::Seconds(10);
+constexpr absl::Duration kCancellationPeriod = absl::Milliseconds(20);
 constexpr absl::Duration kSweepPatience = absl::Seconds(20);
 
 }  // namespace
@@ -44,6 +45,7 @@ void Saver::Start(Save save, StateSnapshot snapshot) {
   {
     const absl::MutexLock lock(mutex_);
     copied_ = idle_ = abandoned_ = false;
+    approved_ = !save.needs_approval;
     deadline_.Extend();
     error_.reset();
   }
@@ -61,13 +63,18 @@ void Saver::Start(Save save, StateSnapshot snapshot) {
 }
 
 std::vector<ShareCopy::Part> Saver::Copy(const Save& save, StateSnapshot snapshot) {
+  std::vector<uint64_t> fingerprints;
+  if (save.needs_approval) fingerprints = snapshot.fingerprints();
   std::vector<ShareCopy::Part> parts = copy_.Take(std::move(snapshot), save.rank, save.workers);
   {
     const absl::MutexLock lock(mutex_);
+    fingerprints_ = std::move(fingerprints);
     copied_ = true;
   }
   deadline_.Extend();
-  if (const std::optional<std::string> name = copy_.FindDiverged(state_)) {
+  const std::optional<std::string> name = copy_.FindDiverged(state_);
+  // If it is so on this worker alone, the comparison has the better message.
+  if (name && AwaitApproval(save)) {
     throw PermanentError(absl::StrCat(name->substr(kModelPrefix.size()),
                                       " is not finite after step ", save.id.step,
                                       ", so the state was not saved. Try a lower learning rate"));
@@ -78,6 +85,33 @@ std::vector<ShareCopy::Part> Saver::Copy(const Save& save, StateSnapshot snapsho
 void Saver::AwaitCopy() const {
   const absl::MutexLock lock(mutex_);
   mutex_.Await(absl::Condition(&copied_));
+}
+
+std::vector<uint64_t> Saver::AwaitFingerprints() const {
+  const absl::MutexLock lock(mutex_);
+  mutex_.Await(absl::Condition(&copied_));
+  if (bad_state_) std::rethrow_exception(bad_state_);
+  return fingerprints_;
+}
+
+void Saver::Approve() {
+  const absl::MutexLock lock(mutex_);
+  approved_ = true;
+}
+
+// False if the save is given up first. The wait is as long as a step, which the store is not to
+// blame for.
+bool Saver::AwaitApproval(const Save& save) {
+  const absl::MutexLock lock(mutex_);
+  if (approved_) return true;
+  held_ = true;
+  error_.reset();
+  while (!approved_ && !abandoned_ && !save.cancellation->cancelled()) {
+    mutex_.AwaitWithTimeout(absl::Condition(&approved_), kCancellationPeriod);
+  }
+  held_ = false;
+  deadline_.Extend();
+  return approved_;
 }
 
 // Beside the checkpoints, so that they can be resumed without the coordinator's copy.
@@ -152,7 +186,7 @@ absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<ShareCopy::Par
   const std::unique_ptr<Store> store = OpenStore(save.id.Uri(folder_));
   RETURN_IF_ERROR(
       deadline_.ShowWhile(*store, save.rank, [&] { return WriteShare(save, *store, parts); }));
-  if (!parts.empty()) return false;
+  if (!parts.empty() || !AwaitApproval(save)) return false;
   ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
                    save.rank == 0 ? TryToComplete(*store, copy_.plan(), save.details, on_progress_)
                                   : FindManifest(*store));
@@ -197,7 +231,7 @@ bool Saver::AwaitIdle(absl::Duration timeout) const {
 std::optional<std::string> Saver::trouble() const {
   const absl::MutexLock lock(mutex_);
   if (bad_state_) std::rethrow_exception(bad_state_);
-  if (idle_) return std::nullopt;
+  if (idle_ || held_) return std::nullopt;
   if (error_ || !deadline_.passed()) return error_;
   return absl::StrCat("the checkpoint in ", folder_, " made no progress for ",
                       absl::FormatDuration(deadline_.timeout()),

@@ -32,6 +32,9 @@ class Saver {
     v1::Generation generation;
     // Once cancelled, a share may never come.
     std::shared_ptr<Cancellation> cancellation;
+    // The workers have yet to compare their tensors. The thread hashes them before it copies, and
+    // writes the files, but the checkpoint is not completed before Approve.
+    bool needs_approval = false;
   };
 
   // A checkpoint is never completed if `state` says that a tensor of it has diverged.
@@ -41,6 +44,10 @@ class Saver {
   // The saver must be idle. The tensors must not change until AwaitCopy has returned.
   void Start(Save save, StateSnapshot snapshot);
   void AwaitCopy() const;
+
+  // For a save that needs approval. The first waits for the copy, and throws what that threw.
+  std::vector<uint64_t> AwaitFingerprints() const;
+  void Approve();
 
   bool AwaitIdle(absl::Duration timeout) const;
 
@@ -65,6 +72,7 @@ class Saver {
   v1::Checkpoint Describe(const SaveId& id, const v1::Manifest& manifest) const;
   void SweepLater(SaveId newest, const v1::CommitCheckpointResponse& kept);
   bool Wanted(const Save& save) const;
+  bool AwaitApproval(const Save& save);
 
   CoordinatorClient& coordinator_;
   const TrainingState& state_;
@@ -83,6 +91,10 @@ class Saver {
   bool copied_ ABSL_GUARDED_BY(mutex_) = true;
   bool idle_ ABSL_GUARDED_BY(mutex_) = true;
   bool abandoned_ ABSL_GUARDED_BY(mutex_) = false;
+  bool approved_ ABSL_GUARDED_BY(mutex_) = true;
+  // It has done all that it can without approval.
+  bool held_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<uint64_t> fingerprints_ ABSL_GUARDED_BY(mutex_);
   std::optional<std::string> error_ ABSL_GUARDED_BY(mutex_);
   std::exception_ptr bad_state_ ABSL_GUARDED_BY(mutex_);
   // The sweep that is to run next, and whether one is running.

@@ -18,7 +18,7 @@ constexpr std::string_view kSeparator("\0", 1);
 
 // The places in a worker's summary. Its kernels are named by its platform, or by nothing if they
 // vary. The rest is what has ended the same-bits promise.
-enum Place : uint8_t { kTensors, kDescription, kKernels, kReasons };
+enum Place : uint8_t { kBesideStep, kDescription, kKernels, kReasons };
 
 // By worker.
 std::vector<Texts> GatherLists(const Texts& mine, Peers& peers) {
@@ -63,16 +63,14 @@ std::string FirstDifference(const std::vector<Texts>& lists, const Membership& m
 
 }  // namespace
 
-bool CompareStates(const TrainingState& state, const StateSnapshot& snapshot,
-                   const std::string& platform, const Membership& membership, Peers& peers,
-                   CoordinatorClient& coordinator) {
-  const std::vector<uint64_t> fingerprints = snapshot.fingerprints();
-  Texts tensors;
-  for (size_t i = 0; i < fingerprints.size(); ++i) {
-    tensors.push_back(snapshot.tensors[i].name);
-    tensors.push_back(absl::StrCat(snapshot.tensors[i].Type(), fingerprints[i]));
-  }
-  Texts summary = {Checksum(absl::StrJoin(tensors, kSeparator)), Checksum(snapshot.description),
+StateCheck::StateCheck(const StateSnapshot& snapshot, int64_t step, const std::string& platform,
+                       const Membership& membership, Peers& peers, CoordinatorClient& coordinator)
+    : tensors_(snapshot.tensors),
+      step_(step),
+      membership_(membership),
+      peers_(peers),
+      coordinator_(coordinator) {
+  Texts summary = {snapshot.hash_beside_step ? "1" : "0", Checksum(snapshot.description),
                    peers.deterministic() ? Checksum(platform) : ""};
   std::ranges::move(coordinator.same_bits_ended_by(), std::back_inserter(summary));
   const std::vector<Texts> summaries = GatherLists(summary, peers);
@@ -81,18 +79,30 @@ bool CompareStates(const TrainingState& state, const StateSnapshot& snapshot,
       coordinator.Notify(v1::EVENT_KIND_SAME_BITS_ENDED, each[i]);
     }
   }
-  if (!AgreeAt(summaries, kTensors)) {
-    if (!AgreeAt(summaries, kKernels) || summary[kKernels].empty()) return false;
+  same_kernels_ = AgreeAt(summaries, kKernels) && !summary[kKernels].empty();
+  same_description_ = AgreeAt(summaries, kDescription);
+  can_wait_ = snapshot.hash_beside_step && AgreeAt(summaries, kBesideStep) && same_kernels_ &&
+              same_description_;
+}
+
+bool StateCheck::Finish(const std::vector<uint64_t>& fingerprints) const {
+  Texts tensors;
+  for (size_t i = 0; i < fingerprints.size(); ++i) {
+    tensors.push_back(tensors_[i].name);
+    tensors.push_back(absl::StrCat(tensors_[i].Type(), fingerprints[i]));
+  }
+  if (!AgreeAt(GatherLists({Checksum(absl::StrJoin(tensors, kSeparator))}, peers_), 0)) {
+    if (!same_kernels_) return false;
     throw PermanentError(absl::StrFormat(
         "the workers' states are not the same after step %d: %s. Nothing more was saved. Either "
         "the program changes the state on some workers only, as under `is_main`, or a device "
         "computes wrongly; then drain its node, and resume the job from its last checkpoint",
-        state.progress().step, FirstDifference(GatherLists(tensors, peers), membership)));
+        step_, FirstDifference(GatherLists(tensors, peers_), membership_)));
   }
-  if (!AgreeAt(summaries, kDescription)) {
-    coordinator.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
-                       "a value in `state`, the optimizer or the scheduler differs between "
-                       "workers. Checkpoints hold the first worker's");
+  if (!same_description_) {
+    coordinator_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
+                        "a value in `state`, the optimizer or the scheduler differs between "
+                        "workers. Checkpoints hold the first worker's");
   }
   return true;
 }

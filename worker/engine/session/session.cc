@@ -65,9 +65,9 @@ void Session::Start(const LoopOptions& options) {
     throw PermanentError("training.ema_decay averages the module that is tracked as `model`");
   }
   state_.ResetAverage();  // The program may have loaded weights since it tracked them.
-  keeper_ =
-      std::make_unique<StateKeeper>(state_, group_, device_, runtime_, job_,
-                                    StateAdapter::Facts{epochs_, options.follows_evaluations});
+  keeper_ = std::make_unique<StateKeeper>(
+      state_, group_, device_, runtime_, job_,
+      StateAdapter::Facts{epochs_, options.follows_evaluations, options.restartable});
   boundary_ = std::make_unique<Boundary>(state_, group_, *keeper_, runtime_, reporter_, job_,
                                          options.evaluations);
 }

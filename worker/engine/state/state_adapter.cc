@@ -13,6 +13,9 @@ namespace {
 
 static_assert(Staging::kBytes >= kMaxRangeBytes);
 
+// Less is hashed in a millisecond or two, for which a checkpoint should not wait a step.
+constexpr int64_t kFewestBytesToHashAside = 16 << 20;
+
 NamedTensors SortedByName(NamedTensors tensors) {
   std::ranges::sort(tensors, {}, &NamedTensor::name);
   return tensors;
@@ -39,7 +42,13 @@ StateSnapshot StateAdapter::Save() {
   }
   NamedTensors tensors = SortedByName(std::move(snapshot.tensors));
   StateSnapshot saved{InfosOf(tensors), std::move(snapshot.description), state_.FrozenNames()};
+  int64_t bytes = 0;
+  for (const NamedTensor& each : tensors) bytes += each.tensor.numel() * each.tensor.element_size();
+  // A GPU hashes in memory of its own, which beside a step would add to the peak.
+  saved.hash_beside_step =
+      facts_.copies_beside_step && device_.id().is_cpu() && bytes >= kFewestBytesToHashAside;
   saved.fingerprints = [tensors] {
+    at::init_num_threads();
     std::vector<uint64_t> fingerprints;
     fingerprints.reserve(tensors.size());
     for (const NamedTensor& each : tensors) fingerprints.push_back(Fingerprint(each.tensor));

@@ -16,6 +16,8 @@ class StateAdapter final : public TrainingState {
   struct Facts {
     Epochs epochs;
     bool follows_evaluations = false;
+    // A step's passes do not wait for a save's copy.
+    bool copies_beside_step = false;
   };
 
   // Throws PermanentError for a state that cannot be saved.
