@@ -190,6 +190,11 @@ void DefinePasses(py::class_<PythonWorker>& worker) {
            [](Self self, const std::string& mine) {
              return py::bytes(self.Call([&](Session& session) { return session.FromMain(mine); }));
            })
+      .def("warm_up",
+           [](Self self, Object function) {
+             const LossFunction loss = WrapLoss(function);
+             self.Call([&](Session& session) { session.WarmUp(loss); });
+           })
       .def("rehearse", [](Self self, Object data, Object function) {
         const std::unique_ptr<Source> source = WrapSource(data);
         const PredictFunction predict = WrapPredict(function);
@@ -216,6 +221,7 @@ void DefineWorker(py::module_& module) {
       .def("outcome", [](Self self) { return self.session().outcome(); })
       .def("metrics", [](Self self) { return self.session().reporter().metrics(); })
       .def("stop", [](Self self) { self.session().Stop(); })
+      .def("set_compiling", [](Self self, bool on) { self.session().SetCompiling(on); })
       .def("set_metric",
            [](Self self, Name name, double value) { self.session().reporter().Set(name, value); })
       .def("set_data", &PythonWorker::SetData)

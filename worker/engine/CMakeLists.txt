@@ -22,7 +22,7 @@ ballast_configure(ballast_engine
           state/saved_gradients.cc state/state_adapter.cc state/state_copy.cc state/tensor_infos.cc
           train/buffer_broadcast.cc train/gradients.cc train/loss_graph.cc train/metric_sums.cc
           train/parameter_watch.cc train/pass_scope.cc train/predict.cc train/progress.cc
-          train/stray_layers.cc train/trainer.cc
+          train/stray_layers.cc train/trainer.cc train/warm_up.cc train/warm_up.cc
   DEPS torch ballast_runtime
   HEADERS_OF ballast_torch_headers)
 # So that a name that has gone from LibTorch fails the build, and not the import.

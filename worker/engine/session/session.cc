@@ -7,6 +7,7 @@
 #include "worker/engine/parallel/gather.h"
 #include "worker/engine/train/gradients.h"
 #include "worker/engine/train/predict.h"
+#include "worker/engine/train/warm_up.h"
 
 namespace ballast {
 namespace {
@@ -168,15 +169,24 @@ StepInfo Session::BeginStage() {
   return info;
 }
 
-void Session::SetActivity() {
-  if (stage_.info && stage_.info->is_evaluation) {
-    runtime_.SetActivity("evaluating", job_.step_seconds);
-    return;
-  }
-  // A first step compiles, tunes and fills caches.
+void Session::SetActivity(bool has_compiled) {
+  const bool evaluation = stage_.info && stage_.info->is_evaluation;
+  // A first step tunes and fills caches.
+  const bool slow = has_compiled || (!evaluation && trainer_ == nullptr);
   runtime_.SetActivity(
-      std::format("taking step {}", state_.progress.step + 1),
-      trainer_ == nullptr ? std::max(job_.step_seconds, job_.startup_seconds) : job_.step_seconds);
+      evaluation ? "evaluating" : std::format("taking step {}", state_.progress.step + 1),
+      slow ? std::max(job_.step_seconds, job_.startup_seconds) : job_.step_seconds);
+}
+
+void Session::SetCompiling(bool compiling) {
+  if (!stage_.info) {
+    // The coordinator times start-up, and nothing times what follows the training.
+    if (keeper_ == nullptr) runtime_.SetActivity(compiling ? "compiling" : "starting", kForever);
+  } else if (compiling) {
+    runtime_.SetActivity("compiling", std::max(job_.step_seconds, job_.startup_seconds));
+  } else {
+    SetActivity(/*has_compiled=*/true);
+  }
 }
 
 void Session::EndStage() {
@@ -385,6 +395,12 @@ void Session::Rehearse(const Source& source, const PredictFunction& forward) {
   const AutocastScope autocast(device_.id(), here.precision);
   replica.BeginTurn(0);
   forward(CopyTo(device_, inputs));
+}
+
+void Session::WarmUp(const LossFunction& loss) {
+  RefuseInsidePass();
+  state_.Refresh();
+  ballast::WarmUp(settings(), device_, state_, generators_, *data_, loss);
 }
 
 double Session::ClipGradients(double max_norm) const {

@@ -87,6 +87,12 @@ class Session {
   // on the modules that are watched. It lets lazy layers find their shapes.
   void Rehearse(const Source& source, const PredictFunction& forward);
 
+  // Before Start, which says that the worker is ready. See warm_up.h.
+  void WarmUp(const LossFunction& loss);
+  // Compiling is timed as start-up is, and so is the rest of its call, in which new kernels are
+  // tuned. It may also come from the replica whose turn it is.
+  void SetCompiling(bool compiling);
+
   // Of all tracked parameters. Returns the L2 norm from before.
   double ClipGradients(double max_norm) const;
 
@@ -128,7 +134,7 @@ class Session {
   StepInfo ReadStreams();
   void EndStage();
   void EndStep(const Stage& stage);
-  void SetActivity();
+  void SetActivity(bool has_compiled = false);
   Position position() const;
   void OnNondeterminism(const std::string& name);
 
