@@ -60,6 +60,8 @@ class FitLoop:
         given = self._given
         # Such an optimizer changes the model between its calls.
         restartable = not any(each.needs_closure for each in self._optimizations)
+        if self._session.is_worth_warming_up():
+            self._session.warm_up(self._loss)
         self._session.start(
             evaluations=True,
             follows=given.scheduler_interval == "eval" or given.on_eval is not None,
@@ -172,8 +174,6 @@ class FitLoop:
             raise PermanentError(
                 f"`model` must return a torch.nn.Module, not {type(made).__name__}"
             )
-        _torch_setup.notice_compiled(self._given.loss)
-        _torch_setup.keep_compiler_off()
         model = _wrappers.unwrap(made)
         _module_checks.check(model, {id(each) for each in model.parameters()})
         _module_checks.move(model, self._session.device, self._session.dtype)

@@ -1,6 +1,7 @@
 """What the front ends for Hugging Face and Lightning need, beyond a loop of your own."""
 
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -78,6 +79,18 @@ class FrameworkRun(Run):
         recipe = _data.training_recipe(dataset, collate, None, self.settings.seed, self._caller)
         recipe.shuffles, recipe.aligned, recipe.epoch_samples = shuffle, True, epoch_samples
         return self._steps_of(recipe)
+
+    def warm_up_if_compiled(
+        self, passes: Callable[[], AbstractContextManager[Callable[[Any], torch.Tensor | Loss]]]
+    ) -> None:
+        """As `warm_up`. `passes` sets up what a step would, and gives the function."""
+
+        def warm_up() -> None:
+            if self._session.is_worth_warming_up():
+                with passes() as fn:
+                    self._session.warm_up(fn)
+
+        self._warm_ups.append(warm_up)
 
     def backward(
         self, step: Step, fn: Callable[[Any], tuple[torch.Tensor | Loss, Any]]

@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from ballast import _engine, _passes
+from ballast import _compile, _engine, _passes
 from ballast._errors import PermanentError
 from ballast._modules import Modules
 
 
-def _waiting(modules: Modules) -> list[nn.Module]:
+def waiting(modules: Modules) -> list[nn.Module]:
     """The layers that have not run yet. They may have been given their values."""
     return [
         each
@@ -29,7 +29,7 @@ def materialize(
 ) -> set[str]:
     """Runs `function` once if any layer is still lazy. Returns the tensors that it missed."""
     modules.refresh()
-    layers = _waiting(modules)
+    layers = waiting(modules)
     if not layers:
         return set()
     fresh: dict[torch.Tensor, torch.Tensor] = {}
@@ -50,6 +50,7 @@ def materialize(
     with contextlib.ExitStack() as stack:
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(note_fresh_buffers))
+        stack.enter_context(_compile.running_eagerly())
         stack.callback(modules.unwatched.clear)
         modules.unwatched += layers
         worker.rehearse(data, run)

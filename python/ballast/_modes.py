@@ -1,4 +1,4 @@
-"""Switches modules to evaluation mode for a while, and leaves no trace of it."""
+"""Switches modules to another mode for a while, and leaves no trace of it."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -48,8 +48,16 @@ class _UndoLog(TorchDispatchMode):
         ]
 
 
+def evaluating(modules: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
+    return _in_mode(modules, training=False)
+
+
+def training(modules: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
+    return _in_mode(modules, training=True)
+
+
 @contextlib.contextmanager
-def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+def _in_mode(modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
     """A layer's `eval` may merge an adapter into its weight, and its `train` take that out.
 
     That rounds, so the weight is put back exactly, unless the caller has changed it meanwhile.
@@ -65,7 +73,7 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
     ]
     with _UndoLog(tensors) as log:
         for module in modules:
-            module.eval()
+            module.train() if training else module.eval()
     merged = [(tensor, before, tensor.detach().clone()) for tensor, before in log.changes()]
     try:
         yield

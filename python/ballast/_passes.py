@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ballast import _engine, _packing
+from ballast import _compile, _engine, _packing
 from ballast._errors import PermanentError
 
 Number = torch.Tensor | float
@@ -25,6 +25,7 @@ class Loss:
     """Further sums, reported over the same weight: a count of right answers gives the accuracy."""
 
 
+@_compile.untraced
 def gather(tensor: torch.Tensor) -> torch.Tensor:
     """In a loss: every replica's tensor, joined in order along the first axis, with its gradient.
 

@@ -127,6 +127,7 @@ class Run:
         self._tracking = Tracking(self._session.tracked, self._session.dtype)
         self._has_data = self._started = False
         self._step: Step | None = None
+        self._warm_ups: list[Callable[[], None]] = []
         self._dataset_watch = _data.DatasetWatch(None)
         self.device = self._session.device
         """This worker's. Put the modules there."""
@@ -170,6 +171,20 @@ class Run:
         if self._started:
             raise PermanentError("track everything before the loop, where a new worker does too")
         self._tracking.add(objects)
+
+    def warm_up(self, fn: Callable[[Any], torch.Tensor | Loss]) -> None:
+        """Has a new worker compile `fn` before it joins, so that the others need not wait.
+
+        Call it before the loop, with each function that `step.backward` will get. As the loop
+        begins, `fn` runs forward and backward on a few micro-batches, and what it did is undone.
+        """
+        if not callable(fn):
+            raise PermanentError(
+                f"run.warm_up takes a function from a batch to its loss, not {type(fn).__name__}"
+            )
+        if self._started:
+            raise PermanentError("call run.warm_up before the loop, where a new worker does too")
+        self._warm_ups.append(lambda: self._session.warm_up(fn))
 
     def steps(
         self, data: Any, *, collate: Collate | None = None, batches: Batches | None = None
@@ -262,6 +277,13 @@ class Run:
         self._started = True
         try:
             self._tracking.start(self._session.worker, self._session.stack)
+            for warm_up in self._warm_ups:
+                warm_up()
+            if not self._warm_ups and self.is_main and self._session.is_worth_warming_up():
+                _engine.warn(
+                    "a worker that joins will compile in its first step, while the others wait. "
+                    "Before the loop, give run.warm_up the function that step.backward gets"
+                )
             self._session.start()
         except BaseException:
             self._close_if_unfinished()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ballast import (
+    _compile,
     _context,
     _engine,
     _lazy,
@@ -17,6 +18,7 @@ from ballast import (
     _torch_setup,
 )
 from ballast._data import EvaluationRecipes
+from ballast._errors import PermanentError, describe
 from ballast._loaders import Loaders, Source
 from ballast._recipe import Recipe
 from ballast._streams.recipe import FirstSamples, StreamRecipe
@@ -41,6 +43,7 @@ class Session:
         with contextlib.ExitStack() as stack:
             _torch_setup.enter(stack)
             self.worker = _process.join(self.tracked, training, caller)
+            _compile.enter(stack, self.worker)
             # Undone when training ends.
             self.stack = stack.pop_all()
         _open = self
@@ -77,6 +80,24 @@ class Session:
         self._loaders.start()
         return [Source(self._loaders, 1 + i) for i in range(len(others))]
 
+    def is_worth_warming_up(self) -> bool:
+        """Whether other workers might wait while this one compiles."""
+        return self.settings.numerics >= 2 and not _process.is_alone() and _compile.is_used()
+
+    def warm_up(self, function: Callable[[Any], Any]) -> None:
+        """Before `start`, which says that the worker is ready."""
+        self.tracked.modules.refresh()
+        if _lazy.waiting(self.tracked.modules):
+            _engine.warn("a model with lazy layers is not warmed up. Run it once when you make it")
+            return
+        try:
+            self.worker.warm_up(_passes.as_loss(function))
+        except PermanentError:
+            raise
+        except Exception as error:
+            # It has no peers and the first step's state, which may be all that is wrong.
+            _engine.warn(f"the warm-up failed, so a step will compile instead: {describe(error)}")
+
     def start(
         self,
         evaluations: bool = False,
@@ -85,7 +106,6 @@ class Session:
         uniform: bool = False,
     ) -> None:
         """See LoopOptions in the engine."""
-        _torch_setup.keep_compiler_off()
         fingerprint = self._loaders.fingerprint(-1, self.data.size)
         self.tracked.start(self.device, self.settings.has_average, fingerprint)
         self.worker.start(evaluations, follows, restartable, uniform)
@@ -109,7 +129,6 @@ class Session:
         name: str = "",
         take_output: Callable[[], bytes] | None = None,
     ) -> _engine.BackwardResult:
-        _torch_setup.notice_compiled(function)
         lazy = self.materialize(self.data, function)
         result = self.worker.backward(_passes.as_loss(function), name, take_output)
         _lazy.check_still_lazy(self.tracked.modules, lazy)

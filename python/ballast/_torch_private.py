@@ -1,5 +1,6 @@
 """The private names of PyTorch that Ballast leans on. A release may move any of them."""
 
+import importlib
 import operator
 
 import torch
@@ -33,7 +34,41 @@ def check() -> None:
     _require(torch.ops.aten.add_.Tensor, "ops.OpOverload", "_schema")
 
 
+def check_dynamo() -> None:
+    """Once the program has imported it, because that takes seconds."""
+    dynamo = importlib.import_module("torch._dynamo")
+    _require(
+        dynamo,
+        "torch._dynamo",
+        "callback.callback_handler.install_callbacks",
+        "config.allow_empty_graphs",
+        "config.automatic_dynamic_shapes",
+        "config.caching_precompile",
+        "config.compiled_autograd",
+        "config.skip_nnmodule_hook_guards",
+        "convert_frame.CatchErrorsWrapper",
+        "convert_frame.exceeds_recompile_limit",
+        "eval_frame._callback_from_stance",
+        "eval_frame._stance.skip_guard_eval_unsafe",
+        "eval_frame.always_optimize_code_objects.refs",
+        "exc.unimplemented",
+        "external_utils.wrap_inline",
+        "output_graph.OutputGraph.call_user_compiler",
+        "reset_code_caches",
+        "trace_rules.check",
+        "types.ConvertFrameReturn.apply_to_code",
+    )
+    _require(
+        torch,
+        "torch",
+        "_C._dynamo.eval_frame._FrameExecStrategy",
+        "_C._len_torch_dispatch_stack",
+        "_TorchCompileInductorWrapper.get_compiler_config",
+    )
+    _require(torch.ops.aten.batch_norm.default, "ops.OpOverload", "py_kernels", "_dispatch_cache")
+
+
 def check_compiler() -> None:
-    """How what is compiled gets recognised. Only the self-test asks, because this takes seconds."""
-    _require(torch.compile(nn.Identity()), "torch.compile(module)", "_orig_mod")
-    _require(torch.compile(lambda x: x), "torch.compile(function)", "_torchdynamo_orig_callable")
+    """Only the self-test asks, because this takes seconds."""
+    check_dynamo()
+    _require(torch.compile(nn.Identity()), "torch.compile(module)", "_orig_mod", "dynamo_ctx")

@@ -1,9 +1,6 @@
 """What must be different in PyTorch's Python layer while the engine runs."""
 
 import contextlib
-import functools
-import os
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,30 +11,6 @@ from torch import nn
 from ballast import _engine
 
 _NONDETERMINISM = r".*(does not have a deterministic implementation|non-deterministic algorithm)"
-
-
-def keep_compiler_off() -> None:
-    """For what was compiled before the environment said not to."""
-    if "torch._dynamo" in sys.modules:
-        torch.compiler.set_stance("force_eager")
-
-
-@functools.cache
-def tell_that_compiling_is_refused() -> None:
-    _engine.warn(
-        "torch.compile is refused, and the model runs uncompiled: compiled BatchNorm would not be "
-        "synchronised, and compiled kernels follow the shapes that a worker has seen"
-    )
-
-
-def notice_compiled(function: object) -> None:
-    if hasattr(function, "_torchdynamo_orig_callable"):
-        tell_that_compiling_is_refused()
-
-
-def _not_compiling(model: Any = None, **options: Any) -> Any:
-    tell_that_compiling_is_refused()
-    return _not_compiling if model is None else model
 
 
 @contextlib.contextmanager
@@ -71,20 +44,6 @@ def _passing_on_nondeterminism() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _setting_variable(name: str, value: str) -> Iterator[None]:
-    """Only this one is put back: rebuilding the environment is unsafe under gRPC's threads."""
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = before
-
-
 def enter(stack: contextlib.ExitStack) -> None:
     """The stack undoes it all, and the settings that the engine makes."""
     stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -95,10 +54,6 @@ def enter(stack: contextlib.ExitStack) -> None:
     )
     stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
     stack.enter_context(_passing_on_nondeterminism())
-    tell_that_compiling_is_refused.cache_clear()
-    stack.enter_context(replacing(torch, "compile", _not_compiling))
-    stack.enter_context(_setting_variable("TORCHDYNAMO_DISABLE", "1"))
-    stack.callback(lambda: "torch._dynamo" in sys.modules and torch.compiler.set_stance("default"))
     # TorchScript's optimiser would go round the BatchNorm kernel, and fuse after a count of calls.
     stack.enter_context(torch.jit._fuser.optimized_execution(False))
     stack.callback(torch._C._jit_set_profiling_mode, torch._C._jit_set_profiling_mode(False))

@@ -1,4 +1,4 @@
-"""DataParallel, DDP and torch.compile's wrapper, none of which Ballast trains through."""
+"""DataParallel, DDP and torch.compile's wrapper, none of which is part of the state."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,14 +19,29 @@ def _wrapped_by(module: nn.Module) -> str | None:
     return "_orig_mod" if "_orig_mod" in module._modules else None
 
 
-def unwrap(module: nn.Module) -> nn.Module:
-    """Takes out DataParallel, DDP and torch.compile's wrapper, wherever they are."""
+def _compile_in_place(module: Any, wrapper: Any) -> None:
+    """As `module.compile()`, with the wrapper's options."""
+    from torch._dynamo import external_utils, trace_rules
+
+    call = module._call_impl
+    # Dynamo does not begin in PyTorch's own code, such as that of nn.Sequential.
+    if trace_rules.check(module.forward):
+        call = external_utils.wrap_inline(call)
+    module._compiled_call_impl = wrapper.dynamo_ctx(call)
+
+
+def unwrap(module: nn.Module, wrapper_stays: bool = False) -> nn.Module:
+    """Takes out DataParallel, DDP and torch.compile's wrapper, wherever they are.
+
+    What was compiled stays so. With `wrapper_stays`, the caller goes on calling `module`.
+    """
+    compilers = []
     while inner := _wrapped_by(module):
-        if inner == "_orig_mod":
-            _torch_setup.tell_that_compiling_is_refused()
+        if inner == "_orig_mod" and not wrapper_stays:
+            compilers.append(module)
         module = module.get_submodule(inner)
-    if getattr(module, "_compiled_call_impl", None):
-        _torch_setup.tell_that_compiling_is_refused()
+    if compilers:
+        _compile_in_place(module, compilers[0])
     for name, child in list(module._modules.items()):
         if child is not None and (plain := unwrap(child)) is not child:
             module._modules[name] = plain
@@ -52,7 +67,7 @@ def bypass(name: str, module: nn.Module) -> nn.Module:
         )
     if isinstance(module, nn.DataParallel):
         module.device_ids = []
-    return unwrap(module)
+    return unwrap(module, wrapper_stays=True)
 
 
 def _only_wrap(wrapper: nn.Module, module: nn.Module, *details: Any, **options: Any) -> None:

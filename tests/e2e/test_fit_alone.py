@@ -97,16 +97,6 @@ def test_wrappers_are_taken_off_whole_or_in_parts(tmp_path):
     torch.testing.assert_close(filled.module[0].module.weight, expected[0].weight)
 
 
-@pytest.mark.parametrize("what", ["model", "loss"])
-def test_compiling_never_unsynchronises_batch_norm(what, capfd):
-    compiled = {
-        "model": lambda: torch.compile(zoo.make("batch_norm"), backend="aot_eager"),
-        "loss": torch.compile(zoo.loss, backend="aot_eager"),
-    }
-    zoo.assert_close(fit(**{what: compiled[what]}).model, plainly("batch_norm"))
-    assert "torch.compile is refused" in capfd.readouterr().err
-
-
 def test_an_optimizer_that_assigns_to_data_still_trains():
     class Rebinding(torch.optim.SGD):
         def step(self):
@@ -462,6 +452,6 @@ def test_a_run_with_an_open_progress_bar_ends_cleanly(tmp_path, ending):
 
 
 def test_the_environment_is_not_rebuilt_after_the_run(monkeypatch):
-    fit(steps=1, on_step=lambda: monkeypatch.setenv("SET_IN_A_CALLBACK", "1"))
+    fit(steps=1, numerics=1, on_step=lambda: monkeypatch.setenv("SET_IN_A_CALLBACK", "1"))
     assert "SET_IN_A_CALLBACK" in os.environ
     assert "TORCHDYNAMO_DISABLE" not in os.environ

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from accelerate.utils import convert_to_fp32
+from accelerate.utils import DynamoBackend, convert_to_fp32
 from torch import nn
 from transformers import Trainer
 
+from ballast._errors import PermanentError
 from ballast.huggingface._patching import overriding
 
 
@@ -16,6 +17,20 @@ def preparing_nothing(trainer: Trainer) -> contextlib.AbstractContextManager[Non
         return objects[0] if len(objects) == 1 else objects
 
     return overriding(trainer.accelerator, "prepare", prepare)
+
+
+def compile_model(trainer: Trainer, stack: contextlib.ExitStack) -> None:
+    """Where Accelerate would wrap the model for `torch_compile`, this compiles it in place."""
+    plugin = trainer.accelerator.state.dynamo_plugin
+    if plugin.backend == DynamoBackend.NO:
+        return
+    if plugin.use_regional_compilation:
+        raise PermanentError(
+            "Accelerate's regional compilation is refused. Call .compile() on each of the model's "
+            "blocks, and leave torch_compile out"
+        )
+    stack.enter_context(overriding(trainer.model, "_compiled_call_impl", None))
+    trainer.model.compile(**plugin.to_kwargs())
 
 
 def leave_precision_to_engine(

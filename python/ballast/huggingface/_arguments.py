@@ -18,6 +18,7 @@ _OF_TRANSFORMERS = """
     seed learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim_args weight_decay
     adam_beta1 adam_beta2 adam_epsilon optim_target_modules max_grad_norm label_smoothing_factor
     bf16 fp16 tf32 bf16_full_eval fp16_full_eval full_determinism use_cpu use_cache
+    torch_compile torch_compile_backend torch_compile_mode
     activation_checkpointing activation_checkpointing_kwargs gradient_checkpointing
     gradient_checkpointing_kwargs neftune_noise_alpha torch_empty_cache_steps skip_memory_metrics
     logging_strategy logging_steps logging_first_step logging_nan_inf_filter log_level disable_tqdm
@@ -47,9 +48,6 @@ REFUSED = _each(
     {
         "deepspeed fsdp fsdp_config parallelism_config": (
             f"each of Ballast's workers trains the whole model. {_PLAIN_SCRIPT}"
-        ),
-        "torch_compile torch_compile_backend torch_compile_mode": (
-            "compiled kernels follow the shapes that a worker has seen"
         ),
         "use_liger_kernel liger_kernel_config": (
             "PyTorch cannot tell whether those kernels are deterministic"

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from transformers import Trainer, optimization
 from transformers.trainer_utils import TrainOutput
 
+from ballast import _modes
 from ballast._errors import PermanentError
 from ballast._framework import FrameworkRun
+from ballast._passes import Loss
 from ballast._run import Step
 from ballast.huggingface import _accelerate, _loaders, _loss, _metrics, _saving
 from ballast.huggingface._evaluation import Evaluation
@@ -49,6 +52,7 @@ class Loop:
         self._prepare(loader)
         mixed = run.settings.precision in ("bfloat16", "float16")
         _accelerate.leave_precision_to_engine(trainer, modules_of(trainer).values(), mixed, stack)
+        _accelerate.compile_model(trainer, stack)
         self._tell("on_train_begin")
 
         self.shared = SharedState(trainer, run, self._main)
@@ -62,6 +66,12 @@ class Loop:
             trainer=self.shared,
         )
         run.keep_for_each_replica(self._side_effects.attributes)
+        run.warm_up_if_compiled(self._warming_up)
+
+    @contextlib.contextmanager
+    def _warming_up(self) -> Iterator[Callable[[Any], torch.Tensor | Loss]]:
+        with _modes.training([self._trainer.model]):
+            yield lambda batch: _loss.compute(self._trainer, self._side_effects, batch)[0]
 
     def _prepare(self, loader: Any) -> None:
         trainer, total = self._trainer, self._run.total_steps

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ballast import _data, _process, _torch_setup
+from ballast import _data, _process
 from ballast._errors import PermanentError
 from ballast._framework import FrameworkRun
 from ballast._run import Step
@@ -57,13 +57,13 @@ class _Fit:
         self, library: Library, trainer: Any, model: Any, training: Mapping[str, Any]
     ) -> None:
         self._library, self._trainer, self._training = library, trainer, training
-        self._module = getattr(model, "_orig_mod", model)
-        self._is_compiled = self._module is not model
-        if not isinstance(self._module, library.pl.LightningModule):
+        if not isinstance(getattr(model, "_orig_mod", model), library.pl.LightningModule):
             raise PermanentError(
                 f"{CALLER} takes a {library.pl.__name__}.LightningModule with this Trainer, not a "
                 f"{type(model).__name__}"
             )
+        # As in Trainer.fit, a compiled module's steps are compiled in place.
+        self._module = library.pl.utilities.compile._maybe_unwrap_optimized(model)
         _checks.check_trainer(library, trainer, training)
         _checks.check_module(library, self._module)
         self._devices = trainer.num_devices * trainer.num_nodes
@@ -171,14 +171,13 @@ class _Fit:
         steps.metrics.drop_caches()
         state = TrainerState(library, trainer, steps)
         self._track(run, state)
+        run.warm_up_if_compiled(steps.warming_up)
         Loop(trainer, run, steps, state, output).train(job_steps, stand_in)
         trainer.fit_loop.on_run_end()
 
     def _enter(self, run: FrameworkRun, stack: contextlib.ExitStack) -> None:
         library, strategy = self._library, self._strategy
         _settings.tell_of_devices(run, self._devices)
-        if self._is_compiled:
-            _torch_setup.tell_that_compiling_is_refused()
         strategy.join(run)
         if run.device.type == "cuda":
             strategy.accelerator = library.pl.accelerators.CUDAAccelerator()

@@ -36,6 +36,7 @@ _PACKAGE_NAMES = {
     "trainer.call": "_call_callback_hooks _call_configure_model _call_lightning_datamodule_hook "
     "_call_lightning_module_hook _call_teardown_hook _interrupt",
     "trainer.configuration_validator": "_verify_loop_configurations",
+    "utilities.compile": "_maybe_unwrap_optimized",
 }
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ballast import _compile
 from ballast.lightning._support import refuse
 
 _MERGES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
@@ -102,6 +103,7 @@ class Metrics:
                 vars(each).clear()
                 vars(each).update(attributes)
 
+    @_compile.untraced
     def _call(
         self,
         record: Callable[[Update], None],

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ballast import _torch_setup
+from ballast import _compile, _torch_setup
 from ballast._framework import FrameworkRun
 from ballast._recipe import Collate
 from ballast._run import Step
@@ -66,6 +66,7 @@ class Steps:
         kind = self._library.pl.LightningModule
         before_transfer = kind._on_before_batch_transfer
 
+        @_compile.untraced
         def log(module: Any, /, *args: Any, **kwargs: Any) -> None:
             call = self._log_signature.bind(module, *args, **kwargs)
             call.apply_defaults()
@@ -165,6 +166,17 @@ class Steps:
                 self.lists.add(appended.path[0])
         return records
 
+    @contextlib.contextmanager
+    def warming_up(self) -> Iterator[Callable[[Any], torch.Tensor]]:
+        """The records are dropped, so nothing is logged."""
+        args = [0] if self._takes_index(self._module.training_step) else []
+        with self._passes("training_step") as run:
+            yield lambda both: run(*both, 0, args)[0]
+
+    def _takes_index(self, step: Callable[..., Any]) -> bool:
+        signatures = self._library.pl.utilities.signature_utils
+        return bool(signatures.is_param_in_hook_signature(step, "batch_idx", min_args=2))
+
     def begin(self, step: Step, batches: int) -> None:
         """The step is that many of Lightning's batches."""
         self._step, self._batches = step, batches
@@ -213,10 +225,7 @@ class Steps:
                 "Turn them on inside validation_step, and off again",
             )
         batches = self._trainer.fit_loop.epoch_loop.val_loop.max_batches[loader.number]
-        signatures = self._library.pl.utilities.signature_utils
-        takes_index = signatures.is_param_in_hook_signature(
-            self._module.validation_step, "batch_idx", min_args=2
-        )
+        takes_index = self._takes_index(self._module.validation_step)
 
         def collate(samples: list[tuple[int, Any]]) -> tuple[int, int, Any]:
             index = int(samples[0][0] // loader.batch_samples)
