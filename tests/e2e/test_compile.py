@@ -69,8 +69,9 @@ def test_a_cold_joiner_compiles_before_it_is_ready_and_gets_the_same_bits(
 
 
 def test_a_late_compilation_is_no_hang_for_the_worker_or_its_peer(cluster, tmp_path):
-    folder, gates, limit = tmp_path / "job", Gates(tmp_path / "gates", 3), 3
-    spec = probe(folder, "loop", "eager", workers=2, spec={"timeouts": {"step_seconds": limit}})
+    folder, gates, limit = tmp_path / "job", Gates(tmp_path / "gates", 3), 4
+    timeouts = {"timeouts": {"step_seconds": limit}}
+    spec = probe(folder, "unwarmed", "eager", workers=2, spec=timeouts)
     job = cluster.submit(gates.wrap(spec))
     with gates.at(cluster, job, 3) as status:
         slow = members(status)[0]["id"]
@@ -78,12 +79,13 @@ def test_a_late_compilation_is_no_hang_for_the_worker_or_its_peer(cluster, tmp_p
     until((folder / "held").exists, "the compilation")
     cluster.await_job(job, lambda s: members(s)[0]["activity"] == "compiling", "its activity")
     # Nothing marks the deadline that must pass.
-    overdue = time.monotonic() + 2 * limit
+    overdue = time.monotonic() + limit + 2
     cluster.await_job(job, lambda _: time.monotonic() > overdue, "the step's timeout")
     assert members(cluster.status(job))[0]["activity"] == "compiling"
     (folder / f"hold{slow}").unlink()
     assert cluster.wait(job)["same_bits"]
     assert cluster.events(job, "FAILURE") == []
+    assert any("give run.warm_up" in each for each in cluster.events(job, "WARNING"))
 
 
 def test_the_example_runs_inductors_kernels_and_ends_on_one_digest(cluster, tmp_path):

@@ -149,6 +149,41 @@ def test_gather_in_a_compiled_function_and_a_warm_up_that_leaves_no_trace():
     zoo.assert_close(ours, train(lambda function: function, warm_up=False)[0])
 
 
+def test_a_warm_up_takes_nothing_from_streams_that_end_in_a_short_step(capfd):
+    def train(wrap, warm_up):
+        run = ballast.init(global_batch=8, replicas=4, epochs=1, precision="float64")
+        model = wrap(Net())
+        optimizer = zoo.adam(model)
+        run.track(model=model, optimizer=optimizer)
+        if warm_up:
+            run.warm_up(lambda batch: zoo.loss(model, batch))
+        samples = []
+        for step in run.steps(ballast.Stream(lambda replica, count: DATA[:19][replica::count])):
+            step.backward(lambda batch: zoo.loss(model, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+            samples.append(step.samples)
+        assert samples == [8, 8, 3]  # So the last replica runs on padding.
+        return list(model.state_dict().values())
+
+    zoo.assert_same_state(train(compiled, warm_up=True), train(lambda model: model, warm_up=False))
+    assert graphs() > 0
+    assert "warm-up failed" not in capfd.readouterr().err
+
+
+class Sometimes(nn.Linear):
+    def forward(self, x):
+        for _ in range(2):
+            if len(x) == 3:
+                torch._dynamo.graph_break()
+        return super().forward(x)
+
+
+def test_giving_up_on_a_function_that_was_compiled_for_another_size_ends_the_promise():
+    (found,) = causes(fit(model=lambda: compiled(Sometimes(zoo.WIDTH, 1))))
+    assert "gave up on forward in test_compile_alone.py" in found
+
+
 def test_a_warm_up_that_fails_is_told_of_and_changes_nothing(capfd):
     run = ballast.init(**SETTINGS)
     model = Net()

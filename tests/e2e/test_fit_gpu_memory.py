@@ -40,8 +40,9 @@ def test_gpu_0_does_not_run_out_of_memory_on_resume(gpus, machine, new_cluster, 
 
 
 @pytest.mark.long
-def test_activations_that_fill_4_devices_run_on_1(gpus, tmp_path):
-    options, fields = ("width=16", "depth=24"), {"global_batch": 1024, "steps": 2}
+@pytest.mark.parametrize("form", ["plain", "compiled"])
+def test_activations_that_fill_4_devices_run_on_1(gpus, tmp_path, form):
+    options, fields = ("width=16", "depth=24", form), {"global_batch": 1024, "steps": 2}
     reference = gpus.train(on_gpus(tmp_path / "full", *options, workers=4, **fields))
     job = gpus.train(
         on_gpus(tmp_path / "one", *options, capacity=highest(tmp_path / "full"), **fields)

@@ -1,4 +1,4 @@
-"""compile_probe.py FOLDER fit|loop BACKEND: a compiled model with much that could follow a worker.
+"""compile_probe.py FOLDER fit|loop|unwarmed BACKEND: a model with much that could follow a worker.
 
 Each worker has a cache of its own in FOLDER, and notes in FOLDER/ID.compiles when it compiles.
 While FOLDER/holdID exists, its compilation lasts.
@@ -71,7 +71,8 @@ else:
     model = Net()
     optimizer = zoo.adam(model)
     run.track(model=model, optimizer=optimizer)
-    run.warm_up(lambda batch: loss(model, batch))
+    if way != "unwarmed":
+        run.warm_up(lambda batch: loss(model, batch))
     for step in run.steps(data):
         step.backward(lambda batch: loss(model, batch))
         optimizer.step()

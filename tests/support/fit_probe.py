@@ -53,6 +53,9 @@ def make_model():
     model = nn.Sequential(
         *layers, nn.Linear(width, zoo.WIDTH), zoo.Counting(), nn.Linear(zoo.WIDTH, 1)
     )
+    if "compiled" in options:
+        for i, layer in enumerate(model):
+            model[i] = torch.compile(layer, backend="aot_eager")
     if "stray" in options:
         model.extras = [nn.Linear(2, 2)]
     return model

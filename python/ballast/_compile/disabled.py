@@ -47,11 +47,14 @@ def enter(stack: contextlib.ExitStack) -> None:
 
 
 def ignore_earlier_wrappers(stack: contextlib.ExitStack) -> None:
-    """As the stance "force_eager" does, but with a word."""
     from torch._dynamo import eval_frame
 
-    def no_callback(callback: object) -> None:
+    choose = eval_frame._callback_from_stance
+
+    def tell_and_choose(callback: Any) -> Any:
         if callback:
             _tell()
+        return choose(callback)
 
-    stack.enter_context(replacing(eval_frame, "_callback_from_stance", no_callback))
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+    stack.enter_context(replacing(eval_frame, "_callback_from_stance", tell_and_choose))
