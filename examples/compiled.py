@@ -17,7 +17,6 @@ import ballast
 parser = argparse.ArgumentParser()
 parser.add_argument("--layers", type=int, default=2)
 parser.add_argument("--width", type=int, default=64)
-parser.add_argument("--backend", default="inductor")
 args = parser.parse_args()
 
 
@@ -45,13 +44,14 @@ run = ballast.init(global_batch=64, steps=300, eval_every_steps=100)
 train_set = torch.utils.data.TensorDataset(*pictures(4096, seed=0))
 test_set = torch.utils.data.TensorDataset(*pictures(256, seed=1))
 
-model = torch.compile(Classifier(args.layers, args.width).to(run.device), backend=args.backend)
+model = Classifier(args.layers, args.width).to(run.device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 run.track(model=model, optimizer=optimizer)
+compiled = torch.compile(model)
 
 
 def loss(batch: list[torch.Tensor]) -> torch.Tensor:
-    return F.cross_entropy(model(batch[0]), batch[1])
+    return F.cross_entropy(compiled(batch[0]), batch[1])
 
 
 run.warm_up(loss)
@@ -60,5 +60,5 @@ for step in run.steps(train_set):
     optimizer.step()
     optimizer.zero_grad()
     if step.should_evaluate:
-        right = run.predict(test_set, lambda batch: model(batch[0]).argmax(1) == batch[1])
+        right = run.predict(test_set, lambda batch: compiled(batch[0]).argmax(1) == batch[1])
         step.log(eval_accuracy=torch.cat(right).float().mean())

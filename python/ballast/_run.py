@@ -279,7 +279,7 @@ class Run:
             self._tracking.start(self._session.worker, self._session.stack)
             for warm_up in self._warm_ups:
                 warm_up()
-            if not self._warm_ups and self.is_main and self._session.is_worth_warming_up():
+            if not self._warm_ups and self._session.is_worth_warming_up():
                 _engine.warn(
                     "a worker that joins will compile in its first step, while the others wait. "
                     "Before the loop, give run.warm_up the function that step.backward gets"

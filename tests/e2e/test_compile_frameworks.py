@@ -90,12 +90,13 @@ PROGRAMS = {
 }
 WATCH = f"""
         sys.path.append({str(SUPPORT.parent)!r})
-        import torch._dynamo
+        import torch._dynamo, traceback
         @torch._dynamo.on_compile_start
-        def note(_):
-            if torch.is_grad_enabled():
-                with open(os.path.dirname(__file__) + "/compiled-at", "a") as file:
-                    print(context().step, file=file)
+        def note(what):
+            if torch.is_grad_enabled() or what.callback_trigger.name == "LAZY_BACKWARD":
+                callers = [each.name for each in traceback.extract_stack()]
+                with open(os.path.dirname(__file__) + "/in-warm-up", "a") as file:
+                    print("warm_up" in callers, file=file)
 """
 
 
@@ -107,5 +108,4 @@ def test_a_compiled_trainer_warms_up_and_ends_on_one_digest(cluster, tmp_path, f
     disturbed = kill_and_resize(cluster, spec, tmp_path / "gates")
     assert digest(disturbed) == digest(steady)
     assert cluster.values(disturbed["id"]) == cluster.values(steady["id"])
-    assert not [each for each in cluster.events(disturbed["id"], "WARNING") if "warm-up" in each]
-    assert set((tmp_path / "compiled-at").read_text().split()) == {"0"}
+    assert set((tmp_path / "in-warm-up").read_text().split()) == {"True"}

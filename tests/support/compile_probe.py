@@ -23,9 +23,10 @@ import ballast  # noqa: E402
 
 
 @torch._dynamo.on_compile_start
-def note(_):
+def note(what):
+    training = torch.is_grad_enabled() or what.callback_trigger.name == "LAZY_BACKWARD"
     with open(folder / f"{worker}.compiles", "a") as file:
-        file.write(f"{ballast.context().step} {torch.is_grad_enabled()}\n")
+        file.write(f"{ballast.context().step} {training}\n")
 
 
 def hold(build):
