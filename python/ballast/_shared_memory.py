@@ -4,6 +4,7 @@ The memory is an anonymous file, which a small /dev/shm does not limit. Each bat
 Slots are reused, because new pages cost more than the copy into them.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -125,7 +126,8 @@ class Writer:
             spare = min(self._free, key=lambda each: each.size)
             self._free.remove(spare)
             self._emptied.append(spare)
-            self._file.mapping_with(spare).madvise(mmap.MADV_REMOVE, *spare)
+            with contextlib.suppress(OSError):  # Some sandboxes cannot take memory back.
+                self._file.mapping_with(spare).madvise(mmap.MADV_REMOVE, *spare)
         return slot
 
     def _append(self, size: int) -> Slot:

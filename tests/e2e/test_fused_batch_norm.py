@@ -14,7 +14,6 @@ def test_it_equals_pytorchs_on_the_joined_batch(tmp_path):
     environment = {
         "BALLAST_HOME": str(tmp_path),
         "CUDA_VISIBLE_DEVICES": "GPU-fake-1",
-        "BALLAST_WORKER_ID": "0",
         "SIM_LEDGER": str(tmp_path / "ledger"),
     }
     command = [sys.executable, SUPPORT / "simulated.py", "fused_batch_norm"]

@@ -23,8 +23,9 @@ def test_a_job_of_the_last_release_keeps_its_numerics(new_cluster):
     shutil.copy(RELEASED / "ballast.db", cluster.home)
     cluster.up(1)
     assert cluster.status("done")["training"]["numerics"] == 1
-    words = ["--from", RELEASED / "checkpoint", "--follow", "--set", "training.steps=6"]
-    job = cluster.resume(cluster.json("resume", *words), 1, "training.steps=8")
+    cluster.cancel_all()
+    words = ["--from", RELEASED / "checkpoint", "--workers", 1, "--set", "training.steps=6"]
+    job = cluster.resume(cluster.json("resume", "--follow", *words), 1, "training.steps=8")
     assert job["training"]["numerics"] == 1
     assert changes(cluster, job) == []
 

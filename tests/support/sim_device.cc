@@ -88,6 +88,13 @@ class HostCall {
 
   c10::IValue ToHost(const c10::IValue& value) {
     if (value.isTensor()) return Alias(value.toTensor());
+    if (value.isOptionalTensorList()) {
+      c10::List<std::optional<at::Tensor>> indices;
+      for (const std::optional<at::Tensor>& index : value.toOptionalTensorVector()) {
+        indices.push_back(index ? std::optional(HostAlias(*index)) : std::nullopt);
+      }
+      return indices;
+    }
     if (!value.isTensorList()) return value;
     std::vector<at::Tensor> tensors = value.toTensorVector();
     for (at::Tensor& tensor : tensors) tensor = Alias(tensor);
@@ -121,6 +128,10 @@ void InstallKernels() {
   static torch::Library aten(torch::Library::IMPL, "aten", c10::DispatchKey::PrivateUse1, __FILE__,
                              __LINE__);
   any.fallback(torch::CppFunction::makeFromBoxedFunction<Fallback>());
+  // Autocast can be on, and casts nothing.
+  static torch::Library autocast(torch::Library::IMPL, "_", c10::DispatchKey::AutocastPrivateUse1,
+                                 __FILE__, __LINE__);
+  autocast.fallback(torch::CppFunction::makeFallthrough());
   // Their generic kernels would look for a back end's own.
   for (const char* name : {"convolution", "convolution_backward"}) {
     aten.impl(name, torch::CppFunction::makeFromBoxedFunction<Fallback>());
@@ -166,9 +177,12 @@ class SimDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> OpenSimulatedGpu(const SimOptions& options) {
-  InstallSimMemory(options);
-  InstallKernels();
-  InstallFusedBatchNorm();
+  static std::once_flag installed;
+  std::call_once(installed, [&] {
+    InstallSimMemory(options);
+    InstallKernels();
+    InstallFusedBatchNorm();
+  });
   return std::make_unique<SimDevice>(options.index);
 }
 
@@ -180,7 +194,8 @@ std::unique_ptr<Device> OpenAssignedSimulatedGpu() {
       {.index = std::stoi(variable("CUDA_VISIBLE_DEVICES").substr(std::strlen("GPU-fake-"))),
        .capacity = std::stoll(variable("SIM_CAPACITY")),
        .ledger = variable("SIM_LEDGER"),
-       .account = std::stoi(variable(kWorkerVariable))});
+       // A worker with no cluster has no id.
+       .account = std::stoi("0" + variable(kWorkerVariable))});
 }
 
 }  // namespace ballast

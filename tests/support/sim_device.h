@@ -20,7 +20,7 @@ struct SimOptions {
   int account = 0;
 };
 
-// At most once in a process.
+// The first call's options hold for the whole process.
 std::unique_ptr<Device> OpenSimulatedGpu(const SimOptions& options);
 
 // What a real GPU would queue, and what would make the host wait for all that is queued.

@@ -179,7 +179,6 @@ class NcclGroup final : public Group {
   bool sends_after_abort() const override { return true; }
 
   HiddenOutOfMemory hidden_;
-  // Of high priority, a pool that no copy of a batch or of the state comes from.
   const c10::cuda::CUDAStream side_stream_ =
       c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device().index());
   Work newest_;

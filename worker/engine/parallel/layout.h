@@ -25,7 +25,6 @@ struct Layout {
 
   Range HostedBy(int worker) const { return SplitRange(replicas, workers, worker); }
   Range hosted() const { return HostedBy(rank); }
-  int most_hosted() const { return static_cast<int>(HostedBy(0).size()); }
   int HostOf(int replica) const;
   Range GroupOf(int replica) const;
 

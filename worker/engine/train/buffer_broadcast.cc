@@ -46,7 +46,7 @@ BufferBroadcast::BufferBroadcast(Group& group, std::vector<at::Tensor> buffers,
     offset += RoomFor(buffer);
   }
   const at::NoGradGuard no_grad;
-  if (group.rank() == 0) CopyEach(views, values_);
+  if (group.rank() == 0) CopyEach(views, values_, /*disjoint=*/true);
   values_ = std::move(views);
   pending_ = group.Broadcast(packed, /*root=*/0);
 }
