@@ -105,7 +105,8 @@ Rounds::Frames Rounds::Exchange(int64_t head, double code, const Route& route,
   if (head == 0) return in;
 
   for (at::Tensor& codes : in.Heads(1)) codes_.push_back(std::move(codes));
-  if ((bytes_held_ += in.words.nbytes()) > kMostBytesHeld) {
+  bytes_held_ += in.words.nbytes();
+  if (bytes_held_ > kMostBytesHeld) {
     codes_ = {at::cat(codes_)};
     bytes_held_ = 0;
   }
@@ -137,7 +138,7 @@ at::Tensor Rounds::CheckTags(std::vector<at::Tensor> also_read) {
   bytes_held_ = 0;
   also_read.insert(also_read.begin(), codes);
   const at::Tensor host = group_.ToHost(at::cat(also_read));
-  const double* first = host.const_data_ptr<double>();
+  const auto* first = host.const_data_ptr<double>();
   for (const double* round = first; round < first + codes.numel(); round += group_.size()) {
     for (int rank = 1; rank < group_.size(); ++rank) {
       if (round[rank] != round[0])
@@ -157,7 +158,7 @@ std::vector<Rounds::Received> Rounds::Share(int64_t tag, const std::function<Mes
   if (group_.size() == 1) {
     if (message.values.empty()) return {{std::move(message.bytes), {}}};
     const at::Tensor host = group_.ToHost(at::cat(message.values));
-    const double* values = host.const_data_ptr<double>();
+    const auto* values = host.const_data_ptr<double>();
     return {{std::move(message.bytes), {values, values + host.numel()}}};
   }
 
@@ -168,7 +169,7 @@ std::vector<Rounds::Received> Rounds::Share(int64_t tag, const std::function<Mes
     const Frames in = Exchange(head, static_cast<double>(tag) * kTagUnit, route_, {},
                                packed.slice(0, 0, head - 1));
     const at::Tensor heads = CheckTags({at::cat(in.Heads(head)).view(-1)});
-    const double* first = heads.const_data_ptr<double>();
+    const auto* first = heads.const_data_ptr<double>();
     int64_t needed = 0;
     for (int rank = 0; rank < group_.size(); ++rank) {
       needed = std::max<int64_t>(needed, std::llround(first[(rank * head) + 1]));

@@ -41,6 +41,17 @@ std::vector<int> Planned(const NamedTensors& parameters, const std::vector<int>&
   return planned;
 }
 
+// From the buckets' norms, which are read now unless the closing round brought them.
+double NormOf(const Reducer::Sum& sum, std::vector<double> norms, Group& group) {
+  if (norms.size() < sum.buckets.size()) {
+    const at::Tensor host = group.ToHost(BucketNorms(sum.buckets));
+    norms.assign(host.const_data_ptr<double>(), host.const_data_ptr<double>() + host.numel());
+  }
+  double squares = 0;
+  for (const double norm : norms) squares += norm * norm;
+  return std::sqrt(squares);
+}
+
 }  // namespace
 
 Layout LayoutOf(const Settings& settings, const Group& group) {
@@ -70,14 +81,27 @@ struct Trainer::Summary {
   // By replica and pass.
   std::vector<std::vector<std::string>> outputs;
   bool is_watching = false;
-  // From the device, in this order: the metrics' values, the watch's, the sum of its first
-  // replica's statistics, and the buckets' norms if it has them yet.
-  std::vector<double> values;
 
   template <typename Io>
   void Fields(Io& io) {
     io(votes, pace, metrics, report, toggled, resized, outputs, is_watching);
   }
+
+  // The rest comes from the worker's device, in the order of Summarize.
+  void TakeValues(std::span<const double> values) {
+    const auto take = [&] { return std::exchange(values, values.subspan(1)).front(); };
+    sums = metrics.Sum(values);
+    if (is_watching) watched = take();
+    statistics_are_finite = std::isfinite(take());
+    norms.assign(values.begin(), values.end());
+  }
+
+  std::vector<MetricSums> sums;
+  std::optional<double> watched;
+  // Its first replica's.
+  bool statistics_are_finite = true;
+  // By bucket. Empty unless it had sent them all.
+  std::vector<double> norms;
 };
 
 // One try at a call.
@@ -160,15 +184,9 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   MetricSums total;
   std::vector<Reducer::Report> reports;
   std::set<int> used;
-  std::vector<double> norms;
-  bool statistics_are_finite = true;
   for (const Summary& summary : summaries) {
-    std::span values(summary.values);
-    const auto take = [&] { return std::exchange(values, values.subspan(1)).front(); };
-    for (const MetricSums& replica : summary.metrics.Sum(values)) total += replica;
-    if (summary.is_watching) watch.Finish(take());
-    if (!std::isfinite(take()) && &summary == summaries.data()) statistics_are_finite = false;
-    if (&summary == &summaries[layout_.rank]) norms.assign(values.begin(), values.end());
+    if (summary.watched) watch.Finish(*summary.watched);
+    for (const MetricSums& replica : summary.sums) total += replica;
     result.votes |= summary.votes;
     result.pace.push_back(summary.pace);
     for (const std::vector<std::string>& replica : summary.outputs) {
@@ -199,13 +217,8 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
 
   group_.Confirm();
   call.before_change();
-  if (norms.size() < sum.buckets.size()) {
-    const at::Tensor host = group_.ToHost(BucketNorms(sum.buckets));
-    norms.assign(host.const_data_ptr<double>(), host.const_data_ptr<double>() + host.numel());
-  }
-  double squares = 0;
-  for (const double norm : norms) squares += norm * norm;
-  result.finite = std::isfinite(squares) && statistics_are_finite &&
+  const double sum_norm = NormOf(sum, summaries[layout_.rank].norms, group_);
+  result.finite = std::isfinite(sum_norm) && summaries[0].statistics_are_finite &&
                   std::isfinite(total.sums.at("loss")) && std::isfinite(total.weight);
   // With no weight at all there is no mean to descend.
   result.applied = result.finite && !call.discard && total.weight > 0;
@@ -215,7 +228,7 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   replicas.Commit(result.applied ? buffers : replicas.start_buffers(), summaries[0].toggled);
   if (result.applied) {
     double factor = 1 / (total.weight * LossScale(settings_, state_.progress));
-    const double norm = result.metrics["grad_norm"] = std::sqrt(squares) * factor;
+    const double norm = result.metrics["grad_norm"] = sum_norm * factor;
     if (settings_.clip_grad_norm) factor *= ClipFactor(norm, *settings_.clip_grad_norm);
     AddToGradients(sum, factor, model.parameters);
   } else if (!result.finite) {
@@ -263,7 +276,7 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
     for (Rounds::Received& each : rounds.Share(
              Rounds::kClosing, [&] { return Summarize(attempt, watched, busy.count()); })) {
       summaries.push_back(ByteReader(each.bytes).Get<Summary>());
-      summaries.back().values = std::move(each.values);
+      summaries.back().TakeValues(each.values);
     }
     return summaries;
   } catch (const Rounds::Mismatch& mismatch) {
