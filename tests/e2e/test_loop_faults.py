@@ -80,6 +80,8 @@ def leave_a_call_apart(cluster, faults, call, behind, **fields):
     """Returns the job once it has recovered. Those ahead had made their update."""
     job = cluster.submit(endless(faults, workers="1:4", **fields))
     before = pids(cluster.await_training(job, 4))
+    # The third step unfreezes a layer, and so sends its buckets only after the point of "commit".
+    cluster.await_job(job, lambda status: status["step"] > 3, "the fourth step")
     gate = {"first": "top.block", "second": "between.block"}[call]
     # Once one waits here, the others cannot get past the next call.
     faults.set(f"{gate}.3")

@@ -23,14 +23,18 @@ class FaultyGroup final : public GlooGroup {
   ~FaultyGroup() override { Injected().Reach("destroy"); }
 
  private:
-  // The buffers are broadcast as bytes next to a step's closing round, and the next read of the
-  // device decides the step. Rounds travel as float64.
+  // Rounds travel as float64, and all that workers agree on outside them begins with an int64.
   at::Tensor Wire(const at::Tensor& tensor) const override {
-    if (tensor.scalar_type() != at::kFloat) {
-      closed_ = closed_ || (tensor.scalar_type() == at::kByte && in_rounds_);
-      in_rounds_ = tensor.scalar_type() == at::kDouble;
-    }
+    if (tensor.scalar_type() == at::kDouble) in_rounds_ = true;
+    if (tensor.scalar_type() == at::kLong) in_rounds_ = false;
     return tensor;
+  }
+
+  // The buffers are broadcast next to the closing round, and the next read of the device decides
+  // the call.
+  Work StartBroadcast(at::Tensor& tensor, int root) override {
+    closed_ = in_rounds_;
+    return Group::StartBroadcast(tensor, root);
   }
 
   void Drain() override {
@@ -38,7 +42,7 @@ class FaultyGroup final : public GlooGroup {
   }
 
   mutable bool in_rounds_ = false;
-  mutable bool closed_ = false;
+  bool closed_ = false;
 };
 
 // Having aborted, it sends garbage until its host next waits for the device. Its peers see no
