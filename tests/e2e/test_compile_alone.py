@@ -15,6 +15,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import ballast
+from ballast._speed.models import Gpt2
 
 DATA = zoo.rows(50)
 SETTINGS = {"global_batch": 14, "replicas": 4, "steps": 3, "precision": "float64", "shuffle": False}
@@ -365,3 +366,10 @@ def test_the_compiler_may_be_first_imported_in_a_pass(tmp_path):
     )
     ended = subprocess.run(spec["command"], capture_output=True, text=True, check=False)
     assert "Take out fullgraph=True" in ended.stderr
+
+
+def test_the_self_tests_model_is_compiled_although_it_is_ballasts_own_code():
+    model = Gpt2(width=64, depth=1, length=4, words=8)
+    batch = model.make_batch(2)
+    fit(model=lambda: compiled(model), loss=lambda made, _: made(*batch), steps=1)
+    assert graphs() > 0

@@ -20,6 +20,8 @@ from ballast._compile import batch_norm, options, skips
 from ballast._errors import PermanentError
 from ballast._torch_setup import replacing
 
+# Those that `ballast selftest --speed` trains. They are compiled as a user's are.
+_MODELS_PACKAGE = "ballast._speed"
 _MANY_VERSIONS = 32
 _ADVICE = (
     "Pad the batches to a few shapes, and keep numbers and lists that change out of compiled "
@@ -64,7 +66,8 @@ class _Hooks:
 
     def convert(self, convert: Callable[..., Any], converter: Any, frame: Any, *rest: Any) -> Any:
         """For a call that no compiled version fits."""
-        if (frame.f_globals.get("__package__") or "").partition(".")[0] == "ballast":
+        package = frame.f_globals.get("__package__") or ""
+        if package.partition(".")[0] == "ballast" and package != _MODELS_PACKAGE:
             # The engine calls back into Python, on this thread or another as the workers have it.
             return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
         exports = getattr(converter._torchdynamo_orig_backend, "_export", False)
