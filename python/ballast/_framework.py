@@ -36,6 +36,7 @@ class FrameworkRun(Run):
         own = {k: v for k, v in own.items() if k not in given and _ALTERNATIVES.get(k) not in given}
         super().__init__({**own, **given}, caller)
         self.settings = self._session.settings
+        self._has_told_of_optimizer = False
         if self.settings.evaluates_periodically:
             self.close()
             raise PermanentError(
@@ -59,6 +60,20 @@ class FrameworkRun(Run):
     def total_steps(self) -> int:
         """0 while it is not known."""
         return self._session.context.total_steps
+
+    @property
+    def is_sharded(self) -> bool:
+        """If so, no worker is sure to have all of the optimizer's state."""
+        return self._session.sharding.is_sharded
+
+    def tell_of_missing_optimizer(self, files: str) -> None:
+        """For the worker that writes the framework's own checkpoints."""
+        if not self._has_told_of_optimizer:
+            self._has_told_of_optimizer = True
+            _engine.warn(
+                f"the job is sharded, so {files} have no optimizer state. The job's own "
+                "checkpoints have it, for a resume and for `ballast checkpoint export`"
+            )
 
     def keep_for_each_replica(self, values: MutableMapping[str, Any]) -> None:
         """Replicas take turns in the middle of a pass, and each then sees its own changes."""

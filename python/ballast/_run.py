@@ -14,6 +14,7 @@ from ballast._loaders import Loaders, Source
 from ballast._passes import Loss
 from ballast._recipe import Batches, Collate, Recipe
 from ballast._session import Session
+from ballast._sharding import average
 from ballast._tracking import Tracking
 
 _UNFINISHED = (
@@ -253,7 +254,10 @@ class Run:
         with contextlib.ExitStack() as stack:
             loaders = stack.enter_context(contextlib.closing(Loaders([recipe], processes)))
             loaders.start()
-            if ema:
+            if ema and session.sharding.ended_with_part:
+                checkpoint = session.worker.outcome().checkpoint
+                stack.enter_context(average.from_checkpoint(session.tracked.modules, checkpoint))
+            elif ema:
                 session.worker.update_average()
                 session.worker.swap_average()
                 stack.callback(session.worker.swap_average)
@@ -277,6 +281,7 @@ class Run:
         self._started = True
         try:
             self._tracking.start(self._session.worker, self._session.stack)
+            self._session.sharding.watch_steps()
             for warm_up in self._warm_ups:
                 warm_up()
             if not self._warm_ups and self._session.is_worth_warming_up():

@@ -21,6 +21,7 @@ from ballast._data import EvaluationRecipes
 from ballast._errors import PermanentError, describe
 from ballast._loaders import Loaders, Source
 from ballast._recipe import Recipe
+from ballast._sharding.guards import Guards
 from ballast._streams.recipe import FirstSamples, StreamRecipe
 from ballast._streams.source import StreamSource
 from ballast._tracked import Tracked
@@ -47,6 +48,7 @@ class Session:
             # Undone when training ends.
             self.stack = stack.pop_all()
         _open = self
+        self.sharding = Guards(self.worker, self.tracked, self.stack)
         self.settings = self.worker.settings()
         self.evaluation_recipes = EvaluationRecipes(self.settings.seed)
         self.device = torch.device(self.worker.device())
@@ -112,10 +114,12 @@ class Session:
 
     def next(self) -> _engine.StepInfo | None:
         context = self.context
+        self.sharding.before_boundary()
         info = self.worker.next()
-        context.is_main = self.worker.is_main()
+        self._follow_engine()
         if info is None:
             self.finished = True
+            self.sharding.after_loop()
             context.step = context.total_steps = self.worker.total_steps()
             self._release()
         else:
@@ -132,15 +136,19 @@ class Session:
         lazy = self.materialize(self.data, function)
         result = self.worker.backward(_passes.as_loss(function), name, take_output)
         _lazy.check_still_lazy(self.tracked.modules, lazy)
-        self.context.is_main = self.worker.is_main()
+        self._follow_engine()
         return result
 
     def predict(self, data: Source, function: Callable[[Any], Any]) -> list[Any]:
         lazy = self.materialize(data, function) if data.size else set()
         results = self.worker.predict(data, _passes.as_prediction(function))
         _lazy.check_still_lazy(self.tracked.modules, lazy)
-        self.context.is_main = self.worker.is_main()
+        self._follow_engine()
         return [_packing.loads(each) for each in results]
+
+    def _follow_engine(self) -> None:
+        self.context.is_main = self.worker.is_main()
+        self.sharding.follow_engine()
 
     def materialize(self, data: Source | StreamSource, function: Callable[[Any], Any]) -> set[str]:
         return _lazy.materialize(self.worker, self.tracked.modules, data, function)

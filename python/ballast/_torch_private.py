@@ -2,6 +2,9 @@
 
 import importlib
 import operator
+import types
+from collections import OrderedDict
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,6 +35,58 @@ def check() -> None:
     _require(nn.Module(), "nn.Module", "_buffers", "_modules", "_non_persistent_buffers_set")
     _require(nn.LazyLinear(1), "nn.LazyLinear", "_initialize_hook")
     _require(torch.ops.aten.add_.Tensor, "ops.OpOverload", "_schema")
+    _require(torch, "torch", "_C._disabled_torch_function_impl")
+
+
+def check_sharding() -> None:
+    """Only for a job that is to be sharded."""
+    _require(
+        torch,
+        "torch",
+        "Tensor._make_wrapper_subclass",
+        "_foreach_norm",
+        "utils._foreach_utils._foreach_supported_types",
+    )
+    _require(
+        importlib.import_module("torch.optim.optimizer"),
+        "torch.optim.optimizer",
+        "_global_optimizer_post_hooks.move_to_end",
+        "_global_optimizer_pre_hooks.move_to_end",
+    )
+    # Of a class of its own, because making an optimizer changes its class's `step`.
+    blank: Any = object.__new__(type("Blank", (torch.optim.Optimizer,), {}))
+    blank.__setstate__({"defaults": {}})
+    _require(blank, "optim.Optimizer", "_optimizer_step_post_hooks", "_optimizer_step_pre_hooks")
+    total_norm_cell()
+
+
+def global_step_hooks() -> tuple[OrderedDict[int, Any], OrderedDict[int, Any]]:
+    """Those before the step of every optimizer, and those after it."""
+    module = importlib.import_module("torch.optim.optimizer")
+    return module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+
+
+def step_hooks(
+    optimizer: torch.optim.Optimizer,
+) -> tuple[OrderedDict[int, Any], OrderedDict[int, Any]] | None:
+    """Those of one optimizer. A wrapper such as Lookahead has none."""
+    own = vars(optimizer)
+    if "_optimizer_step_pre_hooks" not in own:
+        return None
+    return own["_optimizer_step_pre_hooks"], own["_optimizer_step_post_hooks"]
+
+
+def total_norm_cell() -> types.CellType:
+    """Where the decorator of `get_total_norm` keeps the function that it calls."""
+    decorated = nn.utils.get_total_norm
+    wrapped = getattr(decorated, "__wrapped__", None)
+    cells = [each for each in decorated.__closure__ or () if callable(each.cell_contents)]
+    if wrapped is None or len(cells) != 1:
+        raise PermanentError(
+            f"PyTorch {torch.__version__} has no decorator on get_total_norm, which Ballast "
+            "needs. Use a PyTorch that this Ballast serves"
+        )
+    return cells[0]
 
 
 def check_dynamo() -> None:

@@ -13,7 +13,8 @@ _PRIVATE = {
         _evaluate _finalize_training _get_grad_norm _get_learning_rate
         _get_num_items_in_batch _init_training_state _inner_training_loop _loss_shifts_labels
         _maybe_log_save_evaluate _prepare_for_training _prepare_inputs _save_checkpoint
-        _track_num_input_tokens _train_batch_size loss_is_scaled_for_ga""",
+        _save_optimizer_and_scheduler _track_num_input_tokens _train_batch_size
+        loss_is_scaled_for_ga""",
     "TrainingArguments": "_n_gpu distributed_state",
     "Accelerator": "_dataloaders _models native_amp scaler",
     "TRL's trainer": "_metrics _total_train_tokens",

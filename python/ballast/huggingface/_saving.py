@@ -24,7 +24,13 @@ def checkpoints_by_main_worker(
     trainer: Trainer, run: FrameworkRun, shared: SharedState
 ) -> Iterator[None]:
     """If it dies before it has said that the folder is whole, its successor writes it again."""
-    own_save = trainer._save_checkpoint
+    own_save, own_save_optimizer = trainer._save_checkpoint, trainer._save_optimizer_and_scheduler
+
+    def save_optimizer(*arguments: Any, **options: Any) -> None:
+        if run.is_sharded:
+            run.tell_of_missing_optimizer("the trainer's checkpoint folders")
+        else:
+            own_save_optimizer(*arguments, **options)
 
     def save(*arguments: Any, **options: Any) -> None:
         trainer.store_flos()
@@ -34,7 +40,10 @@ def checkpoints_by_main_worker(
                 own_save(*arguments, **options)
             saved = shared.agree(is_main)
 
-    with overriding(trainer, "_save_checkpoint", save):
+    with (
+        overriding(trainer, "_save_checkpoint", save),
+        overriding(trainer, "_save_optimizer_and_scheduler", save_optimizer),
+    ):
         yield
 
 

@@ -175,7 +175,7 @@ class TrainerState:
             "global_step": trainer.global_step,
             "pytorch-lightning_version": self._library.pl.__version__,
             "state_dict": self._module.state_dict(),
-            "optimizer_states": [each.state_dict() for each in trainer.optimizers],
+            "optimizer_states": list(map(trainer.strategy.optimizer_state, trainer.optimizers)),
             "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
             "callbacks": {},
             "hyper_parameters": dict(self._module.hparams),

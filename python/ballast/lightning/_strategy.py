@@ -27,7 +27,9 @@ class WorkerStrategy(Strategy):
     def __init__(self, replicas: int, **parts: Any) -> None:
         """`replicas` is a guess until the job is joined."""
         super().__init__(**parts)
-        self.replicas, self._has_joined = replicas, False
+        self.replicas = replicas
+        # It stays when training has ended.
+        self._joined: FrameworkRun | None = None
         # Which of its properties have been read.
         self.asked: set[str] = set()
         self.device = torch.device("cpu")
@@ -39,7 +41,7 @@ class WorkerStrategy(Strategy):
         self.in_step = False
 
     def join(self, run: FrameworkRun) -> None:
-        self.run, self.replicas, self._has_joined = run, run.settings.replicas, True
+        self.run, self.replicas, self._joined = run, run.settings.replicas, run
         self.device, self.is_main = run.device, run.is_main
 
     def follow_main(self) -> None:
@@ -64,7 +66,7 @@ class WorkerStrategy(Strategy):
     def global_rank(self) -> int:
         """A data hook or a pass may seed from it, so there it does not follow the workers."""
         self.asked.add("global_rank")
-        return 0 if self.is_main or self._in_pass or not self._has_joined else 1
+        return 0 if self.is_main or self._in_pass or self._joined is None else 1
 
     local_rank = global_rank
 
@@ -108,12 +110,24 @@ class WorkerStrategy(Strategy):
             return tensor[None]
         return _passes.gather(tensor[None] if sync_grads else tensor[None].detach())
 
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        is_sharded = self._joined is not None and self._joined.is_sharded
+        return {} if is_sharded else super().optimizer_state(optimizer)
+
+    def _without_empty_optimizers(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Lightning then refuses to resume from the file, as from one that has only weights."""
+        if self._joined is None or {} not in checkpoint.get("optimizer_states", []):
+            return checkpoint
+        self._joined.tell_of_missing_optimizer("Lightning's checkpoint files")
+        return {key: value for key, value in checkpoint.items() if key != "optimizer_states"}
+
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
         """If the main worker dies before the file is written, its successor writes it."""
         if self._in_pass:
             refuse("save_checkpoint in training_step or validation_step", "Call it in a hook")
         while True:
             if written := self.is_main:
+                checkpoint = self._without_empty_optimizers(checkpoint)
                 self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options)
             if not self.in_step or self.broadcast(written):
                 return
