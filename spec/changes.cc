@@ -51,8 +51,9 @@ bool AltersResult(std::string_view path, const v1::Training& training) {
   if (path == "command" || path == "env" || path == "workdir_digest") return true;
   if (!absl::ConsumePrefix(&path, "training.")) return false;
   if (path == "steps" || path == "epochs") return SpansTheRun(training.schedule());
-  return path != "loader_workers" && path != "on_out_of_memory" &&
-         !path.starts_with("eval_every") && !path.starts_with("init_from");
+  return path != "loader_workers" && path != "on_out_of_memory" && path != "sharding" &&
+         path != "state_copies" && !path.starts_with("eval_every") &&
+         !path.starts_with("init_from");
 }
 
 void ClearDropped(const Message& before, const Message& after, Message& applied) {

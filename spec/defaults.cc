@@ -82,6 +82,20 @@ bool IsPlainScript(const v1::JobSpec& spec) {
   return spec.launch() == v1::LAUNCH_TORCHRUN || spec.launch() == v1::LAUNCH_PER_NODE;
 }
 
+bool IsSharded(const v1::Training& training) {
+  return training.sharding() == v1::SHARDING_OPTIMIZER;
+}
+
+int StateCopies(const v1::Training& training) {
+  return training.has_state_copies() ? training.state_copies() : 2;
+}
+
+bool ShardingKeepsTheBits(const v1::Training& training) {
+  return training.numerics() != kFirstNumerics ||
+         (!training.has_clip_grad_norm() &&
+          training.optimizer().kind() != v1::OPTIMIZER_KIND_PROGRAM);
+}
+
 v1::Best BestOf(const v1::KeepBest& policy) {
   if (policy.has_best()) return policy.best();
   if (policy.metric().ends_with("loss")) return v1::BEST_LOWEST;

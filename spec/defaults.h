@@ -23,6 +23,12 @@ absl::Duration StopTimeout(const v1::JobSpec& spec);
 // Whether the command knows nothing of Ballast.
 bool IsPlainScript(const v1::JobSpec& spec);
 
+bool IsSharded(const v1::Training& training);
+int StateCopies(const v1::Training& training);
+
+// Whether the training gives the same result with and without sharding.
+bool ShardingKeepsTheBits(const v1::Training& training);
+
 // Unspecified if the policy does not say, and the metric's name does not either.
 v1::Best BestOf(const v1::KeepBest& policy);
 

@@ -18,6 +18,7 @@ namespace {
 
 constexpr char kFieldPayload[] = "ballast/field";
 constexpr double kHuge = 1e15;
+constexpr int kMaxStateCopies = 64;
 
 // Keeps the first requirement that does not hold.
 class Checker {
@@ -131,6 +132,8 @@ void CheckGivenFields(const v1::Training& t, Checker& check) {
   check.Known(t.has_precision(), "training.precision", t.precision());
   check.Known(t.has_reduction(), "training.reduction", t.reduction());
   check.Known(t.has_on_out_of_memory(), "training.on_out_of_memory", t.on_out_of_memory());
+  check.Known(t.has_sharding(), "training.sharding", t.sharding());
+  check.Range(t.has_state_copies(), "training.state_copies", t.state_copies(), 1, kMaxStateCopies);
   check.Positive(t.has_clip_grad_norm(), "training.clip_grad_norm", t.clip_grad_norm());
   check.Fraction(t.has_ema_decay(), "training.ema_decay", t.ema_decay());
   check.Range(t.has_eval_every_steps(), "training.eval_every_steps", t.eval_every_steps(), 1,

@@ -13,7 +13,7 @@ endfunction()
 ballast_test(server_test LABEL unit
   SOURCES server/allocation_test.cc server/caps_test.cc server/core_test.cc server/faults_test.cc
           server/guarded_process_test.cc server/lost_gpu_test.cc server/scripts_test.cc
-          server/sqlite_test.cc support/core_fixture.cc
+          server/sharding_test.cc server/sqlite_test.cc support/core_fixture.cc
   DEPS ballast_agent ballast_sqlite
   HEADERS_OF ballast_rpc_headers)
 add_dependencies(server_test ballast-guard)

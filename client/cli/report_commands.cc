@@ -9,6 +9,7 @@
 #include "client/client.h"
 #include "common/proto.h"
 #include "common/text.h"
+#include "spec/defaults.h"
 
 namespace ballast::cli {
 namespace {
@@ -32,6 +33,11 @@ void PrintSummary(const v1::Job& job) {
   for (const v1::MissedCheckpoint& miss : job.missed_checkpoints()) {
     table.Add(
         {"not kept", {absl::StrFormat("step %d: %s", miss.step(), miss.cause()), Style::kYellow}});
+  }
+  if (IsSharded(job.training())) {
+    const int copies = StateCopies(job.training());
+    table.Add({"sharding", absl::StrFormat("optimizer, %d %s of each shard", copies,
+                                           copies == 1 ? "copy" : "copies")});
   }
   if (job.same_bits()) table.Add({"same bits", "yes"});
   for (const std::string& reason : job.same_bits_ended_by())

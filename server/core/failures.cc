@@ -125,6 +125,27 @@ bool Adapt(JobRecord& job, Draft& draft) {
   return true;
 }
 
+bool MayTurnOnSharding(const v1::Training& training) {
+  return !training.has_sharding() && ShardingKeepsTheBits(training);
+}
+
+// The least count at which a worker needs less memory than in the current generation. It hosts
+// fewer replicas there, or holds fewer shards.
+int NextRoomierCount(const JobRecord& job) {
+  const int workers = job.generation().members_size() - job.generation().handing_over_size();
+  const int faster = NextFasterCount(Replicas(job), workers);
+  const int copies = StateCopies(job.training());
+  // With more workers than copies, they would have asked for sharding if it were of use.
+  const bool shards =
+      IsSharded(job.training()) || (MayTurnOnSharding(job.training()) && workers <= copies);
+  return shards ? std::min(faster, std::max(workers, copies) + 1) : faster;
+}
+
+std::string ShardingAdvice(const v1::Training& training) {
+  if (training.sharding() == v1::SHARDING_NONE) return "set training.sharding: optimizer, ";
+  return IsSharded(training) && StateCopies(training) > 1 ? "lower training.state_copies, " : "";
+}
+
 }  // namespace
 
 void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, v1::Failure failure,
@@ -190,10 +211,23 @@ void RunOutOfMemory(JobRecord& job, const std::string& cause, Draft& draft) {
     FailGeneration(job, cause, draft);
     return;
   }
+  if (IsSharded(job.training()) && job.generation().hold() &&
+      job.generation().members_size() < FewestWorkers(job)) {
+    // They were only to save and wait. Nobody can join before they have, so a retry would never
+    // end.
+    for (const int id : WorkersIn(job, v1::WORKER_STATE_MEMBER)) {
+      StopWorker(*FindWorker(job, id), absl::ZeroDuration(), draft.now());
+    }
+    draft.Record(job, v1::EVENT_KIND_WARNING,
+                 cause +
+                     ". Too few workers are left to hold the state, so the job goes back to its "
+                     "last checkpoint");
+    return;
+  }
   if (job.training().on_out_of_memory() == v1::OUT_OF_MEMORY_POLICY_ADAPT && Adapt(job, draft)) {
     return;
   }
-  const int needed = NextFasterCount(Replicas(job), job.generation().members_size());
+  const int needed = std::max(job.memory_floor(), NextRoomierCount(job));
   const bool in_range = needed <= MostWorkers(job);
   const int cap = SlotCap(draft.cluster(), job.owner()).value_or(needed);
   if (in_range && needed <= cap) {
@@ -209,9 +243,23 @@ void RunOutOfMemory(JobRecord& job, const std::string& cause, Draft& draft) {
                : "Raise workers.max";
   failure.set_cause(absl::StrCat(cause, ". ", limit,
                                  " or training.accumulation, lower training.batch_norm_group or "
-                                 "training.global_batch, or set training.on_out_of_memory: adapt"));
+                                 "training.global_batch, ",
+                                 ShardingAdvice(job.training()),
+                                 "or set training.on_out_of_memory: adapt"));
   *job.mutable_failure() = failure;
   FailAfterSaving(job, failure.cause(), draft);
+}
+
+void ShardOrRunOutOfMemory(JobRecord& job, const std::string& cause, Draft& draft) {
+  if (!MayTurnOnSharding(job.training()) || job.target() == v1::JOB_STATE_FAILED) {
+    RunOutOfMemory(job, cause, draft);
+    return;
+  }
+  job.set_broken_through(job.generation().number());
+  job.mutable_training()->set_sharding(v1::SHARDING_OPTIMIZER);
+  job.mutable_spec()->mutable_training()->set_sharding(v1::SHARDING_OPTIMIZER);
+  draft.Record(job, v1::EVENT_KIND_WARNING,
+               cause + ". To free memory, sharding is now on. The bits stay the same");
 }
 
 }  // namespace ballast

@@ -34,4 +34,7 @@ void FailGeneration(JobRecord& job, const std::string& cause, Draft& draft);
 // A step does not fit: adapts the training, waits for more workers or fails, as the spec allows.
 void RunOutOfMemory(JobRecord& job, const std::string& cause, Draft& draft);
 
+// The same, where sharding would help: turns it on, unless the spec has made that choice.
+void ShardOrRunOutOfMemory(JobRecord& job, const std::string& cause, Draft& draft);
+
 }  // namespace ballast

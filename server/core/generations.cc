@@ -13,13 +13,31 @@
 namespace ballast {
 namespace {
 
+std::vector<int> Leavers(const JobRecord& job, std::vector<int> members) {
+  std::erase_if(members, [&](int id) { return !FindWorker(job, id)->leaving(); });
+  return members;
+}
+
+// Those of these members that are to give their shards to the rest. Nobody, if too few would stay.
+std::vector<int> HandingOver(const JobRecord& job, const std::vector<int>& members) {
+  if (!IsSharded(job.training()) || job.target() != v1::JOB_STATE_RUNNING) return {};
+  std::vector<int> leavers = Leavers(job, members);
+  if (std::ssize(members) - std::ssize(leavers) < FewestWorkers(job)) return {};
+  return leavers;
+}
+
+// Whether the state would go with the leavers, because these members cannot take it on.
+bool MustSaveToLeave(const JobRecord& job, const std::vector<int>& members) {
+  const size_t leavers = Leavers(job, members).size();
+  if (!IsSharded(job.training())) return leavers == members.size();
+  return leavers > 0 && HandingOver(job, members).empty();
+}
+
 // Why these members must save and wait in place of training, or "".
 std::string ReasonToHold(const JobRecord& job, const std::vector<int>& members, absl::Time now) {
   if (job.target() == v1::JOB_STATE_PAUSED) return "saving to pause";
   if (job.target() == v1::JOB_STATE_FAILED) return "saving before it fails";
-  if (std::ranges::all_of(members, [&](int id) { return FindWorker(job, id)->leaving(); })) {
-    return "saving to give up its slots";
-  }
+  if (MustSaveToLeave(job, members)) return "saving to give up its slots";
   if (std::ssize(members) < FewestWorkers(job)) {
     return absl::StrCat("saving, then waiting for ", Count(FewestWorkers(job), "worker"));
   }
@@ -62,6 +80,8 @@ void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft&
   RankByNode(job, members, generation);
   generation.set_hold(!hold.empty());
   generation.set_recovery(recovery);
+  const std::vector<int> givers = HandingOver(job, members);
+  generation.mutable_handing_over()->Assign(givers.begin(), givers.end());
   *generation.mutable_training() = job.training();
   *generation.mutable_checkpoints() = job.checkpoints();
   *generation.mutable_same_bits_ended_by() = job.same_bits_ended_by();
@@ -78,21 +98,27 @@ void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft&
       worker.set_state(v1::WORKER_STATE_DEPARTING);
     }
   }
-  draft.Record(job, v1::EVENT_KIND_GENERATION,
-               absl::StrFormat("generation %d: %s for %s%s", generation.number(),
-                               Count(std::ssize(members), "worker"),
-                               Count(Replicas(job), "replica"), hold.empty() ? "" : ", " + hold));
+  std::string text =
+      absl::StrFormat("generation %d: %s for %s", generation.number(),
+                      Count(std::ssize(members), "worker"), Count(Replicas(job), "replica"));
+  if (!givers.empty()) absl::StrAppend(&text, ", ", givers.size(), " handing over shards");
+  if (!hold.empty()) absl::StrAppend(&text, ", ", hold);
+  draft.Record(job, v1::EVENT_KIND_GENERATION, std::move(text));
   WarnOfLoopback(job, draft);
 }
 
-// Adds the ready workers, all in one go, as far as there are replicas for them.
-void Admit(const JobRecord& job, std::vector<int>& members) {
-  const bool more_coming = !WorkersIn(job, v1::WORKER_STATE_STARTING).empty();
-  if (more_coming || job.target() != v1::JOB_STATE_RUNNING) return;
+// Adds the ready workers, as far as there are replicas for them.
+void AdmitNow(const JobRecord& job, std::vector<int>& members) {
   for (const int id : WorkersIn(job, v1::WORKER_STATE_READY)) {
     if (std::ssize(members) < Replicas(job)) members.push_back(id);
   }
   std::ranges::sort(members);
+}
+
+// The same, but all in one go.
+void Admit(const JobRecord& job, std::vector<int>& members) {
+  const bool more_coming = !WorkersIn(job, v1::WORKER_STATE_STARTING).empty();
+  if (!more_coming && job.target() == v1::JOB_STATE_RUNNING) AdmitNow(job, members);
 }
 
 void StartCold(JobRecord& job, Draft& draft) {
@@ -104,10 +130,25 @@ void StartCold(JobRecord& job, Draft& draft) {
   if (std::ssize(members) >= FewestWorkers(job)) Form(job, members, /*recovery=*/false, draft);
 }
 
+// Who carries on the state of a settled generation. Empty if nobody can.
+std::vector<int> Successors(const JobRecord& job, std::vector<int> members) {
+  if (job.target() != v1::JOB_STATE_RUNNING) return {};
+  if (IsSharded(job.training()) &&
+      !std::ranges::equal(Leavers(job, members), job.generation().handing_over())) {
+    // A leaver may hold the only copy of a shard, so it stays for a generation in which it hands
+    // over.
+    AdmitNow(job, members);
+    if (MustSaveToLeave(job, members)) members.clear();
+    return members;
+  }
+  std::erase_if(members, [&](int id) { return FindWorker(job, id)->leaving(); });
+  if (!members.empty()) Admit(job, members);
+  return members;
+}
+
 void Evolve(JobRecord& job, const std::vector<int>& members, Draft& draft) {
-  std::vector<int> next = members;
-  std::erase_if(next, [&](int id) { return FindWorker(job, id)->leaving(); });
-  if (next.empty() || job.target() != v1::JOB_STATE_RUNNING) {
+  std::vector<int> next = Successors(job, members);
+  if (next.empty()) {
     // Nobody will carry the state on in memory, so all stay until it is saved.
     const bool save_failed = std::ranges::any_of(members, [&](int id) {
       return FindWorker(job, id)->failed_save_generation() == job.generation().number();
@@ -119,11 +160,10 @@ void Evolve(JobRecord& job, const std::vector<int>& members, Draft& draft) {
       return;
     }
     next = members;
-  } else {
-    Admit(job, next);
   }
   const v1::Generation& current = job.generation();
   if (next != members || current.hold() == ReasonToHold(job, next, draft.now()).empty() ||
+      !std::ranges::equal(HandingOver(job, next), current.handing_over()) ||
       CanonicalBytes(current.training()) != CanonicalBytes(job.training())) {
     Form(job, next, /*recovery=*/false, draft);
   }

@@ -68,6 +68,23 @@ int MostWorkers(const JobRecord& job) {
   return std::max(FewestWorkers(job), std::min(MaxWorkers(job.spec()), Replicas(job)));
 }
 
+std::string DescribeMemoryFloor(const JobRecord& job) {
+  // A sharded job's floor may have been worked out in advance.
+  return absl::StrFormat(
+      "%s fewer than %d workers",
+      IsSharded(job.training()) ? "does not fit in the memory of" : "ran out of memory on",
+      job.memory_floor());
+}
+
+std::string SettingsThatSaveMemory(const JobRecord& job) {
+  const v1::Training& training = job.training();
+  std::string settings;
+  if (training.sharding() == v1::SHARDING_NONE) settings = "training.sharding: optimizer, ";
+  if (IsSharded(training) && StateCopies(training) > 1)
+    settings = "a lower training.state_copies, ";
+  return settings + "a higher training.accumulation or a lower training.batch_norm_group";
+}
+
 int NextFasterCount(int replicas, int workers) {
   const int busiest = (replicas + workers - 1) / workers;
   return busiest == 1 ? replicas + 1 : (replicas + busiest - 2) / (busiest - 1);

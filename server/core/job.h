@@ -36,6 +36,12 @@ int Replicas(const JobRecord& job);
 int FewestWorkers(const JobRecord& job);
 int MostWorkers(const JobRecord& job);
 
+// "ran out of memory on fewer than 4 workers", to follow the job's name.
+std::string DescribeMemoryFloor(const JobRecord& job);
+
+// The settings with which the job would need less memory: "a higher training.accumulation or ...".
+std::string SettingsThatSaveMemory(const JobRecord& job);
+
 // The busiest worker sets the pace, so only some counts are faster than the one below. This is the
 // next such count, or one past the replicas if there is none.
 int NextFasterCount(int replicas, int workers);

@@ -78,10 +78,9 @@ absl::Status ApplyWorkerRange(JobRecord& job, Draft& draft) {
                                     Count(Replicas(job), "replica")));
   }
   if (job.memory_floor() > MaxWorkers(job.spec())) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "job %s ran out of memory on fewer than %d workers. Pause it, and resume it with a higher "
-        "training.accumulation or a lower training.batch_norm_group",
-        job.spec().name(), job.memory_floor()));
+    return absl::FailedPreconditionError(
+        absl::StrFormat("job %s %s. Pause it, and resume it with %s", job.spec().name(),
+                        DescribeMemoryFloor(job), SettingsThatSaveMemory(job)));
   }
   return CheckCaps(job, draft);
 }

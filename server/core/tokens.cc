@@ -86,10 +86,9 @@ std::string WhyOverCap(const Cluster& cluster, const JobRecord& job) {
     return absl::StrFormat("workers: %s. Lower workers.min, or raise the token's --max-slots",
                            DescribeCap(job.owner(), *cap));
   }
-  return absl::StrFormat(
-      "the job ran out of memory on fewer than %d workers, and %s. Raise the token's --max-slots, "
-      "or resume with a higher training.accumulation or a lower training.batch_norm_group",
-      job.memory_floor(), DescribeCap(job.owner(), *cap));
+  return absl::StrFormat("the job %s, and %s. Raise the token's --max-slots, or resume with %s",
+                         DescribeMemoryFloor(job), DescribeCap(job.owner(), *cap),
+                         SettingsThatSaveMemory(job));
 }
 
 absl::Status CheckCaps(const JobRecord& job, Draft& draft) {

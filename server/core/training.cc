@@ -103,6 +103,7 @@ absl::Status RecordChanges(JobRecord& job, const v1::JobSpec& before, const v1::
 
 void ForgetTraining(JobRecord& job) {
   job.clear_training();
+  job.clear_memory_floor();
   job.clear_platform();
   job.clear_same_bits_ended_by();
 }
@@ -131,6 +132,11 @@ void NoteInexactSettings(JobRecord& job, Draft& draft) {
   }
   if (!job.training().deterministic()) {
     draft.EndSameBits(job, "deterministic: false allows kernels that vary from run to run");
+  }
+  if (IsSharded(job.training()) && !ShardingKeepsTheBits(job.training())) {
+    draft.EndSameBits(job,
+                      "sharding changes the rounding of numerics 1, which sums the gradient's norm "
+                      "by bucket and aligns gradients differently");
   }
 }
 

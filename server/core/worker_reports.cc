@@ -9,6 +9,7 @@
 #include "server/core/retention.h"
 #include "server/core/rules.h"
 #include "server/core/training.h"
+#include "spec/defaults.h"
 
 namespace ballast {
 namespace {
@@ -78,11 +79,27 @@ void NoteBreak(JobRecord& job, const WorkerRecord& worker, const v1::WorkerStatu
     job.set_broken_through(status.broken_generation());
   } else if (status.break_kind() == v1::BREAK_KIND_OUT_OF_MEMORY) {
     RunOutOfMemory(job, cause, draft);
+  } else if (status.break_kind() == v1::BREAK_KIND_NEEDS_SHARDING) {
+    ShardOrRunOutOfMemory(job, cause, draft);
   } else if (!job.has_suspect_time()) {
     // Most likely a peer has died, and its agent is about to say so.
     *job.mutable_suspect_time() = ToTimestamp(draft.now());
     job.set_suspect_cause(cause);
   }
+}
+
+void NoteFewestWorkers(JobRecord& job, const WorkerRecord& worker, const v1::WorkerStatus& status,
+                       Draft& draft) {
+  if (!IsSharded(job.training()) || worker.state() != v1::WORKER_STATE_MEMBER ||
+      status.generation() != job.generation().number()) {
+    return;
+  }
+  // It is an estimate, which must not stop a job that runs.
+  const int fewest = std::min(status.fewest_workers(), job.generation().members_size());
+  if (fewest <= std::max(1, job.memory_floor())) return;
+  job.set_memory_floor(fewest);
+  draft.Record(job, v1::EVENT_KIND_NOTE,
+               absl::StrFormat("the sharded state needs at least %d workers", fewest));
 }
 
 void NoteFailedSave(JobRecord& job, WorkerRecord& worker, const v1::WorkerStatus& status,
@@ -173,6 +190,7 @@ absl::Status Handle(const v1::ReportWorkerRequest& report, Draft& draft) {
     draft.Record(job, v1::EVENT_KIND_NOTE, Describe(worker) + " was sent SIGTERM and is leaving");
   }
   NoteBreak(job, worker, status, draft);
+  NoteFewestWorkers(job, worker, status, draft);
   NoteFailedSave(job, worker, status, draft);
   return absl::OkStatus();
 }

@@ -127,6 +127,10 @@ TEST(JobFile, AMistakeGetsItsLineAndField) {
       {With("shuffle: true", "steps: 5"), "8: training.steps: is given twice"},
       {With("shuffle: true", "epochs: 5"),
        "8: training.epochs: cannot be given together with steps"},
+      {With("shuffle: true", "sharding: true"),
+       "8: training.sharding: must be one of none, optimizer"},
+      {With("shuffle: true", "state_copies: 0"), "8: training.state_copies: must be at least 1"},
+      {With("shuffle: true", "state_copies: 65"), "8: training.state_copies: must be at most 64"},
       {With("  shuffle", "\tshuffle"), "8: indented with a tab"},
       {With("max: 2", "max: 1"), "3: workers.max: must be at least 2"},
       {With("[ballast-train, --data=my data]", "a | b"), "2: command: has |, which needs a shell"},
@@ -175,6 +179,17 @@ TEST(JobFile, OverridesReachAnyField) {
   EXPECT_EQ(spec.training().optimizer().groups(0).lr(), 3);
   EXPECT_THAT(ErrorOf(Read(kClean, {"training.steps=0"}).status()),
               StartsWith("--set: training.steps"));
+}
+
+TEST(JobFile, ShardingOfNoneIsAChoiceAndNullIsNot) {
+  const std::string text = kClean + std::string("  sharding: none\n  state_copies: 1\n");
+  EXPECT_EQ(Must(Read(text)).training().sharding(), v1::SHARDING_NONE);
+  EXPECT_EQ(Must(Read(text)).training().state_copies(), 1);
+  EXPECT_EQ(Must(Read(text, {"training.sharding=optimizer"})).training().sharding(),
+            v1::SHARDING_OPTIMIZER);
+  EXPECT_EQ(Must(Read(kClean, {"training.sharding=none"})).training().sharding(),
+            v1::SHARDING_NONE);
+  EXPECT_FALSE(Must(Read(text, {"training.sharding=null"})).training().has_sharding());
 }
 
 TEST(JobFile, ExpandsTheHomeFolderInPaths) {

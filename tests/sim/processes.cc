@@ -113,7 +113,10 @@ void World::Train(Worker& worker) {
   std::vector<Worker*> group;
   for (const int id : generation.members()) {
     Worker* peer = FindWorker({worker.key.job_id(), id});
-    if (peer == nullptr) worker.status.set_broken_generation(generation.number());
+    if (peer == nullptr) {
+      worker.status.set_broken_generation(generation.number());
+      worker.status.set_break_kind(v1::BREAK_KIND_COLLECTIVE);
+    }
     if (peer == nullptr || peer->frozen || peer->generation.number() != generation.number()) return;
     group.push_back(peer);
   }
@@ -124,6 +127,7 @@ void World::Train(Worker& worker) {
   if (!generation.hold() && step < kSteps) ++step;
   for (Worker* peer : group) {
     peer->step = step;
+    peer->holds_shards = !Contains(generation.handing_over(), peer->key.worker());
     peer->status.set_settled_generation(generation.number());
     const bool park = generation.hold() || step == kSteps;
     if (park || step % 4 == 0) Save(*peer, park);

@@ -7,6 +7,7 @@
 #include "common/proto.h"
 #include "common/status.h"
 #include "server/core/job.h"
+#include "spec/defaults.h"
 #include "tests/sim/invariants.h"
 #include "tests/support/helpers.h"
 
@@ -53,7 +54,10 @@ absl::Status World::Process(const ClusterEvent& event) {
   ASSIGN_OR_RETURN(const Change change, Decide(*cluster_, event, now_));
   CheckChange(*cluster_, event, change);
   if (std::holds_alternative<Tick>(event) && !change.durable()) CheckProgress(*cluster_, now_);
-  for (const auto& [id, job] : change.jobs) saved_.jobs[id] = job;
+  for (const auto& [id, job] : change.jobs) {
+    if (const JobRecord* before = cluster_->job(id)) CheckDepartures(*before, job);
+    saved_.jobs[id] = job;
+  }
   for (const auto& [name, node] : change.nodes) saved_.nodes[name] = node;
   for (const auto& [name, token] : change.tokens) saved_.tokens[name] = token;
   cluster_->Apply(change);
@@ -62,6 +66,26 @@ absl::Status World::Process(const ClusterEvent& event) {
   for (const std::string& id : accepted_)
     Require(cluster_->job(id) != nullptr, "accepted jobs survive");
   return absl::OkStatus();
+}
+
+// Judges by what the workers really hold, and not by what the coordinator believes.
+void World::CheckDepartures(const JobRecord& before, const JobRecord& after) {
+  if (!IsSharded(before.training())) return;
+  for (const int id : WorkersIn(before, v1::WORKER_STATE_MEMBER)) {
+    const WorkerRecord* record = ballast::FindWorker(after, id);
+    const Worker* worker = FindWorker({before.id(), id});
+    const bool planned =
+        record != nullptr && record->state() != v1::WORKER_STATE_MEMBER && !record->kill();
+    if (!planned || worker == nullptr) continue;
+    const bool saved =
+        !after.checkpoints().empty() && after.checkpoints().rbegin()->step() >= worker->step;
+    Require(!worker->holds_shards || saved, "a planned change drops no shard that is not saved");
+    if (!worker->holds_shards) {
+      ++Fired()["left after handing over"];
+    } else if (after.target() == v1::JOB_STATE_RUNNING) {
+      ++Fired()["left after saving"];
+    }
+  }
 }
 
 void World::RestartCoordinator() {
@@ -95,6 +119,14 @@ void World::Disturb() {
     if (Fires("worker frozen", 100)) victim->second.frozen = true;
     if (Fires("worker thawed", 10)) victim->second.frozen = false;
     if (Fires("worker terminated", 100)) victim->second.status.set_wants_to_leave(true);
+    const v1::Generation& generation = victim->second.generation;
+    v1::WorkerStatus& status = victim->second.status;
+    if (IsSharded(generation.training())) {
+      if (Fires("memory estimate", 50)) status.set_fewest_workers(1 + Pick(3));
+    } else if (generation.number() > 0 && Fires("needs sharding", 100)) {
+      status.set_broken_generation(generation.number());
+      status.set_break_kind(v1::BREAK_KIND_NEEDS_SHARDING);
+    }
     if (Fires("worker killed", 50)) End(agent, ProcessKey(victim->first), SIGKILL);
   }
 }
@@ -108,12 +140,13 @@ void World::Interfere() {
     Send([this, event] { Process(event).IgnoreError(); });
   };
   if (Fires("submit", 5)) {
+    const char* sharding = Pick(2) == 0 ? "sharding: SHARDING_OPTIMIZER" : "";
     const std::string program =
         Pick(3) == 0
             ? absl::StrCat("launch: ", Pick(2) == 0 ? "LAUNCH_TORCHRUN" : "LAUNCH_PER_NODE")
             : absl::StrFormat(
-                  "training { replicas: 4 global_batch: 8 steps: %d optimizer { kind: 2 } }",
-                  kSteps);
+                  "training { replicas: 4 global_batch: 8 steps: %d optimizer { kind: 2 } %s }",
+                  kSteps, sharding);
     const int priority = Pick(2);
     ask(Submit{FromText<v1::SubmitJobRequest>(absl::StrFormat(
                    "request_id: '%s' spec { command: 'x' %s priority: %d max_restarts: 1000 "

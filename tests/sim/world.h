@@ -26,6 +26,8 @@ struct Worker {
   // -1 while it holds no state.
   int64_t step = -1;
   std::optional<v1::CommitCheckpointRequest> commit;
+  // In a sharded job, it may hold the only copy of a shard.
+  bool holds_shards = false;
   bool parked = false;
   bool frozen = false;
   bool dismissed = false;
@@ -56,7 +58,7 @@ class World {
   bool AllFinished() const;
   const Cluster& cluster() const { return *cluster_; }
 
-  // By name, how often each fault has fired, over all worlds.
+  // By name, how often each fault has fired and each rare path was taken, over all worlds.
   static std::map<std::string, int>& Fired();
 
  private:
@@ -65,6 +67,7 @@ class World {
   bool Fires(const char* fault, int one_in);
   void Send(const std::function<void()>& delivery);
   absl::Status Process(const ClusterEvent& event);
+  void CheckDepartures(const JobRecord& before, const JobRecord& after);
   void RestartCoordinator();
   void SetCap();
   void Disturb();

@@ -23,6 +23,8 @@ training:
   # precision: bfloat16
   # clip_grad_norm: 1.0
   # eval_every_steps: 100
+  # sharding: optimizer       # Spreads the optimizer's state over the workers. Same result.
+  # state_copies: 2           # On how many workers each shard is kept.
 
 checkpoint:
   every_steps: 100
