@@ -1,5 +1,6 @@
 ballast_library(ballast_import
-  SOURCES adapter.cc find.cc import.cc layouts.cc match.cc optimizer_state.cc pickle.cc
+  SOURCES adapter.cc counter.cc dcp_chunks.cc dcp_folder.cc dcp_metadata.cc dcp_tree.cc find.cc
+          import.cc layouts.cc match.cc optimizer_state.cc pickle.cc
           plain_value.cc safetensors_file.cc torch_file.cc torch_tensor.cc walker.cc
   DEPS ballast_checkpoint
   HEADERS_OF ballast_rpc_headers)

@@ -10,8 +10,10 @@
 #include <filesystem>
 #include <set>
 
+#include "checkpoint/import/dcp_folder.h"
 #include "checkpoint/import/layouts.h"
 #include "checkpoint/import/safetensors_file.h"
+#include "checkpoint/import/torch_tensor.h"
 #include "checkpoint/json.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/modules.h"
@@ -26,6 +28,10 @@ namespace ballast {
 namespace {
 
 using Folder = std::shared_ptr<Store>;
+
+// Accelerate, and so Transformers' Trainer, saves an FSDP run as two distributed checkpoints.
+constexpr char kFsdpModelName[] = "pytorch_model_fsdp_0";
+constexpr char kFsdpOptimizerName[] = "optimizer_0";
 
 std::string WhatItIs(std::string_view start) {
   using namespace std::string_view_literals;
@@ -62,6 +68,18 @@ absl::StatusOr<Blob> OpenBlob(const Folder& folder, const std::string& name) {
   return Blob{size, [folder, name](int64_t start, std::span<char> into) {
                 return folder->Read(name, start, into);
               }};
+}
+
+absl::StatusOr<SavedObject> OpenTorchFile(const Folder& folder, const std::string& name) {
+  ASSIGN_OR_RETURN(const Blob blob, OpenBlob(folder, name));
+  ASSIGN_OR_RETURN(const std::shared_ptr<TorchFile> file, TorchFile::Open(blob));
+  return ObjectOf(file);
+}
+
+absl::StatusOr<SavedObject> OpenDistributed(const std::string& uri) {
+  return dcp::OpenFolder([folder = Folder(OpenStore(uri))](const std::string& name) {
+    return OpenBlob(folder, name);
+  });
 }
 
 absl::StatusOr<nlohmann::json> ReadJson(const Folder& folder, const std::string& name) {
@@ -104,17 +122,18 @@ absl::StatusOr<Found> ReadNamed(const Folder& folder, const std::string& name,
   return ReadWeightsFile(blob, key);
 }
 
-// The weights are worth having even if this file is not readable.
-void AddOptimizer(const Folder& folder, const std::string& name, Found& found) {
-  const absl::Status status = [&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const Blob blob, OpenBlob(folder, name));
-    ASSIGN_OR_RETURN(const std::shared_ptr<TorchFile> file, TorchFile::Open(blob));
-    ASSIGN_OR_RETURN(found.optimizer, ReadOptimizer(file));
-    return absl::OkStatus();
-  }();
-  if (absl::IsNotFound(status)) return;
-  found.notes.push_back(status.ok() ? "optimizer state in " + name
-                                    : absl::StrCat("left out ", name, ": ", status.message()));
+// The weights are worth having even if this is not readable.
+void AddOptimizer(const absl::StatusOr<SavedObject>& saved, const std::string& name, Found& found) {
+  absl::StatusOr<OptimizerGroups> groups = saved.ok() ? ReadOptimizer(*saved) : saved.status();
+  found.notes.push_back(groups.ok()
+                            ? "optimizer state in " + name
+                            : absl::StrCat("left out ", name, ": ", groups.status().message()));
+  if (groups.ok()) found.optimizer = *std::move(groups);
+}
+
+void AddOptimizerFile(const Folder& folder, const std::string& name, Found& found) {
+  const absl::StatusOr<SavedObject> saved = OpenTorchFile(folder, name);
+  if (!absl::IsNotFound(saved.status())) AddOptimizer(saved, name, found);
 }
 
 // guided-diffusion writes modelN.pt, ema_RATE_N.pt and optN.pt side by side.
@@ -124,7 +143,7 @@ absl::Status AddNumberedSiblings(const Folder& folder, std::string_view name, Fo
       !absl::ascii_isdigit(name[0]) || !absl::SimpleAtoi(absl::StripSuffix(name, ".pt"), &step)) {
     return absl::OkStatus();
   }
-  AddOptimizer(folder, absl::StrCat("opt", name), found);
+  AddOptimizerFile(folder, absl::StrCat("opt", name), found);
   if (!found.step && folder->Size(absl::StrCat("opt", name)).ok()) {
     found.step = step;
     found.notes.push_back(absl::StrCat("step ", step, " in its name"));
@@ -251,9 +270,36 @@ absl::StatusOr<Found> ReadCheckpoint(const std::string& uri, const std::string& 
 
 // What Transformers' Trainer saves beside the weights.
 void AddTrainerState(const Folder& folder, Found& found) {
-  AddOptimizer(folder, "optimizer.pt", found);
+  AddOptimizerFile(folder, "optimizer.pt", found);
   nlohmann::json state = ReadJson(folder, "trainer_state.json").value_or(nlohmann::json::object());
   if (state["global_step"].is_number_unsigned()) found.step = state["global_step"].get<int64_t>();
+}
+
+absl::StatusOr<Found> ReadDistributed(const std::string& uri, const std::string& key) {
+  ASSIGN_OR_RETURN(const SavedObject saved, OpenDistributed(uri));
+  ASSIGN_OR_RETURN(Found found, ReadLayout(saved, key));
+  found.notes.insert(found.notes.begin(), "a PyTorch distributed checkpoint");
+  // Lightning has all that is not sharded in a file beside the others.
+  const absl::StatusOr<SavedObject> rest = OpenTorchFile(OpenStore(uri), "meta.pt");
+  const pickle::Value* step = rest.ok() ? rest->root->Get("global_step") : nullptr;
+  if (!found.step && step != nullptr && step->integer > 0) {
+    found.step = step->integer;
+    found.notes.push_back(absl::StrCat("step ", step->integer, " in meta.pt"));
+  }
+  return found;
+}
+
+absl::StatusOr<Found> ReadAccelerateFsdp(const std::string& uri,
+                                         const std::vector<std::string>& names,
+                                         const std::string& key) {
+  absl::StatusOr<Found> found = ReadDistributed(uri + "/" + kFsdpModelName, key);
+  RETURN_IF_ERROR(Annotate(found.status(), kFsdpModelName));
+  found->notes.insert(found->notes.begin(), absl::StrCat("read ", kFsdpModelName));
+  if (Contains(names, kFsdpOptimizerName)) {
+    AddOptimizer(OpenDistributed(uri + "/" + kFsdpOptimizerName), kFsdpOptimizerName, *found);
+  }
+  AddTrainerState(OpenStore(uri), *found);
+  return found;
 }
 
 absl::StatusOr<Found> ReadAdapter(const std::string& uri) {
@@ -299,12 +345,7 @@ absl::StatusOr<Found> ChooseAdapter(const std::string& uri, const std::vector<st
 absl::StatusOr<Found> ReadFolder(const std::string& uri, const std::vector<std::string>& names,
                                  const std::string& key) {
   if (Contains(names, kManifestName)) return ReadCheckpoint(uri, key);
-  if (Contains(names, ".metadata")) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("it is a PyTorch distributed checkpoint. Convert it: python -m "
-                     "torch.distributed.checkpoint.format_utils dcp_to_torch ",
-                     uri, " converted.pt"));
-  }
+  if (dcp::Recognises(names)) return ReadDistributed(uri, key);
   const Folder folder = OpenStore(uri);
   for (const std::string name :
        {"model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json",
@@ -315,6 +356,9 @@ absl::StatusOr<Found> ReadFolder(const std::string& uri, const std::vector<std::
     found->notes.insert(found->notes.begin(), "read " + name);
     AddTrainerState(folder, *found);
     return found;
+  }
+  if (Contains(names, kFsdpModelName) && !Contains(names, kAdapterConfigName)) {
+    return ReadAccelerateFsdp(uri, names, key);
   }
   return ChooseAdapter(uri, names, key);
 }
@@ -327,6 +371,10 @@ absl::StatusOr<Found> ReadAnything(const v1::InitFrom& from) {
     if (!IsS3(uri) || !names.empty()) return ReadFolder(uri, names, from.key());
   }
   const size_t slash = uri.rfind('/');
+  if (dcp::Recognises({uri.substr(slash + 1)})) {
+    return absl::InvalidArgumentError(
+        "it is one file of a PyTorch distributed checkpoint. Name the folder");
+  }
   const Folder folder = OpenStore(slash == std::string::npos ? "." : uri.substr(0, slash + 1));
   ASSIGN_OR_RETURN(Found found, ReadNamed(folder, uri.substr(slash + 1), from.key()));
   RETURN_IF_ERROR(AddNumberedSiblings(folder, uri.substr(slash + 1), found));
@@ -373,7 +421,7 @@ absl::StatusOr<Found> ReadWeightsFile(const Blob& blob, const std::string& key) 
   RETURN_IF_ERROR(blob.read(0, start));
   if (TorchFile::Recognises(start)) {
     ASSIGN_OR_RETURN(const std::shared_ptr<TorchFile> file, TorchFile::Open(blob));
-    return ReadLayout(file, key);
+    return ReadLayout(ObjectOf(file), key);
   }
   if (start.size() < 9 || start[7] != '\0' || start[8] != '{') {
     return absl::InvalidArgumentError(WhatItIs(start));

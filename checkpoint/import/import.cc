@@ -1,9 +1,11 @@
 #include "checkpoint/import/import.h"
 
 #include <map>
+#include <set>
 
 #include "checkpoint/catalog.h"
 #include "checkpoint/extra_state.h"
+#include "checkpoint/import/counter.h"
 #include "checkpoint/import/find.h"
 #include "checkpoint/import/match.h"
 #include "checkpoint/import/optimizer_state.h"
@@ -31,6 +33,21 @@ absl::Status AddPlain(const StoredTensors& tensors, std::string_view prefix, Sou
   return absl::OkStatus();
 }
 
+// The optimizer's counters, if they agree, stand in for a step that was not saved.
+absl::Status CountSteps(const StoredTensors& state, Found& found) {
+  std::set<std::optional<int64_t>> counts;
+  for (const StoredTensor& each : state) {
+    if (!each.info.name.ends_with("/step")) continue;
+    const absl::StatusOr<std::optional<int64_t>> count = ReadCounter(each);
+    RETURN_IF_ERROR(Annotate(count.status(), each.info.name));
+    counts.insert(*count);
+  }
+  if (counts.size() == 1) found.step = *counts.begin();
+  if (found.step)
+    found.notes.push_back(absl::StrCat("step ", *found.step, " by the optimizer's count"));
+  return absl::OkStatus();
+}
+
 absl::Status AddOptimizer(Found& found, Sources& sources) {
   if (found.optimizer.empty()) return absl::OkStatus();
   std::vector<Parameter> parameters;
@@ -42,6 +59,7 @@ absl::Status AddOptimizer(Found& found, Sources& sources) {
   absl::StatusOr<StoredTensors> state = absl::FailedPreconditionError(
       "it is stored by position. Give the file itself to init_from, with continue_training");
   if (named) state = NameOptimizerState(found.optimizer, std::move(parameters));
+  if (state.ok() && !found.step) RETURN_IF_ERROR(CountSteps(*state, found));
   if (state.ok()) return AddPlain(*state, kOptimizerPrefix, sources);
   found.notes.push_back(absl::StrCat("left out the optimizer state: ", state.status().message()));
   return absl::OkStatus();

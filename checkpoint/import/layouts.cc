@@ -2,10 +2,12 @@
 
 #include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/strip.h>
 
 #include <ranges>
 #include <set>
 
+#include "checkpoint/import/counter.h"
 #include "checkpoint/import/match.h"
 #include "checkpoint/import/torch_tensor.h"
 #include "checkpoint/import/walker.h"
@@ -22,7 +24,8 @@ const Keys kWeightKeys = {"state_dict", "model",   "model_state_dict", "model_st
                           "net",        "network", "params",           "weights"};
 const Keys kEmaKeys = {"model_ema",      "state_dict_ema", "ema",
                        "ema_state_dict", "ema_model",      "params_ema"};
-const Keys kStepKeys = {"global_step", "iter_num", "step", "iter", "iteration", "meta.iter"};
+const Keys kStepKeys = {"global_step", "iter_num",        "step", "iter", "iteration",
+                        "meta.iter",   "train_state.step"};
 
 absl::Status Ambiguous(const std::vector<std::string>& keys) {
   return absl::InvalidArgumentError(absl::StrCat(
@@ -50,21 +53,13 @@ bool IsAverageOf(const StoredTensors& average, const StoredTensors& weights) {
 
 class Layout {
  public:
-  explicit Layout(const std::shared_ptr<TorchFile>& file) : root_(file->root()), walker_(file) {}
+  explicit Layout(const SavedObject& object) : root_(*object.root), walker_(object) {}
 
   absl::StatusOr<Found> Read(const std::string& key) && {
     found_.ordered = true;
     RETURN_IF_ERROR(key.empty() ? FindWeights() : FindAt(key));
     NoteIfUnread("the optimizer state", FindOptimizer());
-    for (const std::string_view name : kStepKeys) {
-      ASSIGN_OR_RETURN(const Value* step, walker_.At(name));
-      if (found_.step || step == nullptr || step->kind != Value::Kind::kInteger ||
-          step->integer < 0)
-        continue;
-      found_.step = step->integer;
-      used_.emplace(name);
-      found_.notes.push_back(absl::StrCat("step ", step->integer, " in ", name));
-    }
+    RETURN_IF_ERROR(FindStep());
     RETURN_IF_ERROR(ListLeftOut());
     return std::move(found_);
   }
@@ -196,8 +191,26 @@ class Layout {
     return absl::OkStatus();
   }
 
+  // torchtitan has the model's entries at the top, beside the dicts of all else.
+  absl::Status TakeTopEntries() {
+    for (const auto& entry : root_.entries) {
+      if (IsEntry(entry)) used_.insert(KeyText(*entry.first));
+    }
+    ASSIGN_OR_RETURN(Walker::Contents contents, walker_.ContentsAt(""));
+    found_.weights = std::move(contents.tensors);
+    std::erase_if(found_.weights,
+                  [&](const StoredTensor& each) { return !used_.contains(each.info.name); });
+    const auto tensors = std::ranges::count(found_.weights, nullptr, &StoredTensor::extra);
+    found_.notes.push_back("weights: " + Count(tensors, "tensor"));
+    return absl::OkStatus();
+  }
+
   absl::Status FindWeights() {
     ASSIGN_OR_RETURN(const std::string usual, OneOf(kWeightKeys));
+    if (usual.empty() && root_.Get("train_state") != nullptr &&
+        std::ranges::any_of(root_.entries, IsEntry)) {
+      return TakeTopEntries();
+    }
     const auto [raw, ema] = PlacesWith(usual);
     if (!ema.empty()) RETURN_IF_ERROR(Take(ema, "moving average", found_.ema));
     return raw.empty() ? FindUnderOtherKey() : Take(raw, "weights", found_.weights);
@@ -219,6 +232,30 @@ class Layout {
     return absl::OkStatus();
   }
 
+  absl::StatusOr<std::optional<int64_t>> StepAt(std::string_view name) {
+    ASSIGN_OR_RETURN(const Value* step, walker_.At(name));
+    if (step == nullptr) return std::nullopt;
+    if (step->kind == Value::Kind::kInteger && step->integer >= 0) return step->integer;
+    // A tensor among the weights is a buffer.
+    if (!IsTensor(*step) || used_.contains("") || used_.contains(std::string(name))) {
+      return std::nullopt;
+    }
+    const absl::StatusOr<Walker::Contents> counter = walker_.ContentsAt(name);
+    if (!counter.ok()) return std::nullopt;
+    return ReadCounter(counter->tensors[0]);
+  }
+
+  absl::Status FindStep() {
+    for (const std::string_view name : kStepKeys) {
+      ASSIGN_OR_RETURN(found_.step, StepAt(name));
+      if (!found_.step) continue;
+      used_.emplace(name);
+      found_.notes.push_back(absl::StrCat("step ", *found_.step, " in ", name));
+      break;
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status ListLeftOut() {
     std::erase_if(found_.left_out, [&](const std::string& name) { return used_.contains(name); });
     if (used_.contains("")) return absl::OkStatus();
@@ -233,19 +270,39 @@ class Layout {
   std::set<std::string> used_;
 };
 
-}  // namespace
-
-absl::StatusOr<Found> ReadLayout(const std::shared_ptr<TorchFile>& file, const std::string& key) {
-  if (IsOptimizer(file->root())) {
-    return absl::InvalidArgumentError("it holds an optimizer's state and no weights");
-  }
-  return Layout(file).Read(key);
+// PyTorch's tutorial saves all in one Stateful called `app`. What is beside it may hold the step.
+absl::StatusOr<Found> ReadWithinApp(const SavedObject& object, std::string_view key) {
+  Value merged{.kind = Value::Kind::kDict, .entries = object.root->Get("app")->entries};
+  std::ranges::copy_if(object.root->entries, std::back_inserter(merged.entries),
+                       [](const auto& entry) { return entry.first->text != "app"; });
+  absl::ConsumePrefix(&key, "app.");
+  ASSIGN_OR_RETURN(Found found, Layout({&merged, object.open_tensor}).Read(std::string(key)));
+  found.notes.insert(found.notes.begin(), "looked inside app");
+  return found;
 }
 
-absl::StatusOr<OptimizerGroups> ReadOptimizer(const std::shared_ptr<TorchFile>& file) {
-  if (!IsOptimizer(file->root()))
-    return absl::InvalidArgumentError("it is not an optimizer's state");
-  return Walker(file).Optimizer(file->root());
+bool HasApp(const Value& root) {
+  const Value* app = root.Get("app");
+  const auto has_weights = [](const Value& dict) {
+    return std::ranges::any_of(kWeightKeys, [&](auto key) { return dict.Get(key) != nullptr; });
+  };
+  return app != nullptr && has_weights(*app) && !has_weights(root);
+}
+
+}  // namespace
+
+absl::StatusOr<Found> ReadLayout(const SavedObject& object, const std::string& key) {
+  if (IsOptimizer(*object.root)) {
+    return absl::InvalidArgumentError("it holds an optimizer's state and no weights");
+  }
+  return HasApp(*object.root) ? ReadWithinApp(object, key) : Layout(object).Read(key);
+}
+
+absl::StatusOr<OptimizerGroups> ReadOptimizer(const SavedObject& object) {
+  const Value* inner = object.root->Get("optimizer");
+  const Value& optimizer = inner != nullptr ? *inner : *object.root;
+  if (!IsOptimizer(optimizer)) return absl::InvalidArgumentError("it is not an optimizer's state");
+  return Walker(object).Optimizer(optimizer);
 }
 
 }  // namespace ballast

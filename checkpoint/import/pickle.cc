@@ -17,7 +17,8 @@ using enum Value::Variant;
 // The stack machine of Lib/pickletools.py. After an error it yields harmless values until it stops.
 class Machine {
  public:
-  Machine(std::string_view& bytes, Arena& arena) : rest_(bytes), arena_(arena) {}
+  Machine(std::string_view& bytes, Arena& arena, size_t max_values)
+      : rest_(bytes), arena_(arena), max_values_(max_values) {}
 
   absl::StatusOr<const Value*> Run() {
     while (status_.ok()) {
@@ -27,8 +28,8 @@ class Machine {
         Fail(absl::StrFormat("has the unknown instruction 0x%02x", code));
       }
       if (std::max({arena_.size(), stack_.size(), marks_.size(), memo_.size(), links_ / 4}) >
-          kMaxValues) {
-        Fail("is past the limit of 5,000,000 values");
+          max_values_) {
+        Fail(absl::StrCat("is past the limit of ", max_values_ / 1'000'000, ",000,000 values"));
       }
     }
     const Value* result = Pop();
@@ -241,6 +242,7 @@ class Machine {
 
   std::string_view& rest_;
   Arena& arena_;
+  size_t max_values_;
   absl::Status status_;
   std::vector<Value*> stack_;
   std::vector<size_t> marks_;
@@ -266,8 +268,8 @@ const Value* Value::Get(std::string_view key) const {
   return nullptr;
 }
 
-absl::StatusOr<const Value*> Parse(std::string_view& bytes, Arena& arena) {
-  return Machine(bytes, arena).Run();
+absl::StatusOr<const Value*> Parse(std::string_view& bytes, Arena& arena, size_t max_values) {
+  return Machine(bytes, arena, max_values).Run();
 }
 
 }  // namespace ballast::pickle

@@ -63,7 +63,9 @@ struct Value {
 // Owns the values of one or several pickles.
 using Arena = std::deque<Value>;
 
-// Reads one pickle from the front of `bytes`, and leaves the rest there.
-absl::StatusOr<const Value*> Parse(std::string_view& bytes, Arena& arena);
+// Reads one pickle from the front of `bytes`, and leaves the rest there. `max_values` is a
+// multiple of a million.
+absl::StatusOr<const Value*> Parse(std::string_view& bytes, Arena& arena,
+                                   size_t max_values = kMaxValues);
 
 }  // namespace ballast::pickle

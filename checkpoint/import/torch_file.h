@@ -19,6 +19,7 @@ class TorchFile {
   virtual ~TorchFile() = default;
 
   const pickle::Value& root() const { return *root_; }
+  const pickle::Arena& values() const { return arena_; }
   int64_t size() const { return size_; }
 
   virtual absl::StatusOr<int64_t> StorageSize(const std::string& key) const = 0;
@@ -33,7 +34,6 @@ class TorchFile {
 
   absl::StatusOr<const pickle::Value*> Unpickle(std::string_view& bytes);
   void set_root(const pickle::Value* root) { root_ = root; }
-  const pickle::Arena& values() const { return arena_; }
 
  private:
   pickle::Arena arena_;

@@ -42,19 +42,6 @@ Value Unwrapped(const Value& value) {
   return {.callee = inner->callee, .arguments = inner->arguments};
 }
 
-absl::StatusOr<std::vector<int64_t>> Naturals(const Value& list) {
-  if (list.items.size() > kMaxDimensions)
-    return absl::InvalidArgumentError("has too many dimensions");
-  std::vector<int64_t> numbers;
-  for (const Value* item : list.items) {
-    if (item->kind != Value::Kind::kInteger || item->integer < 0) {
-      return absl::DataLossError("has a bad shape");
-    }
-    numbers.push_back(item->integer);
-  }
-  return numbers;
-}
-
 bool Fits(const TensorInfo& info, const View& view, int64_t storage_bytes) {
   if (view.offset < 0 || view.strides.size() != info.shape.size()) return false;
   if (std::ranges::count(info.shape, 0) > 0) return true;
@@ -100,12 +87,7 @@ absl::StatusOr<View> Describe(const TorchFile& file, const Value& call, TensorIn
   ASSIGN_OR_RETURN(const StorageId id, ParseStorageId(*call.Argument(0)));
   info.dtype = id.dtype;
   const bool has_dtype = call.Callee().ends_with("_v3") && call.Argument(6) != nullptr;
-  if (has_dtype) {
-    info.dtype = call.Argument(6)->text.substr(0, 100);
-    for (const TorchType& each : kTorchTypes) {
-      if (info.dtype == absl::StrCat("torch.", each.name)) info.dtype = each.dtype;
-    }
-  }
+  if (has_dtype) info.dtype = DtypeOf(*call.Argument(6));
   if (const Value* bits = call.Argument(has_dtype ? 7 : 6);
       bits != nullptr && !bits->entries.empty()) {
     return absl::InvalidArgumentError("is a lazily negated or conjugated view");
@@ -125,10 +107,31 @@ absl::StatusOr<View> Describe(const TorchFile& file, const Value& call, TensorIn
 
 }  // namespace
 
+absl::StatusOr<std::vector<int64_t>> Naturals(const Value& list) {
+  if (list.items.size() > kMaxDimensions)
+    return absl::InvalidArgumentError("has too many dimensions");
+  std::vector<int64_t> numbers;
+  for (const Value* item : list.items) {
+    if (item->kind != Value::Kind::kInteger || item->integer < 0) {
+      return absl::DataLossError("has a bad shape");
+    }
+    numbers.push_back(item->integer);
+  }
+  return numbers;
+}
+
+std::string DtypeOf(const Value& global) {
+  for (const TorchType& each : kTorchTypes) {
+    if (global.text == absl::StrCat("torch.", each.name)) return std::string(each.dtype);
+  }
+  return global.text.substr(0, 100);
+}
+
 bool IsTensor(const Value& value) {
   const std::string_view callee = value.Callee();
   return callee.starts_with("torch._utils._rebuild_") ||
-         callee.starts_with("torch._tensor._rebuild_") || callee == "torch.nn.parameter.Parameter";
+         callee.starts_with("torch._tensor._rebuild_") ||
+         callee == "torch.nn.parameter.Parameter" || callee == kChunkedTensorClass;
 }
 
 absl::StatusOr<StoredTensor> OpenTensor(const std::shared_ptr<TorchFile>& file, const Value& value,
@@ -142,6 +145,12 @@ absl::StatusOr<StoredTensor> OpenTensor(const std::shared_ptr<TorchFile>& file, 
         Gather(storage, info, view, start, into);
         return absl::OkStatus();
       }};
+}
+
+SavedObject ObjectOf(const std::shared_ptr<TorchFile>& file) {
+  return {&file->root(), [file](const Value& value, std::string name) {
+            return OpenTensor(file, value, std::move(name));
+          }};
 }
 
 }  // namespace ballast

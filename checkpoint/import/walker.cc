@@ -68,7 +68,7 @@ absl::StatusOr<Walker::Children> Walker::ChildrenOf(const Value& value) {
 }
 
 absl::StatusOr<const Value*> Walker::At(std::string_view path) {
-  const Value* value = &file_->root();
+  const Value* value = object_.root;
   while (!path.empty()) {
     ASSIGN_OR_RETURN(const Children children, ChildrenOf(*value));
     const auto child = std::ranges::find_if(
@@ -89,7 +89,7 @@ absl::StatusOr<Walker::Contents> Walker::ContentsAt(std::string_view path) {
 
 absl::StatusOr<std::vector<std::string>> Walker::Besides(const std::set<std::string>& paths) {
   std::vector<std::string> rest;
-  std::vector<std::pair<std::string, const Value*>> open = {{"", &file_->root()}};
+  std::vector<std::pair<std::string, const Value*>> open = {{"", object_.root}};
   while (!open.empty()) {
     const auto [parent, value] = std::move(open.back());
     open.pop_back();
@@ -97,6 +97,7 @@ absl::StatusOr<std::vector<std::string>> Walker::Besides(const std::set<std::str
     for (const auto& [key, child] : children) {
       const std::string path = Join(parent, key);
       if (paths.contains(path)) continue;
+      RETURN_IF_ERROR(Spend(paths.size() / 8));
       if (std::ranges::any_of(paths, [&](const auto& each) { return IsWithin(each, path); })) {
         open.emplace_back(path, child);
       } else if (rest.size() <= kMostLeftOutNames) {
@@ -189,7 +190,7 @@ absl::StatusOr<bool> Walker::Collect(const Value& value, const std::string& name
 
 absl::StatusOr<StoredTensor> Walker::Tensor(const Value& value, const std::string& name) {
   RETURN_IF_ERROR(Spend(32));
-  return OpenTensor(file_, value, name);
+  return object_.open_tensor(value, name);
 }
 
 // One that cannot be rebuilt is an error only for a model that wants it.

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <memory>
 #include <set>
 #include <string>
 
-#include "checkpoint/import/torch_file.h"
+#include "checkpoint/import/saved_object.h"
 
 namespace ballast {
 
@@ -23,7 +22,7 @@ bool IsWithin(std::string_view path, std::string_view outer);
 // Walks a file's values within limits, because a small pickle can stand for an endless tree.
 class Walker {
  public:
-  explicit Walker(std::shared_ptr<TorchFile> file) : file_(std::move(file)) {}
+  explicit Walker(SavedObject object) : object_(std::move(object)) {}
 
   // Null if there is nothing at the dotted path. A key may have dots itself.
   absl::StatusOr<const pickle::Value*> At(std::string_view path);
@@ -56,7 +55,7 @@ class Walker {
   absl::StatusOr<StoredTensor> Extra(const Value& value, const std::string& name);
   absl::StatusOr<StoredTensors> SlotState(const Value& state);
 
-  std::shared_ptr<TorchFile> file_;
+  SavedObject object_;
   size_t work_ = 0;
 };
 

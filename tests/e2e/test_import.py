@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-import torch.distributed.checkpoint as dcp
 from support.cluster import Cluster
 from torch import nn
 
@@ -362,13 +361,6 @@ def test_an_archive_that_was_zipped_again_still_reads(files):
         for name in old.namelist():
             new.writestr(name, old.read(name))
     assert_same(loaded(path), RAW)
-
-
-def test_a_distributed_checkpoint_is_refused_with_a_command_that_works(files):
-    dcp.save({"model": RAW}, checkpoint_id=files.folder / "dcp", no_dist=True)
-    command = files.refusal(files.folder / "dcp").partition("Convert it: ")[2]
-    assert os.system(f"cd {files.folder} && {command}") == 0
-    assert_same(loaded(files.folder / "converted.pt"), RAW)
 
 
 SAMPLES = Path(os.environ.get("BALLAST_SAMPLE_CHECKPOINTS", "/nonexistent"))

@@ -11,6 +11,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static const auto kTarget = std::map<std::string, bool (*)(const std::string&)>{
       {"pickle", Pickle},
       {"weights_file", WeightsFile},
+      {"dcp_folder", DcpFolder},
       {"manifest", Manifest},
       {"job_spec", JobSpec}}.at(ballast::GetEnv("FUZZ_TARGET"));
   kTarget(std::string(reinterpret_cast<const char*>(data), size));

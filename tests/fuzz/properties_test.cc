@@ -47,6 +47,7 @@ void ExpectRobust(const std::string& name, bool (*target)(const std::string&)) {
 
 TEST(DamagedInput, Pickle) { ExpectRobust("pickle", fuzz::Pickle); }
 TEST(DamagedInput, WeightsFile) { ExpectRobust("weights_file", fuzz::WeightsFile); }
+TEST(DamagedInput, DcpFolder) { ExpectRobust("dcp_folder", fuzz::DcpFolder); }
 TEST(DamagedInput, Manifest) { ExpectRobust("manifest", fuzz::Manifest); }
 TEST(DamagedInput, JobSpec) { ExpectRobust("job_spec", fuzz::JobSpec); }
 

@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/checksum.h"
+#include "checkpoint/import/dcp_folder.h"
 #include "checkpoint/import/find.h"
+#include "checkpoint/import/layouts.h"
 #include "checkpoint/import/match.h"
 #include "checkpoint/import/optimizer_state.h"
 #include "checkpoint/manifest.h"
@@ -12,26 +14,18 @@
 #include "client/job_file.h"
 
 namespace ballast::fuzz {
+namespace {
 
-using std::string_literals::operator""s;
-
-bool Pickle(const std::string& bytes) {
-  const std::string head = "\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.N.N.";
-  const std::string storage =
-      "]U\x01"
-      "0a.\x08\0\0\0\0\0\0\0"s +
-      std::string(64, 'x');
-  return WeightsFile(head + bytes + storage);
+Blob BlobOf(std::string_view bytes) {
+  return {std::ssize(bytes), [bytes](int64_t start, std::span<char> into) {
+            // A reader must have checked this itself.
+            if (start < 0 || start + into.size() > bytes.size()) std::abort();
+            bytes.copy(into.data(), into.size(), start);
+            return absl::OkStatus();
+          }};
 }
 
-bool WeightsFile(const std::string& bytes) {
-  const Blob blob{std::ssize(bytes), [&](int64_t start, std::span<char> into) {
-                    // A reader must have checked this itself.
-                    if (start < 0 || start + into.size() > bytes.size()) std::abort();
-                    bytes.copy(into.data(), into.size(), start);
-                    return absl::OkStatus();
-                  }};
-  absl::StatusOr<Found> found = ReadWeightsFile(blob, "");
+bool Use(absl::StatusOr<Found> found) {
   if (!found.ok()) return false;
   found->weights.resize(std::min<size_t>(found->weights.size(), 100));
   std::vector<Target> targets;
@@ -49,6 +43,30 @@ bool WeightsFile(const std::string& bytes) {
   Match(found->weights, targets, {}, found->notes).IgnoreError();
   NameOptimizerState(found->optimizer, parameters).IgnoreError();
   return whole;
+}
+
+}  // namespace
+
+using std::string_literals::operator""s;
+
+bool Pickle(const std::string& bytes) {
+  const std::string head = "\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.N.N.";
+  const std::string storage =
+      "]U\x01"
+      "0a.\x08\0\0\0\0\0\0\0"s +
+      std::string(64, 'x');
+  return WeightsFile(head + bytes + storage);
+}
+
+bool WeightsFile(const std::string& bytes) { return Use(ReadWeightsFile(BlobOf(bytes), "")); }
+
+bool DcpFolder(const std::string& bytes) {
+  const std::string_view all = bytes;
+  const size_t split = std::min(all.find("PK\x03\x04"), all.size());
+  const absl::StatusOr<SavedObject> saved = dcp::OpenFolder([&](const std::string& name) {
+    return BlobOf(name == dcp::kMetadataName ? all.substr(0, split) : all.substr(split));
+  });
+  return saved.ok() && Use(ReadLayout(*saved, ""));
 }
 
 bool Manifest(const std::string& bytes) {

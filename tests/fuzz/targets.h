@@ -10,6 +10,8 @@ namespace ballast::fuzz {
 bool Pickle(const std::string& bytes);
 // A whole file: safetensors, or either container of torch.save.
 bool WeightsFile(const std::string& bytes);
+// A distributed checkpoint: .metadata, then from the first zip archive on its one .distcp file.
+bool DcpFolder(const std::string& bytes);
 // Its checksum is mended first, or nearly nothing would get past that.
 bool Manifest(const std::string& bytes);
 bool JobSpec(const std::string& bytes);
