@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <map>
-#include <queue>
 
 #include "checkpoint/checksum.h"
 #include "checkpoint/manifest.h"
@@ -18,11 +17,13 @@ namespace {
 constexpr int64_t kUsualFileCount = 32;
 constexpr int64_t kMinFileBytes = 1 << 20;
 constexpr int64_t kMaxFileBytes = 256 << 20;
+constexpr int kAnyWriter = -1;
 
 }  // namespace
 
 absl::StatusOr<Plan> Plan::Make(std::vector<TensorInfo> tensors,
-                                const std::set<std::string>& frozen) {
+                                const std::set<std::string>& frozen,
+                                const std::map<std::string, int>& writers) {
   std::ranges::sort(tensors, {}, &TensorInfo::name);
   const auto twin = std::ranges::adjacent_find(tensors, {}, &TensorInfo::name);
   if (twin != tensors.end()) {
@@ -30,16 +31,18 @@ absl::StatusOr<Plan> Plan::Make(std::vector<TensorInfo> tensors,
   }
   Plan plan;
   plan.manifest_.set_format_version(kCheckpointFormat);
-  std::vector<int> changing;
-  std::map<std::string, std::vector<int>> frozen_by_module;
+  std::map<int, std::vector<int>> changing;
+  std::map<std::string, std::map<int, std::vector<int>>> frozen_by_module;
   for (const TensorInfo& tensor : tensors) {
     if (tensor.name != ValidUtf8(tensor.name)) {
       return absl::InvalidArgumentError("a tensor's name is not UTF-8: " + Printable(tensor.name));
     }
     ASSIGN_OR_RETURN(const int64_t size, ByteSize(tensor));
     const std::string module = tensor.name.substr(0, tensor.name.rfind('/'));
-    (frozen.contains(tensor.name) ? frozen_by_module[module] : changing)
-        .push_back(plan.manifest_.tensors_size());
+    auto& group = frozen.contains(tensor.name) ? frozen_by_module[module] : changing;
+    const auto writer = writers.find(tensor.name);
+    group[writer == writers.end() ? kAnyWriter : writer->second].push_back(
+        plan.manifest_.tensors_size());
     v1::TensorEntry& entry = *plan.manifest_.add_tensors();
     entry.set_name(tensor.name);
     entry.set_dtype(tensor.dtype);
@@ -57,19 +60,24 @@ absl::StatusOr<Plan> Plan::Make(std::vector<TensorInfo> tensors,
   return plan;
 }
 
-void Plan::CutIntoFiles(const std::vector<int>& tensors) {
+void Plan::CutIntoFiles(const std::map<int, std::vector<int>>& tensors_by_writer) {
   int64_t total_bytes = 0;
-  for (const int tensor : tensors) total_bytes += *ByteSize(InfoOf(manifest_.tensors(tensor)));
+  for (const auto& [writer, tensors] : tensors_by_writer) {
+    for (const int tensor : tensors) total_bytes += *ByteSize(InfoOf(manifest_.tensors(tensor)));
+  }
   const int64_t target = std::clamp(total_bytes / kUsualFileCount, kMinFileBytes, kMaxFileBytes);
-  int64_t filled = target;
-  for (const int tensor : tensors) {
-    for (int index = 0; index < manifest_.tensors(tensor).chunks_size(); ++index) {
-      if (filled >= target) {
-        pieces_.emplace_back();
-        filled = 0;
+  for (const auto& [writer, tensors] : tensors_by_writer) {
+    int64_t filled = target;
+    for (const int tensor : tensors) {
+      for (int index = 0; index < manifest_.tensors(tensor).chunks_size(); ++index) {
+        if (filled >= target) {
+          pieces_.emplace_back();
+          writers_.push_back(writer);
+          filled = 0;
+        }
+        pieces_.back().push_back({tensor, index});
+        filled += chunk({tensor, index}).size();
       }
-      pieces_.back().push_back({tensor, index});
-      filled += chunk({tensor, index}).size();
     }
   }
 }
@@ -97,16 +105,18 @@ int64_t Plan::DataSize(int file) const {
 }
 
 std::vector<int> Plan::Share(int rank, int workers) const {
-  // Each file goes to the worker with the fewest bytes so far.
-  using Load = std::pair<int64_t, int>;
-  std::priority_queue<Load, std::vector<Load>, std::greater<>> loads;
-  for (int worker = 0; worker < workers; ++worker) loads.emplace(0, worker);
+  std::vector<int64_t> loads(workers);
   std::vector<int> share;
-  for (int file = 0; file < manifest_.files_size(); ++file) {
-    const auto [bytes, worker] = loads.top();
-    loads.pop();
-    loads.emplace(bytes + manifest_.files(file).size(), worker);
+  const auto assign = [&](int file, int64_t worker) {
+    loads.at(worker) += manifest_.files(file).size();
     if (worker == rank) share.push_back(file);
+  };
+  for (int file = 0; file < manifest_.files_size(); ++file) {
+    if (writers_[file] != kAnyWriter) assign(file, writers_[file]);
+  }
+  // Each other file goes to the worker with the fewest bytes so far.
+  for (int file = 0; file < manifest_.files_size(); ++file) {
+    if (writers_[file] == kAnyWriter) assign(file, std::ranges::min_element(loads) - loads.begin());
   }
   return share;
 }

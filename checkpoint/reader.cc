@@ -73,10 +73,12 @@ absl::Status CheckpointReader::ReadChunk(const v1::TensorEntry& tensor, const v1
                                                         " does not match its checksum")));
 }
 
-absl::Status CheckpointReader::ReadAll(Place place, Take take) const {
+absl::Status CheckpointReader::ReadAll(Place place, Take take,
+                                       absl::FunctionRef<bool(int)> wanted) const {
   RETURN_IF_ERROR(VerifyHeaders());
   std::vector<std::pair<int, const v1::Chunk*>> chunks;
   for (int tensor = 0; tensor < manifest_.tensors_size(); ++tensor) {
+    if (!wanted(tensor)) continue;
     for (const v1::Chunk& chunk : manifest_.tensors(tensor).chunks())
       chunks.emplace_back(tensor, &chunk);
   }

@@ -36,9 +36,12 @@ class CheckpointReader {
 
   // Reads and verifies every chunk, several at once, in a few chunks' worth of memory. A chunk goes
   // to where `place` says, or if that is empty to `take`. These two are called one at a time.
+  // Tensors that are not `wanted` are left out.
   using Place = absl::FunctionRef<std::span<char>(int tensor, const v1::Chunk&)>;
   using Take = absl::FunctionRef<void(int tensor, const v1::Chunk&, std::span<const char>)>;
-  absl::Status ReadAll(Place place, Take take) const;
+  absl::Status ReadAll(
+      Place place, Take take,
+      absl::FunctionRef<bool(int tensor)> wanted = [](int) { return true; }) const;
 
   absl::Status VerifyAll(const ByteProgress& progress = nullptr) const;
 

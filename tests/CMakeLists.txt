@@ -47,7 +47,7 @@ endif()
 
 ballast_test(worker_test LABEL unit
   SOURCES worker/agreement_test.cc worker/batch_norm_test.cc worker/collectives_test.cc
-          worker/data_test.cc worker/membership_test.cc worker/parallel_test.cc
+          worker/data_test.cc worker/membership_test.cc worker/parallel_test.cc worker/placement_test.cc
           worker/step_cost_test.cc
   DEPS ballast_sim ballast_models ballast_engine ballast_runtime_objects
   HEADERS_OF ballast_torch_headers)

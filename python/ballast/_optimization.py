@@ -4,7 +4,7 @@ import collections
 import contextlib
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any, Literal
 
 import torch
@@ -138,16 +138,50 @@ class Optimization:
         if self._scheduler is not None:
             self._scheduler.step(*[metric] * isinstance(self._scheduler, ReduceLROnPlateau))
 
+    def _prefix(self, of_main: str, of_others: str) -> str:
+        return of_main if self.name == MAIN_OPTIMIZER else f"{of_others}/{self.name}"
+
+    def _encode_state(self, key: str, state: Any, encoder: Encoder) -> Any:
+        return encoder.encode(state, f"{self._prefix('optimizer', 'optimizers')}/{key}")
+
+    def _states(self) -> Iterator[tuple[Any, Any]]:
+        # Looking a parameter up makes an empty entry, on that worker only.
+        return ((k, v) for k, v in self.optimizer.state.items() if not isinstance(v, dict) or v)
+
+    def save_shards(self, encoders: Mapping[str, Encoder]) -> dict[str, Any]:
+        """Each parameter's state. Both are by the parameter's name."""
+        names = self._modules.parameter_names
+        return {
+            name: self._encode_state(name, state, encoders[name])
+            for key, state in self._states()
+            if (name := names.get(id(key))) is not None
+        }
+
+    def begin_load_shards(self, shards: Mapping[str, Any], decoder: Decoder) -> None:
+        """Replaces these parameters' state. None drops it."""
+        parameters = {each.name: each.tensor for each in self._modules.parameters}
+        for name in shards:
+            self.optimizer.state.pop(parameters[name], None)
+        on_device = {
+            id(parameter)
+            for i, group in enumerate(self.optimizer.param_groups)
+            if _counts_on_device((self._loading[i] if self._loading else {}) | group)
+            for parameter in group["params"]
+        }
+        # Not load_state_dict, which would cast the state to its parameter's dtype.
+        for name, state in shards.items():
+            if state is not None:
+                parameter = parameters[name]
+                self.optimizer.state[parameter] = decoder.decode(state, id(parameter) in on_device)
+
     def save(self, encoder: Encoder) -> dict[str, Any]:
+        """All but the parameters' state, whose place is in "state"."""
         members, settings, names = self._members(), self._settings(), self._modules.parameter_names
-        state = {names.get(id(key), key): value for key, value in self.optimizer.state.items()}
+        state = {key: value for key, value in self._states() if id(key) not in names}
         if strays := [key for key in state if not isinstance(key, str)]:
             raise PermanentError(f"{self.name} keeps state under {strays[0]!r}, not a parameter")
-        of_state, of_groups, of_scheduler = (
-            ("optimizer", "groups", "scheduler")
-            if self.name == MAIN_OPTIMIZER
-            else (f"{each}/{self.name}" for each in ("optimizers", "groups", "schedulers"))
-        )
+        of_groups = self._prefix("groups", "groups")
+        of_scheduler = self._prefix("scheduler", "schedulers")
         kind, scheduler = self._classes()
         optimizer: dict[str, Any] = {
             "class": kind,
@@ -156,12 +190,7 @@ class Optimization:
                 {"parameters": each, "settings": encoder.encode(settings[i], f"{of_groups}/{i}")}
                 for i, each in enumerate(members)
             ],
-            # Looking a parameter up makes an empty entry, on that worker only.
-            "state": {
-                key: encoder.encode(state[key], f"{of_state}/{key}")
-                for key in sorted(state)
-                if not isinstance(state[key], dict) or state[key]
-            },
+            "state": {key: self._encode_state(key, state[key], encoder) for key in sorted(state)},
             "original": self._original,
         }
         if members[: len(self._first_members)] != self._first_members:
@@ -207,17 +236,11 @@ class Optimization:
         self._check_fits(optimizer)
         self._regroup(optimizer["groups"])
         self._loading = [decoder.decode(group["settings"]) for group in optimizer["groups"]]
-        # Not load_state_dict, which would cast the state to its parameter's dtype.
-        self.optimizer.state.clear()
-        state = dict(optimizer["state"])
-        for i, group in enumerate(self.optimizer.param_groups):
-            on_device = _counts_on_device(self._loading[i] | group)
-            for parameter, name in zip(
-                group["params"], optimizer["groups"][i]["parameters"], strict=True
-            ):
-                if name in state:
-                    self.optimizer.state[parameter] = decoder.decode(state.pop(name), on_device)
-        self.optimizer.state.update({key: decoder.decode(value) for key, value in state.items()})
+        names, state = self._modules.parameter_names, self.optimizer.state
+        for key in [key for key in state if id(key) not in names]:
+            del state[key]
+        for key in optimizer["state"].keys() - names.values():
+            state[key] = decoder.decode(optimizer["state"][key])
         if self._scheduler is not None:
             self._loading.append(decoder.decode(saved["scheduler"]))
         self._original = optimizer["original"]
@@ -227,6 +250,7 @@ class Optimization:
             self._scheduler.load_state_dict(self._loading.pop())
         for group, settings in zip(self.optimizer.param_groups, self._loading, strict=True):
             group.update(settings)
+        self._loading = []
 
     def apply_changes(self, steps: int, epochs: int) -> list[str]:
         """A setting that the program has changed replaces the saved one, if the run never did.
@@ -295,8 +319,13 @@ class Optimization:
         trial.step()
         return {key for key, value in trial.state[tiny].items() if value is not None}
 
-    def make_state(self, like: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Makes another tool's state, named "PARAMETER/KEY", with no values yet."""
+    def make_state(
+        self, like: Mapping[str, torch.Tensor], absent: Set[str]
+    ) -> dict[str, torch.Tensor]:
+        """Makes another tool's state, named "PARAMETER/KEY", with no values yet.
+
+        That of the `absent` parameters is other workers', and stays on the meta device.
+        """
         if self._scheduler is not None and self._interval not in ("step", "epoch"):
             raise PermanentError(
                 "continue_training cannot rebuild a scheduler that follows a metric, or that your "
@@ -318,6 +347,9 @@ class Optimization:
                         f"cannot continue training: the file's optimizer keeps "
                         f"{sorted(stored[owner])}, and the program's {sorted(keys)}"
                     )
+                if owner in absent:
+                    made |= {f"{owner}/{key}": each for key, each in stored[owner].items()}
+                    continue
                 for key, tensor in stored[owner].items():
                     if tensor.shape == parameter.shape and key != "step":
                         own = torch.empty_like(parameter)

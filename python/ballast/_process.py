@@ -26,6 +26,8 @@ def is_alone() -> bool:
 
 def give_up(error: BaseException) -> NoReturn:
     """In a cluster: exits, and the job's status shows the error."""
+    if isinstance(error, torch.OutOfMemoryError):
+        _engine.give_up_for_memory(describe(error))
     _engine.give_up(isinstance(error, PermanentError), describe(error))
 
 

@@ -1,7 +1,8 @@
 """Everything that a run tracks, as the engine's TrackedState. python/binding calls these."""
 
+import collections
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +12,8 @@ from ballast import _engine, _module_state, _pretrained, _software
 from ballast._errors import PermanentError
 from ballast._modules import MAIN, Modules
 from ballast._optimization import MAIN_OPTIMIZER, Optimization
-from ballast._values import Decoder, Encoder
+from ballast._sharding import placeholder, support
+from ballast._values import Decoder, Encoder, stand_ins
 from ballast._variables import Variables
 
 Named = list[tuple[str, torch.Tensor]]
@@ -31,6 +33,12 @@ def _refuse_other_names(what: str, saved: Any, own: Any) -> None:
         raise PermanentError(
             f"the saved {what} has {sorted(saved)}, and the program's {sorted(own)}"
         )
+
+
+def _optimizers_in(saved: dict[str, Any]) -> dict[str, Any]:
+    """The main one's parts are at the top."""
+    main = {MAIN_OPTIMIZER: saved} if "optimizer" in saved else {}
+    return dict(saved.get("optimizers", {})) | main
 
 
 class Tracked:
@@ -73,9 +81,7 @@ class Tracked:
 
     def begin_load(self, description: str) -> Named:
         saved = json.loads(description or "{}")
-        optimizers = saved.get("optimizers", {}) | (
-            {MAIN_OPTIMIZER: saved} if "optimizer" in saved else {}
-        )
+        optimizers = _optimizers_in(saved)
         _refuse_other_names("`state`", saved.get("state", []), self.objects)
         _refuse_other_names("list of optimizers", optimizers, self.optimizations)
         self._compare_with_job(saved)
@@ -92,6 +98,50 @@ class Tracked:
             variables.fill = saved.get("in_place", {}).get(name, [])
         self._loading = {name: decoder.decode(saved["state"][name]) for name in self.objects}
         return list(decoder.tensors.items())
+
+    def save_shards(self) -> dict[str, tuple[Named, str]]:
+        """A shard's description has its parameter's state, by the optimizer's name."""
+        encoders: dict[str, Encoder] = collections.defaultdict(lambda: Encoder(self._device))
+        shards: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+        for name, optimization in sorted(self.optimizations.items()):
+            for parameter, state in optimization.save_shards(encoders).items():
+                shards[parameter][name] = state
+        return {
+            parameter: (list(encoders[parameter].tensors.items()), json.dumps(shard))
+            for parameter, shard in shards.items()
+        }
+
+    def join(self, description: str, shards: Mapping[str, str]) -> str:
+        saved = json.loads(description)
+        optimizers = _optimizers_in(saved)
+        for parameter, shard in sorted(shards.items()):
+            for name, state in json.loads(shard).items():
+                optimizers[name]["optimizer"]["state"][parameter] = state
+        return json.dumps(saved)
+
+    def shards_in(self, description: str) -> dict[str, str]:
+        parameters = set(self.modules.parameter_names.values())
+        shards: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+        for name, saved in _optimizers_in(json.loads(description or "{}")).items():
+            for key, state in saved["optimizer"]["state"].items():
+                if key in parameters:
+                    shards[key][name] = state
+        return {parameter: json.dumps(shard) for parameter, shard in shards.items()}
+
+    def begin_load_shards(self, descriptions: Mapping[str, str], absent: Set[str]) -> Named:
+        shards = {key: json.loads(text or "{}") for key, text in descriptions.items()}
+        decoder = Decoder(self._device)
+        for name, optimization in self.optimizations.items():
+            own = {key: None if key in absent else each.get(name) for key, each in shards.items()}
+            optimization.begin_load_shards(own, decoder)
+        others = [list(each.values()) for key, each in shards.items() if key in absent]
+        return list((decoder.tensors | stand_ins(others)).items())
+
+    def why_not_sharded(self) -> str:
+        return support.problem(self)
+
+    def placeholders(self, parameters: Named) -> list[torch.Tensor]:
+        return [placeholder.make(parameter, name) for name, parameter in parameters]
 
     def _compare_with_job(self, saved: Mapping[str, Any]) -> None:
         """It then keeps the job's values, so that all workers save the same."""
@@ -128,11 +178,11 @@ class Tracked:
     def set_extra_states(self, states: Mapping[str, Any]) -> None:
         _module_state.set_extra_states(self._extra_state_setters(), states)
 
-    def continue_from(self, like: Named, step: int, epoch: int) -> Named:
+    def continue_from(self, like: Named, absent: Set[str], step: int, epoch: int) -> Named:
         if len(self.optimizations) > 1:
             raise PermanentError("continue_training fills one optimizer, and the program has more")
         made: Named = []
         for optimization in self.optimizations.values():
-            made += optimization.make_state(dict(like)).items()
+            made += optimization.make_state(dict(like), absent).items()
             optimization.advance(step, epoch)
         return made

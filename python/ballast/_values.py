@@ -204,6 +204,18 @@ class FilledDecoder(Decoder):
         return tensor.numpy() if "numpy" in fields else tensor
 
 
+def stand_ins(value: Any) -> dict[str, torch.Tensor]:
+    """The tensors of an encoded value, on the meta device."""
+    match value:
+        case {"tensor": name, "shape": shape, "dtype": dtype}:
+            return {name: torch.empty(shape, dtype=_dtype(dtype), device="meta")}
+        case dict():
+            return stand_ins(list(value.values()))
+        case list():
+            return {name: each for item in value for name, each in stand_ins(item).items()}
+    return {}
+
+
 def _frozen(key: Any) -> Any:
     """Checkpoints of 0.2 do not tell a frozenset from a set."""
     if isinstance(key, tuple):

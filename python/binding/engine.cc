@@ -64,6 +64,10 @@ void Define(py::module_& module) {
     const py::gil_scoped_release released;
     GiveUp(permanent ? ExitKind::kPermanent : ExitKind::kError, cause);
   });
+  module.def("give_up_for_memory", [](const std::string& cause) {
+    const py::gil_scoped_release released;
+    GiveUpForMemory(cause);
+  });
   module.def("warn", WarnInEvents);
   module.def("end_same_bits", EndSameBits);
   module.def("report_nondeterminism", NondeterminismWatch::Report);

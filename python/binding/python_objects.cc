@@ -15,6 +15,12 @@ NamedTensors Named(const Pairs& pairs) {
   return named;
 }
 
+Pairs AsPairs(const NamedTensors& named) {
+  Pairs pairs;
+  for (const auto& [name, tensor] : named) pairs.emplace_back(name, tensor);
+  return pairs;
+}
+
 class PythonStreams final : public Streams {
  public:
   explicit PythonStreams(Held source) : source_(std::move(source)) {}
@@ -122,6 +128,34 @@ class PythonState final : public TrackedState {
     return Call<std::vector<std::string>>(tracked_, "end_load", from_checkpoint, step, epoch);
   }
 
+  ShardSnapshots SaveShards() override {
+    ShardSnapshots shards;
+    for (auto& [name, shard] :
+         Call<std::map<std::string, std::pair<Pairs, std::string>>>(tracked_, "save_shards")) {
+      shards[name] = {Named(shard.first), std::move(shard.second)};
+    }
+    return shards;
+  }
+
+  std::string Join(const std::string& description, const ShardDescriptions& shards) override {
+    return Call<std::string>(tracked_, "join", description, shards);
+  }
+
+  ShardDescriptions ShardsIn(const std::string& description) override {
+    return Call<ShardDescriptions>(tracked_, "shards_in", description);
+  }
+
+  NamedTensors BeginLoadShards(const ShardDescriptions& shards,
+                               const std::set<std::string>& absent) override {
+    return Named(Call<Pairs>(tracked_, "begin_load_shards", shards, absent));
+  }
+
+  std::string WhyNotSharded() override { return Call<std::string>(tracked_, "why_not_sharded"); }
+
+  std::vector<at::Tensor> Placeholders(const NamedTensors& parameters) override {
+    return Call<std::vector<at::Tensor>>(tracked_, "placeholders", AsPairs(parameters));
+  }
+
   std::vector<std::string> ExtraStateKeys() override {
     return Call<std::vector<std::string>>(tracked_, "extra_state_keys");
   }
@@ -130,10 +164,9 @@ class PythonState final : public TrackedState {
     InPython([&] { tracked_->attr("set_extra_states")(ToPython(states)); });
   }
 
-  NamedTensors Continue(const NamedTensors& like, int64_t step, int64_t epoch) override {
-    Pairs pairs;
-    for (const auto& [name, tensor] : like) pairs.emplace_back(name, tensor);
-    return Named(Call<Pairs>(tracked_, "continue_from", pairs, step, epoch));
+  NamedTensors Continue(const NamedTensors& like, const std::set<std::string>& absent, int64_t step,
+                        int64_t epoch) override {
+    return Named(Call<Pairs>(tracked_, "continue_from", AsPairs(like), absent, step, epoch));
   }
 
  private:

@@ -79,7 +79,7 @@ class PythonWorker {
 
   double StepJobOptimizer() const {
     return Call([&](Session& session) {
-      parts_->optimizer->Step(session.lr_factor());
+      session.ShareParameters(parts_->optimizer->Step(session.lr_factor()));
       parts_->optimizer->ZeroGrad();
       return parts_->optimizer->lr() * session.lr_factor();
     });
@@ -202,6 +202,22 @@ void DefinePasses(py::class_<PythonWorker>& worker) {
       });
 }
 
+void DefineSharding(py::class_<PythonWorker>& worker) {
+  using Self = const PythonWorker&;
+  worker.def("is_sharded", [](Self self) { return self.session().is_sharded(); })
+      .def("holds",
+           [](Self self, const at::Tensor& each) { return self.session().state().Holds(each); })
+      .def("holds_all", [](Self self) { return self.session().state().absent().empty(); })
+      .def("share_parameters", Method(+[](Session& s, const std::vector<at::Tensor>& parameters) {
+             s.ShareParameters(parameters);
+           }))
+      .def("gather_bytes", [](Self self, const std::string& mine) {
+        const std::vector<std::string> all =
+            self.Call([&](Session& session) { return session.GatherFromHolders(mine); });
+        return std::vector<py::bytes>(all.begin(), all.end());
+      });
+}
+
 }  // namespace
 
 void DefineWorker(py::module_& module) {
@@ -236,18 +252,19 @@ void DefineWorker(py::module_& module) {
       .def("seed_for_model", Method(+[](Session& s) { s.SeedForModel(); }))
       .def("seed_for_callback", Method(+[](Session& s) { s.SeedForCallback(); }))
       .def("update_average", Method(+[](Session& s) { s.UpdateAverage(); }))
-      .def("swap_average", Method(+[](Session& s) { s.state().SwapAverage(); }))
+      .def("swap_average", Method(+[](Session& s) { s.SwapAverage(); }))
       .def("drop_gradients",
            Method(+[](Session& s) { DropGradients(s.state().model().parameters); }))
       .def("clip",
            Method(+[](Session& s, double most, const std::optional<std::vector<at::Tensor>>& some) {
-             return some ? ClipGradients(*some, most) : s.ClipGradients(most);
+             return s.ClipGradients(most, some);
            }))
       .def("log", Method(+[](Session& s, Name name, double value) { s.Log(name, value); }))
       .def("log_evaluation", Method(+[](Session& s, Name name, double value) {
              s.reporter().AddEvaluation(name, value);
            }));
   DefinePasses(worker);
+  DefineSharding(worker);
 }
 
 }  // namespace ballast

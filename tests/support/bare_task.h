@@ -26,6 +26,7 @@ class BareTask {
         },
         options);
     optimizer_ = &state_.AddOptimizer(kMainOptimizer, kMainModule, settings.optimizer);
+    state_.StartShards();
   }
 
   ModelState& state() { return state_; }

@@ -11,6 +11,7 @@ namespace {
 struct Countdown {
   int points = -1;
   std::string file;
+  bool awaits_group = false;
 };
 
 Countdown& Current() {
@@ -38,6 +39,7 @@ class CountdownCpu final : public Device {
   MemoryUse Memory() const override { return cpu_->Memory(); }
 
   std::unique_ptr<Group> Connect(const GroupOptions& options) const override {
+    Current().awaits_group = false;
     if (options.size == 1) return cpu_->Connect(options);
     return std::make_unique<CountdownGroup>(options, id());
   }
@@ -53,9 +55,11 @@ ballast::Device* OpenCountdownCpu() { return new ballast::CountdownCpu; }
 
 void StartCountdown(int points, const char* file) { ballast::Current() = {points, file}; }
 
+void PauseCountdownUntilNextGroup() { ballast::Current().awaits_group = true; }
+
 void CountDown(const char* point) {
   ballast::Countdown& countdown = ballast::Current();
-  if (countdown.points < 0) return;
+  if (countdown.points < 0 || countdown.awaits_group) return;
   if (--countdown.points >= 0) return;
   std::ofstream(countdown.file) << point;
   raise(SIGKILL);

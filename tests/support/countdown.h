@@ -11,5 +11,6 @@ ballast::Device* OpenCountdownCpu();
 
 // At 0, the point's name is written to `file`. With `points` below 0 it stops counting.
 void StartCountdown(int points, const char* file);
+void PauseCountdownUntilNextGroup();
 void CountDown(const char* point);
 }

@@ -17,8 +17,11 @@ namespace {
 void CountIn(const Step& step, const ProbeOptions& options) {
   if (!options.contains("countdown")) return;
   const std::vector<std::string> parts = absl::StrSplit(options.at("countdown"), ',');
-  const bool counts = step.number == 3 && parts[0] == GetEnv(kWorkerVariable);
+  const bool from_regroup = options.contains("from-regroup");
+  if (from_regroup && step.number > 0) return;
+  const bool counts = (from_regroup || step.number == 3) && parts[0] == GetEnv(kWorkerVariable);
   StartCountdown(counts ? std::stoi(parts[1]) : -1, parts[2].c_str());
+  if (from_regroup) PauseCountdownUntilNextGroup();
 }
 
 }  // namespace

@@ -78,7 +78,13 @@ def kill_and_resize(cluster, spec, folder):
         os.kill(members(status)[0]["pid"], signal.SIGKILL)
     with gates.at(cluster, job, 4):
         cluster.cli("resize", job, 1)
-        until(lambda: len(members(cluster.status(job))) == 1, "the new generation")
+        until(
+            lambda: (
+                len(members(cluster.status(job))) == 1
+                or "handing over" in cluster.events(job, "GENERATION")[-1]
+            ),
+            "the new generation",
+        )
     final = cluster.wait(job)
     assert "killed by signal 9" in cluster.events(job, "FAILURE")[0]
     assert cluster.points(job)[-1]["workers"] == 1

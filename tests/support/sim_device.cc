@@ -159,11 +159,13 @@ class SimGroup final : public GlooGroup {
 
 class SimDevice final : public Device {
  public:
-  explicit SimDevice(int index) : index_(static_cast<c10::DeviceIndex>(index)) {}
+  explicit SimDevice(const SimOptions& options)
+      : index_(static_cast<c10::DeviceIndex>(options.index)), capacity_(options.capacity) {}
 
   at::Device id() const override { return {kSim, index_}; }
   std::string Kind() const override { return "a simulated GPU"; }
   MemoryUse Memory() const override { return SimMemoryUse(index_); }
+  int64_t Capacity() const override { return capacity_; }
 
   std::unique_ptr<Group> Connect(const GroupOptions& options) const override {
     if (options.size == 1) return std::make_unique<Group>(options, id());
@@ -172,6 +174,7 @@ class SimDevice final : public Device {
 
  private:
   c10::DeviceIndex index_;
+  int64_t capacity_;
 };
 
 }  // namespace
@@ -183,7 +186,7 @@ std::unique_ptr<Device> OpenSimulatedGpu(const SimOptions& options) {
     InstallKernels();
     InstallFusedBatchNorm();
   });
-  return std::make_unique<SimDevice>(options.index);
+  return std::make_unique<SimDevice>(options);
 }
 
 void ObserveSimulatedGpu(std::function<void(SimEvent)> on_event) { observer = std::move(on_event); }

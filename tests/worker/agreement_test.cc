@@ -13,7 +13,7 @@ Claim At(int64_t stage, int call) { return {Holding::kJobState, {stage, call}}; 
 constexpr Claim kJoiner;
 
 TEST(Agreement, LevelSurvivorsGoOnInTheMiddleOfAStep) {
-  EXPECT_THAT(WhoGoesAhead({At(4, 1), At(4, 1)}, /*suspended=*/false), IsEmpty());
+  EXPECT_THAT(WhoGoesAhead({At(4, 1), At(4, 1)}, /*needs_boundary=*/false), IsEmpty());
 }
 
 TEST(Agreement, ThoseBehindCatchUpFirst) {
@@ -24,12 +24,19 @@ TEST(Agreement, ThoseBehindCatchUpFirst) {
 
 TEST(Agreement, AJoinerOrASaveWaitsForTheBoundary) {
   EXPECT_THAT(WhoGoesAhead({kJoiner, At(4, 0), At(4, 0)}, false), ElementsAre(1, 2));
-  EXPECT_THAT(WhoGoesAhead({At(4, 0), At(4, 0)}, /*suspended=*/true), ElementsAre(0, 1));
+  EXPECT_THAT(WhoGoesAhead({At(4, 0), At(4, 0)}, /*needs_boundary=*/true), ElementsAre(0, 1));
 }
 
 TEST(Agreement, AtABoundaryTheStateIsCopiedInstead) {
   EXPECT_THAT(WhoGoesAhead({At(4, kBoundary), kJoiner, At(6, kBoundary)}, true), IsEmpty());
   EXPECT_THAT(WhoGoesAhead({kJoiner, kJoiner}, false), IsEmpty());
+}
+
+TEST(WhoGoesAhead, WithShardsThoseAtAnEarlierBoundaryCatchUp) {
+  Claim ahead = At(6, kBoundary);
+  ahead.sharded = true;
+  EXPECT_THAT(WhoGoesAhead({At(4, kBoundary), kJoiner, ahead}, false), ElementsAre(0));
+  EXPECT_THAT(WhoGoesAhead({At(6, kBoundary), kJoiner, ahead}, true), IsEmpty());
 }
 
 }  // namespace

@@ -78,6 +78,13 @@ TEST(TreeAllReduce, GivesTheBitsOfOneWorkerOnAnyNodes) {
       for (const auto& partial : tree.Take()) sums.push_back(partial.sum);
       return sums;
     };
+    TreeAllReduce::Deliveries deliveries(workers);
+    for (std::vector<Range>& parts : deliveries) {
+      for (int64_t begin = 0, end = 0; begin < leaves.size(1); begin = end) {
+        end = std::min<int64_t>(leaves.size(1), begin + 1 + (random() % 20));
+        if (random() % 3 == 0) parts.push_back({begin, end});
+      }
+    }
     OnEachWorker(nodes, [&](Group& group) {
       const Layout layout{replicas, 1, workers, group.rank()};
       const TreeAllReduce all_reduce(layout, group, /*fast=*/false);
@@ -85,6 +92,14 @@ TEST(TreeAllReduce, GivesTheBitsOfOneWorkerOnAnyNodes) {
       while (!sum.has_issued_all()) sum.Advance();
       EXPECT_TRUE(sum.Await().equal(partials_of({0, replicas})[0]))
           << replicas << " replicas on the nodes " << testing::PrintToString(nodes);
+
+      TreeAllReduce::Sum some = all_reduce.Start(partials_of(layout.hosted()), deliveries);
+      while (!some.has_issued_all()) some.Advance();
+      std::vector<at::Tensor> expected = {at::empty({0})};
+      for (const Range part : deliveries[group.rank()]) {
+        expected.push_back(sum.Await().slice(0, part.begin, part.end));
+      }
+      EXPECT_TRUE(some.Await().equal(at::cat(expected))) << "trial " << trial;
     });
   }
 }

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -84,6 +85,7 @@ class TrackedState {
  public:
   virtual ~TrackedState() = default;
 
+  // These leave out the shards, which here are the optimizers' state for each parameter.
   virtual Snapshot Save() = 0;
 
   // Loading takes two calls: the engine fills the tensors that the first returns, and lists the
@@ -95,13 +97,34 @@ class TrackedState {
     return {};
   }
 
+  // A checkpoint has one description, in which those of the shards have their places.
+  virtual ShardSnapshots SaveShards() { return {}; }
+  virtual std::string Join(const std::string& description, const ShardDescriptions& /*shards*/) {
+    return description;
+  }
+  virtual ShardDescriptions ShardsIn(const std::string& /*description*/) { return {}; }
+  // Replaces these shards. For the `absent` it only returns stand-ins, and an empty description
+  // just drops the shard.
+  virtual NamedTensors BeginLoadShards(const ShardDescriptions& /*shards*/,
+                                       const std::set<std::string>& /*absent*/) {
+    return {};
+  }
+
+  // Empty if each parameter can be updated by itself.
+  virtual std::string WhyNotSharded() { return ""; }
+  // For `.grad`, where other workers hold the gradient. They take no memory, and must not pass for
+  // values. These are NaN.
+  virtual std::vector<at::Tensor> Placeholders(const NamedTensors& parameters);
+
   // For init_from: the keys of the main module's extra state, and what the file has for them.
   virtual std::vector<std::string> ExtraStateKeys() { return {}; }
   virtual void SetExtraStates(const std::map<std::string, Snapshot>& /*states*/) {}
 
   // Goes on from another tool's run. `like` has that optimizer's state, without values, named
   // "PARAMETER/KEY". The engine fills the tensors of those names that this returns.
-  virtual NamedTensors Continue(const NamedTensors& /*like*/, int64_t /*step*/, int64_t /*epoch*/) {
+  virtual NamedTensors Continue(const NamedTensors& /*like*/,
+                                const std::set<std::string>& /*absent*/, int64_t /*step*/,
+                                int64_t /*epoch*/) {
     return {};
   }
 };

@@ -28,9 +28,11 @@ class Peers {
  public:
   virtual ~Peers() = default;
 
-  // These two are collectives. The first gives every worker's bytes, in rank order.
+  // These are collectives. The first gives every worker's bytes, in rank order.
   virtual std::vector<std::string> Gather(const std::string& mine) = 0;
   virtual void CopyFirstWorkersState() = 0;
+  // Until the state next changes, its snapshots list the other workers' shards too.
+  virtual void ListShards() = 0;
 
   // False if this worker has used kernels that vary from run to run.
   virtual bool deterministic() const = 0;

@@ -55,6 +55,8 @@ struct Generation {
   int rank = 0;
   // The members agree on the state, save it and wait, in place of training.
   bool suspended = false;
+  // The ranks that are to leave, and must give their shards to the others.
+  std::vector<int> handing_over;
   Settings settings;
   std::shared_ptr<Cancellation> cancellation;
 
@@ -85,7 +87,7 @@ struct Vitals {
 
 // See the enums of these names in the API.
 enum class EventKind : uint8_t { kWarning, kRestore, kSameBitsEnded };
-enum class BreakKind : uint8_t { kCollective, kRetry, kOutOfMemory };
+enum class BreakKind : uint8_t { kCollective, kRetry, kOutOfMemory, kNeedsSharding };
 enum class ExitKind : uint8_t { kLeft, kPermanent, kError };
 
 // The keys through which one generation's back ends meet. Each call is one attempt, and throws
@@ -124,6 +126,8 @@ class Runtime {
   // The worker holds the agreed state.
   virtual void ReportSettled() = 0;
   virtual void ReportBroken(BreakKind kind, const std::string& cause) = 0;
+  // See WorkerStatus.fewest_workers.
+  virtual void ReportFewestWorkers(int workers) = 0;
   // Whether the job has moved on to a newer one.
   virtual bool Superseded() = 0;
 

@@ -10,6 +10,9 @@ namespace ballast {
 
 enum class Precision : uint8_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
 
+// The first stands for unset.
+enum class Sharding : uint8_t { kWhenNeeded, kNone, kOptimizer };
+
 struct OptimizerSettings {
   enum class Kind : uint8_t { kSgd, kAdam, kAdamW, kProgram };
 
@@ -57,6 +60,8 @@ struct Settings {
   bool fast_reduction = false;
   bool deterministic = true;
   int numerics = 2;
+  Sharding sharding = Sharding::kWhenNeeded;
+  int state_copies = 2;
   OptimizerSettings optimizer;
   ScheduleSettings schedule;
   std::optional<double> clip_grad_norm;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <set>
 #include <span>
 #include <string>
@@ -34,7 +35,9 @@ struct StateSnapshot {
   std::string description;
   // The tensors that are not being trained. They may change all the same.
   std::set<std::string> frozen;
-  // A hash of each tensor's bytes, for comparing workers.
+  // The tensors that only some workers hold, and those workers' ranks. The first saves it.
+  std::map<std::string, std::vector<int>> holders;
+  // A hash of each tensor's bytes, for comparing workers. It is 0 for one that is not held.
   std::function<std::vector<uint64_t>()> fingerprints;
   // Whether it pays to call that on the thread of `copy`, and before it.
   bool hash_beside_step = false;
@@ -62,6 +65,8 @@ class TrainingState {
   // or if that is empty to Write. Those two are called on any thread, one at a time.
   virtual std::vector<TensorInfo> BeginLoad(const std::string& description,
                                             const std::vector<TensorInfo>& saved) = 0;
+  // False for another worker's shard, which is not read.
+  virtual bool Holds(int tensor) const = 0;
   virtual std::span<char> Place(TensorRange range) = 0;
   virtual void Write(TensorRange range, std::span<const char> bytes) = 0;
   // Lists the settings that the program has changed since the save.

@@ -156,9 +156,11 @@ v1::Progress Checkpointer::ProgressNow() const {
   return saved;
 }
 
-// Returns the snapshot that it has compared, if that is still of the state. With `may_wait` it can
-// leave the comparison pending, and a save of that snapshot must then start.
+// It comes before every save. Returns the snapshot that it has compared, if that is still of the
+// state. With `may_wait` it can leave the comparison pending, and a save of that snapshot must then
+// start.
 std::optional<StateSnapshot> Checkpointer::Compare(bool may_wait) {
+  peers_.ListShards();
   if (membership_.size() == 1) return std::nullopt;
   const absl::Time start = absl::Now();
   coordinator_.SetActivity(kComparing, StepTimeout(details_.spec()));

@@ -67,6 +67,10 @@ Settings ToSettings(const v1::Training& training) {
                     .eval_every_steps = training.eval_every_steps(),
                     .eval_every_epochs = training.eval_every_epochs()};
   if (training.has_clip_grad_norm()) settings.clip_grad_norm = training.clip_grad_norm();
+  if (training.has_sharding()) {
+    settings.sharding = IsSharded(training) ? Sharding::kOptimizer : Sharding::kNone;
+  }
+  settings.state_copies = StateCopies(training);
   if (training.has_ema_decay()) settings.ema_decay = training.ema_decay();
   return settings;
 }
@@ -150,6 +154,7 @@ v1::EventKind ToProto(EventKind kind) {
 }
 
 v1::BreakKind ToProto(BreakKind kind) {
+  if (kind == BreakKind::kNeedsSharding) return v1::BREAK_KIND_NEEDS_SHARDING;
   if (kind == BreakKind::kRetry) return v1::BREAK_KIND_RETRY;
   return kind == BreakKind::kCollective ? v1::BREAK_KIND_COLLECTIVE : v1::BREAK_KIND_OUT_OF_MEMORY;
 }

@@ -53,7 +53,8 @@ absl::StatusOr<v1::Manifest> Restorer::Read(const std::string& uri) {
       },
       [&](int index, const v1::Chunk& chunk, std::span<const char> bytes) {
         state_.Write({index, chunk.start(), chunk.size()}, bytes);
-      }));
+      },
+      [&](int index) { return state_.Holds(index); }));
   return reader.manifest();
 }
 

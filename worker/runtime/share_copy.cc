@@ -30,12 +30,18 @@ void ShareCopy::Reserve(int64_t bytes) {
 }
 
 std::vector<ShareCopy::Part> ShareCopy::Take(StateSnapshot snapshot, int rank, int workers) {
-  if (snapshot.tensors != infos_ || snapshot.frozen != frozen_) {
-    absl::StatusOr<Plan> plan = Plan::Make(snapshot.tensors, snapshot.frozen);
+  std::map<std::string, int> writers;
+  for (const auto& [name, holders] : snapshot.holders) {
+    // One that has lost its peers saves only if it holds everything.
+    if (workers > 1) writers[name] = holders[0];
+  }
+  if (snapshot.tensors != infos_ || snapshot.frozen != frozen_ || writers != writers_) {
+    absl::StatusOr<Plan> plan = Plan::Make(snapshot.tensors, snapshot.frozen, writers);
     if (!plan.ok()) throw PermanentError(std::string(plan.status().message()));
     plan_ = *std::move(plan);
     infos_ = std::move(snapshot.tensors);
     frozen_ = std::move(snapshot.frozen);
+    writers_ = std::move(writers);
   }
   const std::vector<int> files = plan_.Share(rank, workers);
   int64_t total = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -38,6 +39,7 @@ class ShareCopy {
 
   std::vector<TensorInfo> infos_;
   std::set<std::string> frozen_;
+  std::map<std::string, int> writers_;
   Plan plan_;
   std::vector<StateSnapshot::Copy> copies_;
   std::unique_ptr<char, Free> buffer_;

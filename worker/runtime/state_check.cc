@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "checkpoint/checksum.h"
+#include "common/proto.h"
 
 namespace ballast {
 namespace {
@@ -34,31 +36,39 @@ bool AgreeAt(const std::vector<Texts>& lists, size_t index) {
                              [&](const Texts& each) { return each[index] == lists[0][index]; });
 }
 
-// Each list has a name and a fingerprint for each tensor.
-std::string FirstDifference(const std::vector<Texts>& lists, const Membership& membership) {
-  std::map<std::string, Texts> by_name;
-  for (size_t rank = 0; rank < lists.size(); ++rank) {
+// Each list has a name and a fingerprint for each tensor. A shard's is compared among its holders.
+std::optional<std::string> FirstDifference(const std::vector<Texts>& lists,
+                                           const std::map<std::string, std::vector<int>>& holders,
+                                           const Membership& membership) {
+  using ByRank = std::map<int, std::string>;
+  std::map<std::string, ByRank> by_name;
+  for (int rank = 0; rank < std::ssize(lists); ++rank) {
     for (size_t i = 0; i + 1 < lists[rank].size(); i += 2) {
-      by_name.try_emplace(lists[rank][i], lists.size()).first->second[rank] = lists[rank][i + 1];
+      by_name[lists[rank][i]][rank] = lists[rank][i + 1];
     }
   }
   // The moving average and the optimizer's state only follow the model.
-  std::vector<std::pair<std::string, Texts>> tensors(by_name.begin(), by_name.end());
+  std::vector<std::pair<std::string, ByRank>> tensors(by_name.begin(), by_name.end());
   std::ranges::stable_partition(tensors,
                                 [](const auto& each) { return each.first.starts_with("model/"); });
-  for (const auto& tensor : tensors) {
-    const Texts& values = tensor.second;
-    const std::string& usual = *std::ranges::max_element(
-        values, {}, [&](const std::string& each) { return std::ranges::count(values, each); });
+  std::vector<int> everyone(lists.size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  for (auto& [name, values] : tensors) {
+    const std::vector<int>& ranks = holders.contains(name) ? holders.at(name) : everyone;
+    std::map<std::string, int> counts;
+    for (const int rank : ranks) ++counts[values[rank]];
+    if (counts.size() == 1) continue;
+    int usual = ranks[0];
+    for (const int rank : ranks)
+      usual = counts[values[rank]] > counts[values[usual]] ? rank : usual;
     std::vector<int> others;
-    for (int rank = 0; rank < membership.size(); ++rank) {
-      if (values[rank] != usual) others.push_back(membership.generation.members(rank));
+    for (const int rank : ranks) {
+      if (values[rank] != values[usual]) others.push_back(membership.generation.members(rank));
     }
-    if (others.empty()) continue;
-    return absl::StrFormat("%s on worker %s differs from the rest", tensor.first,
+    return absl::StrFormat("%s on worker %s differs from the rest", name,
                            absl::StrJoin(others, ", "));
   }
-  return "the tensors differ";
+  return std::nullopt;
 }
 
 }  // namespace
@@ -66,6 +76,7 @@ std::string FirstDifference(const std::vector<Texts>& lists, const Membership& m
 StateCheck::StateCheck(const StateSnapshot& snapshot, int64_t step, const std::string& platform,
                        const Membership& membership, Peers& peers, CoordinatorClient& coordinator)
     : tensors_(snapshot.tensors),
+      holders_(snapshot.holders),
       step_(step),
       membership_(membership),
       peers_(peers),
@@ -86,18 +97,28 @@ StateCheck::StateCheck(const StateSnapshot& snapshot, int64_t step, const std::s
 }
 
 bool StateCheck::Finish(const std::vector<uint64_t>& fingerprints) const {
-  Texts tensors;
+  Texts common;
+  Texts shards;
   for (size_t i = 0; i < fingerprints.size(); ++i) {
-    tensors.push_back(tensors_[i].name);
-    tensors.push_back(absl::StrCat(tensors_[i].Type(), fingerprints[i]));
+    const auto holders = holders_.find(tensors_[i].name);
+    if (holders != holders_.end() && !Contains(holders->second, membership_.rank)) continue;
+    Texts& list = holders == holders_.end() ? common : shards;
+    list.push_back(tensors_[i].name);
+    list.push_back(absl::StrCat(tensors_[i].Type(), fingerprints[i]));
   }
-  if (!AgreeAt(GatherLists({Checksum(absl::StrJoin(tensors, kSeparator))}, peers_), 0)) {
+  // The long list is sent only if its checksums differ.
+  shards.insert(shards.begin(), Checksum(absl::StrJoin(common, kSeparator)));
+  std::vector<Texts> lists = GatherLists(shards, peers_);
+  const bool same_common = AgreeAt(lists, 0);
+  for (Texts& each : lists) each.erase(each.begin());
+  if (!same_common) lists = GatherLists(common, peers_);
+  if (const auto difference = FirstDifference(lists, holders_, membership_)) {
     if (!same_kernels_) return false;
     throw PermanentError(absl::StrFormat(
         "the workers' states are not the same after step %d: %s. Nothing more was saved. Either "
         "the program changes the state on some workers only, as under `is_main`, or a device "
         "computes wrongly; then drain its node, and resume the job from its last checkpoint",
-        step_, FirstDifference(GatherLists(tensors, peers_), membership_)));
+        step_, *difference));
   }
   if (!same_description_) {
     coordinator_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,7 @@ class StateCheck {
 
  private:
   const std::vector<TensorInfo> tensors_;
+  const std::map<std::string, std::vector<int>> holders_;
   const int64_t step_;
   const Membership& membership_;
   Peers& peers_;

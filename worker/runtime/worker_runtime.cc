@@ -149,10 +149,16 @@ class WorkerRuntime final : public Runtime {
     membership_ = coordinator_.EnterNextGeneration();
     if (!settled_ && membership_.size() > 1) WarnOfSmallSharedMemory(coordinator_);
     const v1::Generation& generation = membership_.generation;
+    std::vector<int> handing_over;
+    for (int rank = 0; rank < membership_.size(); ++rank) {
+      if (Contains(generation.handing_over(), generation.members(rank)))
+        handing_over.push_back(rank);
+    }
     return {.members = {generation.members().begin(), generation.members().end()},
             .nodes = NodesOf(generation),
             .rank = membership_.rank,
             .suspended = generation.hold(),
+            .handing_over = std::move(handing_over),
             .settings = ToSettings(generation.training()),
             .cancellation = membership_.cancellation};
   }
@@ -189,6 +195,11 @@ class WorkerRuntime final : public Runtime {
       status.set_break_kind(ToProto(kind));
       status.set_break_cause(ValidUtf8(cause.substr(0, 1000)));
     });
+  }
+
+  void ReportFewestWorkers(int workers) override {
+    coordinator_.UpdateStatus(
+        [&](v1::WorkerStatus& status) { status.set_fewest_workers(workers); });
   }
 
   bool Superseded() override { return coordinator_.Superseded(); }

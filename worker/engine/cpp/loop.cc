@@ -55,7 +55,7 @@ double Step::Backward(const std::function<Loss(const Batch&)>& loss, const std::
 }
 
 double Step::ClipGradNorm(double max_norm) const {
-  return run_->parts_.worker.session().ClipGradients(max_norm);
+  return run_->parts_.Call([&](Session& session) { return session.ClipGradients(max_norm); });
 }
 
 void Step::Log(const std::string& name, double value) const {
@@ -65,7 +65,8 @@ void Step::Log(const std::string& name, double value) const {
 void TrackedOptimizer::Step(double lr_factor) const {
   Session& session = run_->parts_.worker.session();
   lr_factor *= session.lr_factor();
-  optimizer_->Step(lr_factor);
+  const std::vector<at::Tensor> stepped = optimizer_->Step(lr_factor);
+  run_->parts_.Call([&](Session& /*session*/) { session.ShareParameters(stepped); });
   if (!session.reporter().metrics().contains("lr")) {
     session.reporter().Set("lr", optimizer_->lr() * lr_factor);
   }

@@ -1,7 +1,5 @@
 // The loop that trains a Task.
 
-#include <c10/util/ScopeExit.h>
-
 #include "worker/engine/cpp/entry_points.h"
 #include "worker/engine/cpp/task_modules.h"
 
@@ -20,9 +18,14 @@ void Evaluate(const Task& task, const Source& data, TaskModules& modules, Sessio
   };
   score("eval_", /*counted=*/true);
   if (!session.state().has_average()) return;
-  session.state().SwapAverage();
-  const auto swap_back = c10::make_scope_exit([&] { session.state().SwapAverage(); });
-  score("eval_ema_", /*counted=*/false);
+  session.SwapAverage();
+  try {
+    score("eval_ema_", /*counted=*/false);
+  } catch (const Abandoned&) {
+    session.SwapAverage();
+    throw;
+  }
+  session.SwapAverage();
 }
 
 void Train(const Task& task, const Source& data, TaskModules& modules, Worker& worker) {
@@ -49,7 +52,7 @@ void Train(const Task& task, const Source& data, TaskModules& modules, Worker& w
         return;
       }
       session.Backward(loss);
-      optimizer.Step(session.lr_factor());
+      session.ShareParameters(optimizer.Step(session.lr_factor()));
       optimizer.ZeroGrad();
       session.reporter().Set("lr", optimizer.lr() * session.lr_factor());
     });

@@ -49,6 +49,17 @@ class Gpu final : public Device {
                        CudaLibraryVersions());
   }
 
+  // Torch's cache and what is free. The rest is the driver's, NCCL's or another process's.
+  int64_t Capacity() const override {
+    const c10::cuda::CUDAGuard guard(kOwn);
+    size_t free = 0;
+    size_t total = 0;
+    C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+    const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    return c10::cuda::CUDACachingAllocator::getDeviceStats(kOwn).reserved_bytes[all].current +
+           static_cast<int64_t>(free);
+  }
+
   bool HasRunOutOfMemory() const override { return FailedAllocations(kOwn) > 0; }
 
   MemoryUse Memory() const override {

@@ -26,14 +26,15 @@ class ByteWriter {
  private:
   template <typename Value>
   void Put(const Value& value) {
-    if constexpr (std::is_trivially_copyable_v<Value>) {
+    // A map's pair may be trivially copyable, but it is read in two parts.
+    if constexpr (requires { value.first, value.second; }) {
+      Put(value.first);
+      Put(value.second);
+    } else if constexpr (std::is_trivially_copyable_v<Value>) {
       bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
     } else if constexpr (std::is_same_v<Value, std::string>) {
       Put(value.size());
       bytes_ += value;
-    } else if constexpr (requires { value.first; }) {
-      Put(value.first);
-      Put(value.second);
     } else if constexpr (requires { value.size(); }) {
       Put(static_cast<uint32_t>(value.size()));
       for (const typename Value::value_type& item : value) Put(item);

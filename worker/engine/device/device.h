@@ -30,6 +30,9 @@ class Device {
   // Thread-safe.
   virtual MemoryUse Memory() const = 0;
 
+  // The most that `current` can be. 0 if that is not known.
+  virtual int64_t Capacity() const { return 0; }
+
   // Whether an allocation has ever failed, even if a library then made do without it.
   virtual bool HasRunOutOfMemory() const { return false; }
 

@@ -1,60 +1,54 @@
 #include "worker/engine/parallel/reducer.h"
 
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
 
+#include <cmath>
 #include <ranges>
 
 namespace ballast {
 namespace {
 
-// The first bucket is small, so that sending starts early.
-constexpr int64_t kFirstBucketBytes = 1 << 20;
-constexpr int64_t kBucketBytes = 16 << 20;
 constexpr int kDelivered = -1;
+
+void MoveTo(at::Device device, TreeSum<at::Tensor>& tree) {
+  for (const auto& partial : tree.Take()) tree.Add(partial.subtree, partial.sum.to(device));
+}
 
 }  // namespace
 
 Reducer::Reducer(const NamedTensors& parameters, std::vector<int> planned, const Layout& layout,
-                 Group& group, bool fast)
+                 Group& group, Options options)
     : planned_(std::move(planned)),
       layout_(layout),
       group_(group),
-      all_reduce_(layout, group, fast) {
-  CutIntoBuckets(parameters);
-}
-
-// Backward reaches the last parameters first. The cut does not depend on the workers.
-void Reducer::CutIntoBuckets(const NamedTensors& parameters) {
-  bucket_of_.assign(parameters.size(), -1);
-  offset_of_.assign(parameters.size(), 0);
-  for (const int index : std::views::reverse(planned_)) {
-    const at::Tensor& tensor = parameters[index].tensor;
-    const int64_t limit = buckets_.size() == 1 ? kFirstBucketBytes : kBucketBytes;
-    if (buckets_.empty() || buckets_.back().size * tensor.element_size() >= limit ||
-        parameters[buckets_.back().parameters[0]].tensor.dtype() != tensor.dtype()) {
-      buckets_.emplace_back();
-    }
-    bucket_of_[index] = static_cast<int>(buckets_.size()) - 1;
-    offset_of_[index] = buckets_.back().size;
-    buckets_.back().parameters.push_back(index);
-    buckets_.back().size += tensor.numel();
-  }
-}
+      all_reduce_(layout, group, options.fast),
+      options_(std::move(options)),
+      buckets_(Buckets::Cut(parameters, planned_,
+                            {.workers = layout.workers,
+                             .rank = layout.rank,
+                             .aligned = !options_.norm_by_bucket,
+                             .holders = options_.holders})),
+      due_(buckets_.list.size(), options_.holders.empty() ? -1 : 0),
+      trust_graph_(!options_.holders.empty()) {}
 
 // Padded to equal slices for the workers.
 at::Tensor Reducer::NewBuffer(int bucket) const {
-  const int64_t size = buckets_[bucket].size;
+  const int64_t size = buckets_.list[bucket].size;
   const int64_t slice = (size + layout_.workers - 1) / layout_.workers;
-  const at::Tensor& like = replicas_->model().parameters[buckets_[bucket].parameters[0]].tensor;
+  const at::Tensor& like =
+      replicas_->model().parameters[buckets_.list[bucket].parameters[0]].tensor;
   at::Tensor buffer = at::empty({slice * layout_.workers}, like.options());
   if (buffer.numel() > size) buffer.slice(0, size).zero_();
   return buffer;
 }
 
 // Fused optimizers walk a parameter and its gradient in memory order, so the strides must agree.
-at::Tensor Reducer::ViewOf(const at::Tensor& buffer, int parameter) const {
+at::Tensor Reducer::ViewOf(const at::Tensor& buffer, int64_t offset, int parameter) const {
   const at::Tensor& like = replicas_->model().parameters[parameter].tensor;
-  return buffer.as_strided(like.sizes(), like.strides(), offset_of_[parameter]);
+  return buffer.as_strided(like.sizes(), like.strides(), offset);
 }
 
 void Reducer::Begin(Replicas& replicas) {
@@ -62,13 +56,14 @@ void Reducer::Begin(Replicas& replicas) {
   replicas.OnGradient([this](int parameter) { OnGradient(parameter); });
   const size_t hosted = layout_.hosted().size();
   flights_.clear();
-  for (const Bucket& bucket : buckets_) {
+  for (const Buckets::Bucket& bucket : buckets_.list) {
     flights_.push_back({TreeSum<at::Tensor>(layout_.replicas),
                         std::vector<int>(hosted, static_cast<int>(bucket.parameters.size()))});
   }
   in_last_pass_.assign(hosted, false);
+  unreached_.assign(hosted, {});
   late_ = false;
-  used_.assign(bucket_of_.size(), false);
+  used_.assign(buckets_.places.size(), false);
   unplanned_.clear();
   sparse_.clear();
   rounds_ = 0;
@@ -79,13 +74,13 @@ void Reducer::BeginLastPass(int replica) { in_last_pass_[replica - layout_.hoste
 
 void Reducer::EndLastPass(int replica) {
   const auto slot = static_cast<int>(replica - layout_.hosted().begin);
-  for (int bucket = 0; bucket < std::ssize(buckets_); ++bucket) {
+  for (int bucket = 0; bucket < std::ssize(due_); ++bucket) {
     if (flights_[bucket].awaited[slot] != kDelivered) Deliver(slot, bucket);
   }
-  for (int parameter = 0; parameter < std::ssize(bucket_of_); ++parameter) {
+  for (int parameter = 0; parameter < std::ssize(buckets_.places); ++parameter) {
     const at::Tensor gradient =
         std::exchange(replicas_->model().parameters[parameter].tensor.mutable_grad(), {});
-    if (bucket_of_[parameter] < 0 && gradient.defined() && gradient.numel() > 0) {
+    if (buckets_.places[parameter].bucket < 0 && gradient.defined() && gradient.numel() > 0) {
       unplanned_.push_back(parameter);
     }
   }
@@ -93,15 +88,34 @@ void Reducer::EndLastPass(int replica) {
 
 void Reducer::OnGradient(int parameter) {
   const int slot = replicas_->current();
-  const int bucket = bucket_of_[parameter];
+  const int bucket = buckets_.places[parameter].bucket;
   if (!in_last_pass_[slot] || !trust_hooks_ || bucket < 0) return;
-  int& awaited = flights_[bucket].awaited[slot];
-  if (awaited == kDelivered) {
+  if (trust_graph_ && unreached_[slot].empty()) SkipUnreached(slot);
+  if (!unreached_[slot].empty() && unreached_[slot][parameter]) {
+    trust_graph_ = false;
+    late_ = true;
+  } else if (flights_[bucket].awaited[slot] == kDelivered) {
     trust_hooks_ = false;
     late_ = true;
-  } else if (--awaited == 0) {
-    Deliver(slot, bucket);
+  } else {
+    CountGradient(slot, bucket);
   }
+}
+
+void Reducer::SkipUnreached(int slot) {
+  const auto* nodes = torch::autograd::get_current_graph_task_nodes_in_graph();
+  unreached_[slot].resize(buckets_.places.size());
+  for (const int parameter : planned_) {
+    const auto node = torch::autograd::impl::try_get_grad_accumulator(
+        replicas_->model().parameters[parameter].tensor);
+    if (nodes == nullptr || nodes->contains(node.get())) continue;
+    unreached_[slot][parameter] = true;
+    CountGradient(slot, buckets_.places[parameter].bucket);
+  }
+}
+
+void Reducer::CountGradient(int slot, int bucket) {
+  if (--flights_[bucket].awaited[slot] == 0) Deliver(slot, bucket);
 }
 
 // One dense gradient makes the sum dense.
@@ -113,38 +127,46 @@ void Reducer::NoteEntries(int parameter, const at::Tensor& gradient) {
   }
 }
 
-void Reducer::Deliver(int slot, int bucket) {
-  const at::NoGradGuard no_grad;
+at::Tensor Reducer::TakeGradients(int bucket) {
   at::Tensor buffer = NewBuffer(bucket);
   std::vector<at::Tensor> views;
   std::vector<at::Tensor> gradients;
-  for (const int parameter : buckets_[bucket].parameters) {
+  for (const int parameter : buckets_.list[bucket].parameters) {
     at::Tensor& gradient = replicas_->model().parameters[parameter].tensor.mutable_grad();
+    at::Tensor view = ViewOf(buffer, buckets_.places[parameter].offset, parameter);
     if (!gradient.defined()) {
-      ViewOf(buffer, parameter).zero_();
+      view.zero_();
       continue;
     }
     NoteEntries(parameter, gradient);
     used_[parameter] = true;
-    views.push_back(ViewOf(buffer, parameter));
+    views.push_back(std::move(view));
     gradients.push_back(gradient.is_sparse() ? gradient.coalesce().to_dense() : gradient);
     gradient.reset();
   }
   if (!views.empty()) at::_foreach_copy_(views, gradients);
-  views.clear();
-  gradients.clear();
+  return buffer;
+}
 
+void Reducer::Deliver(int slot, int bucket) {
+  const at::NoGradGuard no_grad;
   Flight& flight = flights_[bucket];
-  flight.tree.Add({layout_.hosted().begin + slot, 1}, std::move(buffer));
   flight.awaited[slot] = kDelivered;
   ++flight.replicas_in;
   flight.complete_at = rounds_;
+  // If the bucket has gone without them, the call is redone.
+  if (at::Tensor buffer = TakeGradients(bucket); bucket >= sent_) {
+    if (options_.offloading) MoveTo(group_.device(), flight.tree);
+    flight.tree.Add({layout_.hosted().begin + slot, 1}, std::move(buffer));
+  }
+  if (options_.offloading && flight.replicas_in < layout_.hosted().size()) {
+    MoveTo(at::kCPU, flight.tree);
+  }
   while (IsDue(sent_) && flights_[sent_].replicas_in == layout_.hosted().size()) SendNext();
 }
 
 bool Reducer::IsDue(int bucket) const {
-  return bucket < std::ssize(buckets_) && buckets_[bucket].due >= 0 &&
-         buckets_[bucket].due <= rounds_;
+  return bucket < std::ssize(due_) && due_[bucket] >= 0 && due_[bucket] <= rounds_;
 }
 
 void Reducer::BeforeRound() {
@@ -160,12 +182,13 @@ void Reducer::SendNext() {
     for (auto& partial : flight.tree.Take()) partials.push_back(std::move(partial.sum));
   } else {
     late_ = true;
+    flight.tree.Take();
     partials.assign(all_reduce_.partials(), NewBuffer(bucket).zero_());
   }
 
   // A bucket's next collective follows the first of the next bucket, which gives it time to arrive.
   // That too is one order for all workers.
-  flight.sum = all_reduce_.Start(std::move(partials));
+  flight.sum = all_reduce_.Start(std::move(partials), buckets_.list[bucket].deliveries);
   const auto advance = [this](int end) {
     for (int earlier = std::max(0, end - TreeAllReduce::kMostCollectives); earlier < end;
          ++earlier) {
@@ -176,20 +199,49 @@ void Reducer::SendNext() {
   while (has_sent_all() && !flight.sum.has_issued_all()) advance(sent_);
 }
 
-std::vector<at::Tensor> Reducer::AwaitBuckets() {
-  std::vector<at::Tensor> sums;
-  sums.reserve(buckets_.size());
-  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
-    sums.push_back(flights_[bucket].sum.Await().narrow(0, 0, buckets_[bucket].size));
+// Without the padding.
+at::Tensor Reducer::AwaitBucket(int bucket) {
+  return flights_[bucket].sum.Await().slice(0, 0, buckets_.list[bucket].size);
+}
+
+std::vector<at::Tensor> Reducer::AwaitMeasured() {
+  std::vector<at::Tensor> vectors;
+  for (int bucket = 0; bucket < std::ssize(due_); ++bucket) {
+    const at::Tensor sum = AwaitBucket(bucket);
+    if (options_.norm_by_bucket) {
+      vectors.push_back(sum);
+      continue;
+    }
+    for (const int parameter : buckets_.list[bucket].parameters) {
+      const Buckets::Place& place = buckets_.places[parameter];
+      if (place.measurer != layout_.rank) continue;
+      vectors.push_back(sum.narrow(0, place.delivered_offset,
+                                   replicas_->model().parameters[parameter].tensor.numel()));
+    }
   }
-  return sums;
+  return vectors;
+}
+
+double Reducer::TotalNorm(const std::vector<std::vector<double>>& norms) const {
+  double squares = 0;
+  if (options_.norm_by_bucket) {
+    for (const double norm : norms[layout_.rank]) squares += norm * norm;
+    return std::sqrt(squares);
+  }
+  std::vector<size_t> taken(norms.size());
+  for (const int parameter : std::views::reverse(planned_)) {
+    const int worker = buckets_.places[parameter].measurer;
+    const double norm = norms[worker].at(taken[worker]++);
+    squares += norm * norm;
+  }
+  return std::sqrt(squares);
 }
 
 Reducer::Report Reducer::report() const {
   Report report{.late = late_, .unplanned = unplanned_, .sparse = sparse_};
-  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+  for (size_t bucket = 0; bucket < due_.size(); ++bucket) {
     report.complete_at.push_back(flights_[bucket].complete_at);
-    for (const int parameter : buckets_[bucket].parameters) {
+    for (const int parameter : buckets_.list[bucket].parameters) {
       if (!used_[parameter]) report.unused.push_back(parameter);
     }
   }
@@ -198,11 +250,11 @@ Reducer::Report Reducer::report() const {
 
 bool Reducer::Agree(const std::vector<Report>& reports) {
   int due = 0;
-  for (size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+  for (size_t bucket = 0; bucket < due_.size(); ++bucket) {
     // It only grows, so that a model whose path varies soon stops being late.
-    due = std::max(due, buckets_[bucket].due);
+    due = std::max(due, due_[bucket]);
     for (const Report& report : reports) due = std::max(due, report.complete_at[bucket]);
-    buckets_[bucket].due = due;
+    due_[bucket] = due;
   }
   std::vector<size_t> unused_by(used_.size());
   std::vector<size_t> sparse_in(used_.size());
@@ -224,11 +276,18 @@ bool Reducer::Agree(const std::vector<Report>& reports) {
 }
 
 Reducer::Sum Reducer::Finish() {
-  Sum sum{std::vector<at::Tensor>(bucket_of_.size()), AwaitBuckets(), sparse_};
+  Sum sum{.gradients = std::vector<at::Tensor>(used_.size()), .sparse = sparse_};
+  for (int bucket = 0; bucket < std::ssize(due_); ++bucket)
+    sum.buckets.push_back(AwaitBucket(bucket));
   for (const int parameter : planned_) {
     if (!used_[parameter]) continue;
-    sum.gradients[parameter] = ViewOf(sum.buckets[bucket_of_[parameter]], parameter);
+    sum.used.push_back(parameter);
+    const Buckets::Place& place = buckets_.places[parameter];
+    const bool is_held = options_.holders.empty() || !options_.holders[parameter].empty();
+    if (place.delivered_offset < 0 || !is_held) continue;
+    sum.gradients[parameter] = ViewOf(sum.buckets[place.bucket], place.delivered_offset, parameter);
   }
+  std::erase_if(sum.buckets, [](const at::Tensor& each) { return each.numel() == 0; });
   flights_.clear();
   return sum;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "worker/engine/device/group.h"
+#include "worker/engine/parallel/buckets.h"
 #include "worker/engine/parallel/layout.h"
 #include "worker/engine/parallel/replicas.h"
 #include "worker/engine/parallel/sparse.h"
@@ -21,6 +22,9 @@ namespace ballast {
 // the same two rounds. They learn where from earlier steps: after the latest round at which any
 // worker completed it. A bucket that is not complete by then is sent anyway, and the step is
 // redone.
+//
+// A group's first call sends them all at its end, unless the state is sharded. There may be no room
+// for that, so it then guesses that each can go before the first round.
 class Reducer {
  public:
   // What the workers tell each other about a step.
@@ -42,7 +46,9 @@ class Reducer {
   };
 
   struct Sum {
-    // By parameter, with the parameter's strides. Undefined if no replica used it.
+    // The parameters to which any replica gave a gradient, in rising order.
+    std::vector<int> used;
+    // By parameter, with the parameter's strides. Undefined unless it is used, and held here.
     std::vector<at::Tensor> gradients;
     // The storage behind them.
     std::vector<at::Tensor> buckets;
@@ -50,12 +56,25 @@ class Reducer {
     std::map<int, SparseEntries> sparse;
   };
 
-  // It sums the gradients of the `planned` parameters, which are indices in rising order. For
-  // `fast`, see TreeAllReduce.
+  struct Options {
+    // See TreeAllReduce.
+    bool fast = false;
+    // As numerics 1 has it: gradients are not aligned, and the norm is taken of whole buckets.
+    bool norm_by_bucket = false;
+    // Sums that wait for this worker's later replicas do so in host memory.
+    bool offloading = false;
+    // Empty, unless each sum is to go to its parameter's holders only.
+    Holders holders;
+
+    bool operator==(const Options&) const = default;
+  };
+
+  // It sums the gradients of the `planned` parameters, which are indices in rising order.
   Reducer(const NamedTensors& parameters, std::vector<int> planned, const Layout& layout,
-          Group& group, bool fast);
+          Group& group, Options options);
 
   const std::vector<int>& planned() const { return planned_; }
+  const Options& options() const { return options_; }
 
   // Starts a call, and frees everything of the last, finished or not.
   void Begin(Replicas& replicas);
@@ -67,8 +86,11 @@ class Reducer {
   void BeforeRound();
 
   // Usually so by the closing round, and always after Agree. Then the sums can be awaited.
-  bool has_sent_all() const { return sent_ == std::ssize(buckets_); }
-  std::vector<at::Tensor> AwaitBuckets();
+  bool has_sent_all() const { return sent_ == std::ssize(due_); }
+  // The vectors of the sum whose norms this worker reports.
+  std::vector<at::Tensor> AwaitMeasured();
+  // Given every worker's. They are added in an order that does not follow the workers.
+  double TotalNorm(const std::vector<std::vector<double>>& norms) const;
 
   Report report() const;
 
@@ -78,13 +100,6 @@ class Reducer {
   Sum Finish();
 
  private:
-  struct Bucket {
-    std::vector<int> parameters;
-    int64_t size = 0;
-    // The number of rounds after which it is sent.
-    int due = -1;
-  };
-
   // A bucket's way through one step.
   struct Flight {
     TreeSum<at::Tensor> tree;
@@ -95,11 +110,14 @@ class Reducer {
     TreeAllReduce::Sum sum;
   };
 
-  void CutIntoBuckets(const NamedTensors& parameters);
+  at::Tensor AwaitBucket(int bucket);
   void NoteEntries(int parameter, const at::Tensor& gradient);
   at::Tensor NewBuffer(int bucket) const;
-  at::Tensor ViewOf(const at::Tensor& buffer, int parameter) const;
+  at::Tensor ViewOf(const at::Tensor& buffer, int64_t offset, int parameter) const;
   void OnGradient(int parameter);
+  void SkipUnreached(int slot);
+  void CountGradient(int slot, int bucket);
+  at::Tensor TakeGradients(int bucket);
   void Deliver(int slot, int bucket);
   bool IsDue(int bucket) const;
   void SendNext();
@@ -108,16 +126,21 @@ class Reducer {
   const Layout layout_;
   Group& group_;
   const TreeAllReduce all_reduce_;
-  std::vector<Bucket> buckets_;
-  // By parameter. One that is not planned is in bucket -1.
-  std::vector<int> bucket_of_;
-  std::vector<int64_t> offset_of_;
+  const Options options_;
+  const Buckets buckets_;
+  // By bucket, the number of rounds after which it is sent.
+  std::vector<int> due_;
   // False once a parameter has got two gradients in one pass, as under reentrant checkpointing.
   bool trust_hooks_ = true;
+  // Whether it looks for parameters that a pass cannot reach, which would hold up every later
+  // bucket. A nested backward pass reaches more than its graph shows, and ends that.
+  bool trust_graph_;
 
   Replicas* replicas_ = nullptr;
   std::vector<Flight> flights_;
   std::vector<bool> in_last_pass_;
+  // By hosted replica and parameter.
+  std::vector<std::vector<bool>> unreached_;
   bool late_ = false;
   std::vector<bool> used_;
   std::vector<int> unplanned_;

@@ -123,10 +123,19 @@ std::vector<TreeAllReduce::Stage> TreeAllReduce::Stages(int64_t length) const {
           {in_node, last, everyone, &node_covers_}};
 }
 
-TreeAllReduce::Sum TreeAllReduce::Start(std::vector<at::Tensor> partials) const {
+TreeAllReduce::Sum TreeAllReduce::Start(std::vector<at::Tensor> partials,
+                                        const Deliveries& deliveries) const {
   Sum sum;
   sum.values_ = std::move(partials);
-  if (layout_.workers == 1 || fast_) {
+  if (!deliveries.empty() && layout_.workers > 1) {
+    const std::vector<Stage> stages = Stages(sum.values_[0].numel());
+    for (const Stage& stage : stages) {
+      sum.steps_.emplace_back([this, stage](Sum& each) { Scatter(stage, each); });
+    }
+    sum.steps_.emplace_back(
+        [this, last = stages.back(), &deliveries](Sum& each) { Deliver(last, deliveries, each); });
+    sum.Advance();
+  } else if (layout_.workers == 1 || fast_) {
     for (size_t i = 1; i < sum.values_.size(); ++i) sum.values_[0] += sum.values_[i];
     sum.values_.resize(1);
     sum.is_all_reduce_ = true;
@@ -189,27 +198,44 @@ void TreeAllReduce::Scatter(const Stage& stage, Sum& sum) const {
 }
 
 void TreeAllReduce::Gather(const Stage& stage, Sum& sum) const {
-  const int me = layout_.rank;
-  const at::Tensor mine = sum.values_[0];
-  const at::Tensor incoming = sum.values_[0] = mine.new_empty({stage.wide[me].size()});
   if (slices_.empty()) {
-    sum.pending_ = group_.AllGather(incoming, mine);
+    const at::Tensor mine = sum.values_[0];
+    sum.values_[0] = mine.new_empty({stage.wide[layout_.rank].size()});
+    sum.pending_ = group_.AllGather(sum.values_[0], mine);
     return;
   }
+  Deliveries deliveries;
+  for (const Range wide : stage.wide) deliveries.push_back({wide});
+  Deliver(stage, deliveries, sum);
+}
+
+void TreeAllReduce::Deliver(const Stage& stage, const Deliveries& deliveries, Sum& sum) const {
+  const int me = layout_.rank;
+  const at::Tensor mine = sum.values_[0];
+  int64_t length = 0;
+  for (const Range wanted : deliveries[me]) length += wanted.size();
+  const at::Tensor incoming = sum.values_[0] = mine.new_empty({length});
   std::vector<at::Tensor> parts;
   std::vector<int64_t> sent(layout_.workers);
   std::vector<int64_t> received(layout_.workers);
   std::map<int64_t, at::Tensor> arrivals;
   int64_t offset = 0;
   for (int64_t peer = stage.peers.begin; peer < stage.peers.end; ++peer) {
-    const Range theirs = Overlap(stage.narrow[me], stage.wide[peer]);
-    const Range part = Overlap(stage.narrow[peer], stage.wide[me]);
-    if (theirs.size() > 0) parts.push_back(PartOf(mine, stage.narrow[me], theirs));
-    if (part.size() > 0) arrivals[part.begin] = incoming.narrow(0, offset, part.size());
-    sent[peer] = theirs.size();
-    offset += received[peer] = part.size();
+    for (const Range wanted : deliveries[peer]) {
+      const Range part = Overlap(stage.narrow[me], wanted);
+      if (part.size() > 0) parts.push_back(PartOf(mine, stage.narrow[me], part));
+      sent[peer] += part.size();
+    }
+    for (const Range wanted : deliveries[me]) {
+      const Range part = Overlap(stage.narrow[peer], wanted);
+      if (part.size() > 0) arrivals[part.begin] = incoming.narrow(0, offset, part.size());
+      received[peer] += part.size();
+      offset += part.size();
+    }
   }
-  sum.pending_ = group_.AllToAll(incoming, Joined(parts), std::move(received), std::move(sent));
+  sum.pending_ = group_.AllToAll(incoming, parts.empty() ? mine.new_empty({0}) : Joined(parts),
+                                 std::move(received), std::move(sent));
+  if (arrivals.empty()) return;
   sum.finish_ = [arrivals = std::move(arrivals)](Sum& each) { each.values_ = {InOrder(arrivals)}; };
 }
 

@@ -20,6 +20,9 @@ namespace ballast {
 //   scatter in the node, scatter between nodes, gather between nodes, gather in the node.
 //
 // Two workers with one sum each just swap them, which is as many bytes in one exchange.
+//
+// For sharded state, one all-to-all takes the gathers' place, and brings each worker its parts
+// only.
 class TreeAllReduce {
  public:
   static constexpr int kMostCollectives = 4;
@@ -55,7 +58,11 @@ class TreeAllReduce {
   size_t partials() const { return covers_[layout_.rank].size(); }
 
   // Issues the first collective. The vectors' length is a multiple of the number of workers.
-  Sum Start(std::vector<at::Tensor> partials) const;
+  //
+  // `deliveries` has each worker's parts, in rising order, and its result is those end to end. If
+  // it is empty, all get the whole. It must outlive the sum.
+  using Deliveries = std::vector<std::vector<Range>>;
+  Sum Start(std::vector<at::Tensor> partials, const Deliveries& deliveries = {}) const;
 
  private:
   // By worker, the part of the vector that it holds before and after a scatter.
@@ -72,6 +79,7 @@ class TreeAllReduce {
   void Swap(Sum& sum) const;
   void Scatter(const Stage& stage, Sum& sum) const;
   void Gather(const Stage& stage, Sum& sum) const;
+  void Deliver(const Stage& stage, const Deliveries& deliveries, Sum& sum) const;
 
   const Layout layout_;
   Group& group_;

@@ -7,6 +7,8 @@
 //   - Those furthest behind make their call among themselves, which gives the same bits.
 //   - Once all are level they go on together. If a new worker or a save is waiting, they first
 //     finish the step without it.
+//
+// Sharded state cannot be copied from one that is ahead, so there those behind always catch up.
 #pragma once
 
 #include <compare>
@@ -41,6 +43,9 @@ struct Claim {
   int64_t dataset_size = 0;
   // Of the state before the first step.
   uint64_t shape = 0;
+  // See Shards::active, and ModelState::holds_all.
+  bool sharded = false;
+  bool holds_all = true;
 
   // Orders what the workers hold.
   auto Version() const {
@@ -48,8 +53,12 @@ struct Claim {
   }
 };
 
+// Whether those that hold the job's state have sharded it.
+bool IsSharded(const std::vector<Claim>& claims);
+
 // The ranks that must pass their call or boundary by themselves, before all claim again. Empty if
-// all can go on together, once any state has been copied.
-std::vector<int> WhoGoesAhead(const std::vector<Claim>& claims, bool suspended);
+// all can go on together, once any state has been copied. `needs_boundary` if the generation
+// is to save, or to hand over shards.
+std::vector<int> WhoGoesAhead(const std::vector<Claim>& claims, bool needs_boundary);
 
 }  // namespace ballast

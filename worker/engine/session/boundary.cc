@@ -45,11 +45,13 @@ void Boundary::Settle(const std::vector<Claim>& claims) {
 bool Boundary::Pass(const std::function<void()>& before_finishing) {
   Checkpoints& checkpoints = keeper_.checkpoints();
   const bool suspended = group_.generation().suspended;
+  // It was formed only to move shards, which settling has done. The next one is on its way.
+  if (!group_.generation().handing_over.empty() && !suspended) return false;
   const Votes votes = votes_ ? *votes_ : Agree();
   // One that only saves does not evaluate, which may be what has failed.
   if (IsEvaluationDue() && !suspended) return true;
   if (!Finished() && !suspended) {
-    vote_is_due_ = false;
+    keeper_.TendShards(/*after_step=*/std::exchange(vote_is_due_, false));
     votes_.reset();
     checkpoints.ActOn(votes);
     return !votes.regroup;

@@ -20,6 +20,10 @@ std::string Describe(const CallHeader& header) {
   if (header.kind == CallHeader::Kind::kPredict) {
     call = std::format("predict over {} samples", header.samples);
   }
+  if (header.kind == CallHeader::Kind::kExchange) {
+    call = header.samples == 0 ? "take the norm of sharded gradients"
+                               : "step an optimizer, or swap in the moving average";
+  }
   return std::format("was in call {} of step {}, to {}", header.calls + 1, header.step + 1, call);
 }
 

@@ -11,7 +11,7 @@
 namespace ballast {
 
 struct CallHeader {
-  enum class Kind : uint8_t { kBoundary, kBackward, kPredict, kRead, kShare };
+  enum class Kind : uint8_t { kBoundary, kBackward, kPredict, kRead, kShare, kExchange };
 
   Kind kind = Kind::kBoundary;
   // Completed steps, and the calls made since.
@@ -19,7 +19,7 @@ struct CallHeader {
   int calls = 0;
   // See SignatureOf.
   uint64_t signature = 0;
-  // For a prediction, its samples.
+  // For a prediction, its samples. For an exchange between shards' holders, what it is about.
   int64_t samples = 0;
 
   // At a boundary, a hash of the names that the step has logged.

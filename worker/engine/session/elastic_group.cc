@@ -29,7 +29,7 @@ ElasticGroup::ElasticGroup(const Device& device, Runtime& runtime, const JobInfo
 
 Group* ElasticGroup::Acquire() {
   if (settled_) return all_.get();
-  const bool in_step = hooks_.claim().position.call != kBoundary;
+  const Claim mine = hooks_.claim();
   if (all_ == nullptr && !orphaned_) {
     try {
       Enter();
@@ -38,9 +38,10 @@ Group* ElasticGroup::Acquire() {
     }
   }
   if (!orphaned_) return Agree();
-  // It can save what it has only at a boundary, and needs nobody to get there.
-  if (!in_step) std::rethrow_exception(orphaned_);
+  // It can save what it has only at a boundary, and needs nobody to get there if it has all.
+  if (mine.position.call == kBoundary || !mine.holds_all) std::rethrow_exception(orphaned_);
   if (part_ == nullptr) part_ = device_.Connect({});
+  part_ranks_ = {generation_.rank};
   return part_.get();
 }
 
@@ -51,9 +52,9 @@ void ElasticGroup::Enter() {
   is_main_ = std::ranges::count(generation_.members, job_.first_worker) > 0
                  ? job_.first_worker == runtime_.worker()
                  : generation_.rank == 0;
-  std::vector<int> ranks(generation_.size());
-  std::iota(ranks.begin(), ranks.end(), 0);
-  all_ = Connect(ranks, "all");
+  all_ranks_.resize(generation_.size());
+  std::iota(all_ranks_.begin(), all_ranks_.end(), 0);
+  all_ = Connect(all_ranks_, "all");
 }
 
 std::unique_ptr<Group> ElasticGroup::Connect(const std::vector<int>& ranks,
@@ -79,7 +80,9 @@ Group* ElasticGroup::Agree() {
   while (true) {
     const Claim mine = hooks_.claim();
     const auto claims = DecodeEach<Claim>(all_->GatherEqual(Encode(mine))());
-    const std::vector<int> ahead = WhoGoesAhead(claims, generation_.suspended);
+    if (!hooks_.survey(claims)) continue;
+    const std::vector<int> ahead =
+        WhoGoesAhead(claims, generation_.suspended || !generation_.handing_over.empty());
     if (ahead.empty()) {
       DropPart();
       settings_ = generation_.settings;

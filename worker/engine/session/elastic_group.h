@@ -16,6 +16,8 @@ class ElasticGroup {
  public:
   struct Hooks {
     std::function<Claim()> claim;
+    // Before any goes ahead. It is a collective. If it returns false, all claim again.
+    std::function<bool(const std::vector<Claim>&)> survey;
     // Once all can go on together. It is a collective.
     std::function<void(const std::vector<Claim>&)> settle;
     // Before a group that Acquire has returned is destroyed.
@@ -42,6 +44,10 @@ class ElasticGroup {
   Group& all() const { return *all_; }
   // The one that Acquire last returned.
   Group& current() const { return part_ != nullptr ? *part_ : *all_; }
+  // Its workers' ranks in the generation.
+  const std::vector<int>& current_ranks() const {
+    return part_ != nullptr ? part_ranks_ : all_ranks_;
+  }
   // Whether the workers that it is with are known not to be able to go on.
   bool is_broken() const {
     return !orphaned_ && all_ != nullptr && all_->cancellation().cancelled();
@@ -69,6 +75,7 @@ class ElasticGroup {
   Settings settings_;
   bool is_main_;
   std::unique_ptr<Group> all_;
+  std::vector<int> all_ranks_;
   bool settled_ = false;
   // Those that last went ahead in a call, and their group if this worker is among them.
   std::vector<int> part_ranks_;

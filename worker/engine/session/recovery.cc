@@ -3,7 +3,6 @@
 #include <format>
 
 #include "worker/engine/parallel/single_rows.h"
-#include "worker/engine/tracked.h"
 #include "worker/engine/train/pass_scope.h"
 
 namespace ballast {
@@ -24,10 +23,11 @@ bool IsOutOfMemory(const std::exception& error, const Device& device) {
 }  // namespace
 
 Recovery::Recovery(const Device& device, Runtime& runtime, const ElasticGroup& group,
-                   std::function<void(const std::string&)> on_nondeterminism)
+                   TrackedState& program, std::function<void(const std::string&)> on_nondeterminism)
     : device_(device),
       runtime_(runtime),
       group_(group),
+      program_(program),
       on_nondeterminism_(std::move(on_nondeterminism)) {}
 
 Workarounds Recovery::workarounds() {
@@ -71,11 +71,25 @@ bool Recovery::WorkAround(const std::exception& error, const Circumstances& now)
   return true;
 }
 
+bool Recovery::AskForSharding(const std::string& problem) {
+  const Generation& generation = group_.generation();
+  const Settings& settings = generation.settings;
+  // In numerics 1 it could change the bits.
+  if (settings.sharding != Sharding::kWhenNeeded || settings.numerics == 1 ||
+      generation.size() <= settings.state_copies || generation.suspended || group_.is_detour() ||
+      !program_.WhyNotSharded().empty()) {
+    return false;
+  }
+  runtime_.ReportBroken(BreakKind::kNeedsSharding, problem);
+  return true;
+}
+
 void Recovery::HandleOutOfMemory(const std::string& cause, const Circumstances& now) {
   workarounds_.fresh_threads = true;
+  const std::string problem =
+      std::format("step {} does not fit in memory ({})", now.step, cause.substr(0, 200));
+  if (AskForSharding(problem)) return;
   if (now.changing || !now.has_waiting_replicas || std::exchange(workarounds_.offloading, true)) {
-    const std::string problem =
-        std::format("step {} does not fit in memory ({})", now.step, cause.substr(0, 200));
     if (group_.is_detour()) throw Orphaned(problem + ", so this worker cannot end it");
     runtime_.ReportBroken(BreakKind::kOutOfMemory, problem);
     return;

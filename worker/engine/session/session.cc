@@ -5,7 +5,6 @@
 #include "worker/engine/data/seeds.h"
 #include "worker/engine/device/bytes.h"
 #include "worker/engine/parallel/gather.h"
-#include "worker/engine/train/gradients.h"
 #include "worker/engine/train/predict.h"
 #include "worker/engine/train/warm_up.h"
 
@@ -30,11 +29,13 @@ Session::Session(const Device& device, Runtime& runtime, JobInfo job, TrackedMod
       job_(std::move(job)),
       generators_(device, std::move(generators)),
       state_(modules, rest, job_.settings),
-      group_(device, runtime, job_,
-             {.claim = [this] { return keeper_->ClaimAt(position()); },
-              .settle = [this](const std::vector<Claim>& claims) { boundary_->Settle(claims); },
-              .release = [this] { trainer_.reset(); }}),
-      recovery_(device, runtime, group_,
+      group_(
+          device, runtime, job_,
+          {.claim = [this] { return keeper_->ClaimAt(position()); },
+           .survey = [this](const std::vector<Claim>& claims) { return keeper_->Survey(claims); },
+           .settle = [this](const std::vector<Claim>& claims) { boundary_->Settle(claims); },
+           .release = [this] { trainer_.reset(); }}),
+      recovery_(device, runtime, group_, rest,
                 [this](const std::string& name) { OnNondeterminism(name); }),
       reporter_(runtime, group_),
       nondeterminism_([this](const std::string& name) { OnNondeterminism(name); }) {}
@@ -64,6 +65,10 @@ void Session::Start(const LoopOptions& options) {
   state_.Refresh();
   if (state_.has_average() && state_.ParametersOf(kMainModule).empty()) {
     throw PermanentError("training.ema_decay averages the module that is tracked as `model`");
+  }
+  if (settings().sharding == Sharding::kOptimizer) {
+    const std::string why = state_.rest().WhyNotSharded();
+    if (!why.empty()) throw PermanentError(why);
   }
   state_.ResetAverage();  // The program may have loaded weights since it tracked them.
   keeper_ = std::make_unique<StateKeeper>(
@@ -102,7 +107,9 @@ auto Session::Guarded(const Action& action) {
     keeper_->checkpoints().FinishWriting();
     throw;
   } catch (const Orphaned&) {
-    if (!stage_.info && keeper_->holds_job_state()) keeper_->checkpoints().SaveAlone();
+    if (!stage_.info && keeper_->holds_job_state() && state_.holds_all()) {
+      keeper_->checkpoints().SaveAlone();
+    }
     throw;
   } catch (const std::exception& error) {
     failure_ = MessageOf(error);
@@ -253,6 +260,14 @@ void Session::Attempt(const std::function<void()>& work) {
   }
 }
 
+// A worker that gives up a stage takes the state of one that is ahead. Shards cannot be had that
+// way, so it may then do so only if it can make the stage again from the start.
+bool Session::CanRestartStage(const CallHeader& header) const {
+  return options_.restartable &&
+         (!is_sharded() || state_.changing ||
+          (stage_.calls == stage_.own_calls && header.kind != CallHeader::Kind::kExchange));
+}
+
 template <typename Action>
 auto Session::Call(CallHeader header, const Action& action) {
   RefuseInsidePass();
@@ -268,16 +283,41 @@ auto Session::Call(CallHeader header, const Action& action) {
         SetActivity();
         state_.Refresh();
         header.signature = SignatureOf(state_.model());
-        if (!options_.restartable) CheckHeaderSoon(header, group, group_.generation().members);
+        if (!options_.restartable || is_sharded()) {
+          CheckHeaderSoon(header, group, group_.generation().members);
+        }
         auto result = action(group);
         reporter_.AddWaiting(group.seconds_waited() - waited);
         ++stage_.calls;
         return result;
+      } catch (const ShardsLost& lost) {
+        // A checkpoint cannot be restored in the middle of the user's loop.
+        if (!options_.restartable) throw Orphaned(lost.what());
+        state_.changing = true;
+        throw Abandoned();
       } catch (const std::exception&) {
         Recover();
-        if (options_.restartable) throw Abandoned();
+        if (CanRestartStage(header)) throw Abandoned();
       }
     }
+  });
+}
+
+// A call that needs the holders of all shards, so that those behind cannot make it by themselves.
+// No worker goes on until all have the result. So after a fault, either those still here all have
+// it, or none has gone on and all can exchange again.
+void Session::Exchange(int64_t subject, const std::function<void(Group&)>& exchange) {
+  if (!stage_.info)
+    throw PermanentError("with sharding, update the model inside a step of the loop");
+  bool has_result = false;
+  Call({.kind = CallHeader::Kind::kExchange, .samples = subject}, [&](Group& group) {
+    if (std::ranges::count(group.GatherEqual(has_result ? "1" : "0")(), "0") > 0) {
+      has_result = false;
+      exchange(group);
+      group.Confirm();
+      has_result = true;
+    }
+    return group.GatherEqual("all have it")();
   });
 }
 
@@ -317,13 +357,18 @@ std::string Session::FromMain(const std::string& mine) {
 
 BackwardResult Session::Backward(const LossFunction& loss, const std::string& name) {
   if (!stage_.info) throw PermanentError("backward was called on a step that is over");
-  const Trainer::Call call{
-      .index = stage_.backward_calls,
-      .discard = !stage_.finite,
-      .inspect = !options_.restartable,
-      .votes = options_.uniform ? boundary_->VoteDuring(*stage_.info) : Votes(),
-      .before_change = [this] { keeper_->checkpoints().AwaitCopy(); }};
+  // Votes would not outlive a fault in the calls that sharding adds.
+  const bool carries_votes = options_.uniform && !is_sharded();
+  Trainer::Call call{.index = stage_.backward_calls,
+                     .discard = !stage_.finite,
+                     .inspect = !options_.restartable,
+                     .votes = carries_votes ? boundary_->VoteDuring(*stage_.info) : Votes(),
+                     .before_change = [this] { keeper_->checkpoints().AwaitCopy(); }};
   BackwardResult result = Call({.kind = CallHeader::Kind::kBackward}, [&](Group& group) {
+    if (is_sharded()) {
+      call.holders = keeper_->shards().HoldersAmong(group_.current_ranks(),
+                                                    TensorsOf(state_.model().parameters));
+    }
     if (trainer_ != nullptr) return trainer_->Backward(loss, call);
     trainer_ = std::make_unique<Trainer>(settings(), device_, group, state_, generators_, *data_,
                                          recovery_.workarounds());
@@ -336,7 +381,7 @@ BackwardResult Session::Backward(const LossFunction& loss, const std::string& na
       SeedFor(settings().seed, Purpose::kUpdate, state_.progress.step, stage_.backward_calls++));
   stage_.finite = stage_.finite && result.finite;
   stage_.applied = stage_.applied || result.applied;
-  if (options_.uniform) boundary_->TakeVotes(result.votes);
+  if (carries_votes) boundary_->TakeVotes(result.votes);
   reporter_.AddBackward(result, name, state_.progress.step + 1);
   return result;
 }
@@ -401,16 +446,6 @@ void Session::WarmUp(const LossFunction& loss) {
   RefuseInsidePass();
   state_.Refresh();
   ballast::WarmUp(settings(), device_, state_, generators_, *data_, loss);
-}
-
-double Session::ClipGradients(double max_norm) const {
-  std::vector<at::Tensor> parameters;
-  for (const NamedTensor& each : state_.model().parameters) parameters.push_back(each.tensor);
-  return ballast::ClipGradients(parameters, max_norm);
-}
-
-void Session::UpdateAverage() {
-  if (stage_.applied && !std::exchange(stage_.averaged, true)) state_.UpdateAverage();
 }
 
 void Session::Log(const std::string& name, double value) {

@@ -93,13 +93,26 @@ class Session {
   // tuned. It may also come from the replica whose turn it is.
   void SetCompiling(bool compiling);
 
-  // Of all tracked parameters. Returns the L2 norm from before.
-  double ClipGradients(double max_norm) const;
+  // See Shards. It can turn true in any call.
+  bool is_sharded() const { return keeper_ != nullptr && keeper_->shards().active(); }
+  // After an update of these, which only their holders have made. With sharding it is a call.
+  void ShareParameters(const std::vector<at::Tensor>& parameters);
+  // A call. Returns the messages of some workers that between them hold every shard.
+  std::vector<std::string> GatherFromHolders(const std::string& mine);
+  // For an out-of-memory error that ends the program. Whether its next start will be sharded.
+  bool AskForSharding(const std::string& problem) {
+    return keeper_ != nullptr && !outcome() && recovery_.AskForSharding(problem);
+  }
+
+  // Of these parameters, or of all that are tracked. Returns the L2 norm from before.
+  double ClipGradients(double max_norm, std::optional<std::vector<at::Tensor>> parameters = {});
 
   // The schedule's, for the step in hand.
   double lr_factor() const;
   // Once the step's update is made. It counts once, and the end of the step sees to it otherwise.
   void UpdateAverage();
+  // Gives the main module its moving average. A second call undoes it.
+  void SwapAverage();
 
   // Log refuses Ballast's own names.
   void Log(const std::string& name, double value);
@@ -128,7 +141,9 @@ class Session {
   auto Call(CallHeader header, const Action& action);
   template <typename Action>
   auto Guarded(const Action& action);
+  void Exchange(int64_t subject, const std::function<void(Group&)>& exchange);
   void Recover();
+  bool CanRestartStage(const CallHeader& header) const;
   StepInfo PassBoundary();
   StepInfo BeginStage();
   StepInfo ReadStreams();

@@ -19,6 +19,7 @@ namespace {
 
 std::atomic<bool> asked_to_leave = false;
 std::atomic<Runtime*> current_runtime = nullptr;
+std::atomic<Session*> current_session = nullptr;
 
 // Of the library that is loaded, whose patch release may not be that of the headers.
 std::string TorchVersion() {
@@ -108,6 +109,7 @@ Worker::Worker(const WorkerSetup& setup, TrackedModules& modules, TrackedState& 
     Rethrow();
   }
   current_runtime = runtime_.get();
+  if (!alone_) current_session = session_.get();
 }
 
 Worker::~Worker() {
@@ -167,6 +169,8 @@ void ExitForError() {
     GiveUp(ExitKind::kLeft, error.what());
   } catch (const PermanentError& error) {
     GiveUp(ExitKind::kPermanent, error.what());
+  } catch (const c10::OutOfMemoryError& error) {
+    GiveUpForMemory(MessageOf(error));
   } catch (const std::exception& error) {
     GiveUp(ExitKind::kError, MessageOf(error));
   }
@@ -180,6 +184,14 @@ void GiveUp(ExitKind kind, const std::string& cause) {
   std::cerr << (kind == ExitKind::kLeft ? "leaving: " : "error: ") + cause + "\n";
   runtime::LeaveExitNote(kind, cause);
   ExitAtOnce(1);
+}
+
+void GiveUpForMemory(const std::string& cause) {
+  Session* session = current_session;
+  const std::string problem = "the loop does not fit in memory (" + cause.substr(0, 200) + ")";
+  if (session == nullptr || !session->AskForSharding(problem)) GiveUp(ExitKind::kError, cause);
+  current_runtime.load()->Close();
+  GiveUp(ExitKind::kLeft, problem);
 }
 
 void WarnInEvents(const std::string& message) {

@@ -70,6 +70,9 @@ class Worker {
 // In a handler, in a cluster: tells the agent why this worker ends, and exits.
 [[noreturn]] void ExitForError();
 [[noreturn]] void GiveUp(ExitKind kind, const std::string& cause);
+// For an out-of-memory error of the program's own, as in its optimizer. If sharding may mend that,
+// it is turned on, and this is no failure.
+[[noreturn]] void GiveUpForMemory(const std::string& cause);
 
 // These add an event to the job that this process is in.
 void WarnInEvents(const std::string& message);

@@ -34,8 +34,9 @@ std::vector<WeightsFile::Target> TargetsOf(const NamedTensors& tensors,
   return targets;
 }
 
-// Converts the dtype on the way.
+// Converts the dtype on the way. A stand-in is not read.
 void ReadInto(const WeightsFile::Tensor& stored, const at::Tensor& tensor) {
+  if (tensor.is_meta()) return;
   stored.read([&](int64_t start, std::span<char> bytes) {
     const at::Tensor values =
         at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).view(ScalarTypeOf(stored.info));
@@ -78,13 +79,11 @@ int64_t StepOf(const WeightsFile& file, const FileTensors& optimizer) {
 
 void FillOptimizer(const WeightsFile& file, const FileTensors& stored, int64_t epoch,
                    ModelState& state, const std::function<void()>& on_progress) {
-  NamedTensors like;
-  for (const WeightsFile::Tensor& each : stored) {
-    like.push_back({each.info.name, at::empty(each.info.shape, at::TensorOptions(at::kMeta).dtype(
-                                                                   ScalarTypeOf(each.info)))});
-  }
+  std::vector<TensorInfo> infos;
+  for (const WeightsFile::Tensor& each : stored) infos.push_back(each.info);
   std::map<std::string, at::Tensor> targets;
-  for (const auto& [name, tensor] : state.rest().Continue(like, state.progress.step, epoch))
+  for (const auto& [name, tensor] :
+       state.rest().Continue(StandInsFor(infos), state.absent(), state.progress.step, epoch))
     targets[name] = tensor;
   for (const auto& [name, tensor] : Under(kOptimizerPrefix, state.Tensors()))
     targets[name] = tensor;

@@ -7,7 +7,11 @@ namespace ballast {
 void MovingAverage::Follow(const NamedTensors& tensors) {
   for (const auto& [name, tensor] : tensors) {
     at::Tensor& average = averages_[name];
-    if (!average.defined() || average.sizes() != tensor.sizes()) average = tensor.detach().clone();
+    const bool held = holds_(tensor);
+    if (average.defined() && average.sizes() == tensor.sizes() && average.is_meta() != held)
+      continue;
+    average = held ? tensor.detach().clone()
+                   : at::empty(tensor.sizes(), tensor.options().device(at::kMeta));
   }
 }
 
@@ -23,6 +27,7 @@ void MovingAverage::Update(const NamedTensors& tensors) {
   std::vector<at::Tensor> latest;
   for (const auto& [name, value] : tensors) {
     const at::Tensor& average = at(name);
+    if (average.is_meta()) continue;
     // The 8-bit floats have no arithmetic.
     if (value.is_floating_point() && value.element_size() > 1) {
       averaged.push_back(average);
@@ -42,6 +47,7 @@ void MovingAverage::Update(const NamedTensors& tensors) {
 
 void MovingAverage::Swap(const NamedTensors& tensors) {
   for (const auto& [name, tensor] : tensors) {
+    if (at(name).is_meta()) continue;
     tensor.set_data(std::exchange(averages_.at(name), tensor.variable_data()));
   }
 }

@@ -39,8 +39,8 @@ at::Tensor InMemoryOrder(const at::Tensor& tensor) {
 
 }  // namespace
 
-Optimizer::Optimizer(const NamedTensors& parameters, OptimizerSettings settings)
-    : settings_(std::move(settings)) {
+Optimizer::Optimizer(const NamedTensors& parameters, OptimizerSettings settings, HoldsShard holds)
+    : settings_(std::move(settings)), holds_(std::move(holds)) {
   CheckPatterns(settings_, parameters);
   for (const auto& group : settings_.groups) groups_.push_back({group.lr, group.weight_decay});
   groups_.push_back({settings_.lr, settings_.weight_decay});
@@ -59,23 +59,30 @@ Optimizer::Optimizer(const NamedTensors& parameters, OptimizerSettings settings)
 }
 
 NamedTensors Optimizer::NewState(const at::Tensor& parameter) const {
+  const at::TensorOptions options =
+      holds_(parameter) ? parameter.options() : parameter.options().device(at::kMeta);
   const auto zeros = [&] {
-    return at::empty_strided(parameter.sizes(), parameter.strides(), parameter.options()).zero_();
+    return at::empty_strided(parameter.sizes(), parameter.strides(), options).zero_();
   };
   if (settings_.kind != OptimizerSettings::Kind::kSgd) {
     return {{"exp_avg", zeros()},
             {"exp_avg_sq", zeros()},
-            {"step", at::zeros({}, parameter.options().dtype(at::kFloat))}};
+            {"step", at::zeros({}, options.dtype(at::kFloat))}};
   }
   if (settings_.momentum == 0) return {};
   return {{"momentum_buffer", zeros()}};
 }
 
-void Optimizer::Step(double lr_factor) {
+std::vector<at::Tensor> Optimizer::Step(double lr_factor) {
   const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> stepped;
   for (Group& group : groups_) {
     for (const at::ScalarType dtype : dtypes_) StepGroup(group, dtype, group.lr * lr_factor);
+    for (const Entry& entry : group.entries) {
+      if (entry.parameter.tensor.grad().defined()) stepped.push_back(entry.parameter.tensor);
+    }
   }
+  return stepped;
 }
 
 void Optimizer::ZeroGrad() const {
@@ -84,12 +91,22 @@ void Optimizer::ZeroGrad() const {
   }
 }
 
-void Optimizer::ExpectStateFor(const std::set<std::string>& parameters) {
+void Optimizer::FollowShards() {
   for (Group& group : groups_) {
     for (Entry& entry : group.entries) {
-      if (entry.was_trainable) continue;
+      const at::Tensor& parameter = entry.parameter.tensor;
+      if (entry.state.empty() || entry.state[0].tensor.is_meta() != holds_(parameter)) continue;
+      entry.state = NewState(parameter);
+    }
+  }
+}
+
+void Optimizer::ExpectState(const HoldsShard& loaded, const std::set<std::string>& stepped) {
+  for (Group& group : groups_) {
+    for (Entry& entry : group.entries) {
+      if (entry.was_trainable || !loaded(entry.parameter.tensor)) continue;
       entry.state.clear();
-      if (parameters.contains(entry.parameter.name)) entry.state = NewState(entry.parameter.tensor);
+      if (stepped.contains(entry.parameter.name)) entry.state = NewState(entry.parameter.tensor);
     }
   }
 }
@@ -101,7 +118,7 @@ void Optimizer::StepGroup(Group& group, at::ScalarType dtype, double lr) const {
   for (Entry& entry : group.entries) {
     const at::Tensor& parameter = entry.parameter.tensor;
     at::Tensor gradient = parameter.grad();
-    if (!gradient.defined() || gradient.scalar_type() != dtype) continue;
+    if (!gradient.defined() || gradient.scalar_type() != dtype || !holds_(parameter)) continue;
     if (gradient.is_sparse()) gradient = gradient.to_dense();
     if (gradient.strides() != parameter.strides())
       gradient = at::empty_like(parameter).copy_(gradient);
@@ -133,13 +150,12 @@ void Optimizer::StepGroup(Group& group, at::ScalarType dtype, double lr) const {
   }
 }
 
-NamedTensors Optimizer::State() const {
-  NamedTensors all;
+std::vector<std::pair<at::Tensor, NamedTensors>> Optimizer::State() const {
+  std::vector<std::pair<at::Tensor, NamedTensors>> all;
   for (const Group& group : groups_) {
     for (const Entry& entry : group.entries) {
-      for (const auto& [key, tensor] : entry.state) {
-        all.push_back({entry.parameter.name + "/" + key, tensor});
-      }
+      NamedTensors& state = all.emplace_back(entry.parameter.tensor, entry.state).second;
+      for (NamedTensor& each : state) each.name = entry.parameter.name + "/" + each.name;
     }
   }
   return all;

@@ -10,23 +10,26 @@
 
 namespace ballast {
 
-// SGD, Adam or AdamW on Torch's fused kernels. Every worker updates whole tensors, so that the
-// result cannot depend on how many there are. A trainable parameter's state exists from the start,
+// SGD, Adam or AdamW on Torch's fused kernels. It updates whole tensors, so that the result
+// cannot depend on how many workers there are. A trainable parameter's state exists from the start,
 // and a frozen one's from its first gradient.
 class Optimizer {
  public:
-  Optimizer(const NamedTensors& parameters, OptimizerSettings settings);
+  Optimizer(const NamedTensors& parameters, OptimizerSettings settings, HoldsShard holds);
 
-  // A parameter with no gradient is left alone, weight decay included.
-  void Step(double lr_factor);
+  // A parameter with no gradient is left alone, weight decay included. Returns the others. Of
+  // those, it has updated the ones that this worker holds.
+  std::vector<at::Tensor> Step(double lr_factor);
   void ZeroGrad() const;
 
   double lr() const { return settings_.lr; }
 
-  // Named "PARAMETER/KEY", with torch.optim's keys.
-  NamedTensors State() const;
-  // Before a load: of the parameters that began frozen, just these have state.
-  void ExpectStateFor(const std::set<std::string>& parameters);
+  // Each parameter, and its state named "PARAMETER/KEY", with torch.optim's keys.
+  std::vector<std::pair<at::Tensor, NamedTensors>> State() const;
+  // Before a load of the `loaded` parameters: of those that began frozen, the `stepped` have state.
+  void ExpectState(const HoldsShard& loaded, const std::set<std::string>& stepped);
+  // State becomes zeros if it has come to be held, and stand-ins if it no longer is.
+  void FollowShards();
 
  private:
   struct Entry {
@@ -45,6 +48,7 @@ class Optimizer {
   void StepGroup(Group& group, at::ScalarType dtype, double lr) const;
 
   OptimizerSettings settings_;
+  HoldsShard holds_;
   std::vector<Group> groups_;
   std::vector<at::ScalarType> dtypes_;
 };

@@ -2,8 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include <map>
-
 namespace ballast {
 namespace {
 
@@ -11,40 +9,40 @@ constexpr char kPrefix[] = "grad/";
 
 }  // namespace
 
-NamedTensors GradientsOf(const NamedTensors& parameters) {
-  NamedTensors gradients;
-  for (const auto& [name, parameter] : parameters) {
-    const at::Tensor& gradient = parameter.grad();
-    if (!gradient.defined()) continue;
-    if (!gradient.is_sparse()) {
-      gradients.push_back({kPrefix + name, gradient.detach()});
-      continue;
-    }
-    const at::Tensor sparse = gradient.coalesce();
-    gradients.push_back({kPrefix + name + "/indices", sparse._indices()});
-    gradients.push_back({kPrefix + name + "/values", sparse._values()});
-  }
-  return gradients;
+NamedTensors GradientOf(const NamedTensor& parameter) {
+  const std::string name = kPrefix + parameter.name;
+  const at::Tensor& gradient = parameter.tensor.grad();
+  if (!gradient.defined()) return {};
+  if (!gradient.is_sparse()) return {{name, gradient.detach()}};
+  const at::Tensor sparse = gradient.coalesce();
+  return {{name + "/indices", sparse._indices()}, {name + "/values", sparse._values()}};
 }
 
-void MakeGradients(const NamedTensors& parameters, const std::vector<TensorInfo>& saved) {
-  std::map<std::string, std::vector<int64_t>> shapes;
+SavedGradients::SavedGradients(const std::vector<TensorInfo>& saved) {
   for (const TensorInfo& each : saved) {
-    if (each.name.starts_with(kPrefix)) shapes[each.name] = each.shape;
+    if (each.name.starts_with(kPrefix)) infos_[each.name] = each;
   }
-  for (const auto& [name, parameter] : parameters) {
-    at::Tensor& gradient = parameter.mutable_grad();
-    gradient.reset();
-    const auto indices = shapes.find(kPrefix + name + "/indices");
-    const auto values = shapes.find(kPrefix + name + "/values");
-    if (shapes.contains(kPrefix + name)) {
-      gradient = at::empty_like(parameter.detach());
-    } else if (indices != shapes.end() && values != shapes.end()) {
-      gradient = at::_sparse_coo_tensor_unsafe(
-          at::zeros(indices->second, parameter.options().dtype(at::kLong)),
-          at::empty(values->second, parameter.options()), parameter.sizes(),
-          parameter.options().layout(at::kSparse), /*is_coalesced=*/true);
-    }
+}
+
+std::vector<TensorInfo> SavedGradients::Of(const std::string& parameter) const {
+  const std::string name = kPrefix + parameter;
+  if (infos_.contains(name)) return {infos_.at(name)};
+  if (!infos_.contains(name + "/indices") || !infos_.contains(name + "/values")) return {};
+  return {infos_.at(name + "/indices"), infos_.at(name + "/values")};
+}
+
+void SavedGradients::Make(const NamedTensor& parameter) const {
+  const at::Tensor& tensor = parameter.tensor;
+  const std::vector<TensorInfo> parts = Of(parameter.name);
+  at::Tensor& gradient = tensor.mutable_grad();
+  gradient.reset();
+  if (parts.size() == 1) {
+    gradient = at::empty_like(tensor.detach());
+  } else if (parts.size() == 2) {
+    gradient =
+        at::_sparse_coo_tensor_unsafe(at::zeros(parts[0].shape, tensor.options().dtype(at::kLong)),
+                                      at::empty(parts[1].shape, tensor.options()), tensor.sizes(),
+                                      tensor.options().layout(at::kSparse), /*is_coalesced=*/true);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "worker/engine/device/fingerprint.h"
+#include "worker/engine/state/parcels.h"
 #include "worker/engine/state/tensor_infos.h"
 
 namespace ballast {
@@ -23,8 +24,14 @@ NamedTensors SortedByName(NamedTensors tensors) {
 
 }  // namespace
 
-StateAdapter::StateAdapter(ModelState& state, const Device& device, Facts facts)
-    : state_(state), facts_(facts), device_(device), load_staging_(device), save_staging_(device) {
+StateAdapter::StateAdapter(ModelState& state, const Shards& shards, const Device& device,
+                           Facts facts)
+    : state_(state),
+      shards_(shards),
+      facts_(facts),
+      device_(device),
+      load_staging_(device),
+      save_staging_(device) {
   InfosOf(state.Save().tensors);
 }
 
@@ -35,23 +42,29 @@ std::vector<std::string> StateAdapter::ParameterOrder() const {
 }
 
 StateSnapshot StateAdapter::Save() {
-  Snapshot snapshot = state_.Save();
+  Snapshot common = state_.SaveCommon();
+  ShardSnapshots shards = state_.SaveShards();
+  shards.insert(shards_.others().begin(), shards_.others().end());
+  Snapshot snapshot = state_.Join(std::move(common), shards);
   {
     const std::scoped_lock lock(mutex_);
     trained_.merge(state_.TrainableNames());
   }
   NamedTensors tensors = SortedByName(std::move(snapshot.tensors));
   StateSnapshot saved{InfosOf(tensors), std::move(snapshot.description), state_.FrozenNames()};
-  int64_t bytes = 0;
-  for (const NamedTensor& each : tensors) bytes += each.tensor.numel() * each.tensor.element_size();
+  for (const auto& [parameter, holders] : shards_.savers()) {
+    for (const NamedTensor& each : shards[parameter].tensors) saved.holders[each.name] = holders;
+  }
   // A GPU hashes in memory of its own, which beside a step would add to the peak.
-  saved.hash_beside_step =
-      facts_.copies_beside_step && device_.id().is_cpu() && bytes >= kFewestBytesToHashAside;
+  saved.hash_beside_step = facts_.copies_beside_step && device_.id().is_cpu() &&
+                           BytesOf(tensors) >= kFewestBytesToHashAside;
   saved.fingerprints = [tensors] {
     at::init_num_threads();
     std::vector<uint64_t> fingerprints;
     fingerprints.reserve(tensors.size());
-    for (const NamedTensor& each : tensors) fingerprints.push_back(Fingerprint(each.tensor));
+    for (const NamedTensor& each : tensors) {
+      fingerprints.push_back(each.tensor.is_meta() ? 0 : Fingerprint(each.tensor));
+    }
     return fingerprints;
   };
   saved.copy = [this, tensors = std::move(tensors),
@@ -79,7 +92,8 @@ bool StateAdapter::HasDiverged(const TensorInfo& tensor, std::span<char> bytes) 
 std::vector<TensorInfo> StateAdapter::BeginLoad(const std::string& description,
                                                 const std::vector<TensorInfo>& saved) {
   loading_.clear();  // What a failed attempt made must go before the next makes it again.
-  loading_ = SortedByName(state_.BeginLoad(description, saved));
+  loading_ = SortedByName(
+      state_.BeginLoad(description, saved, [this] { return shards_.AbsentAtStart(); }));
   return InfosOf(loading_);
 }
 

@@ -5,6 +5,7 @@
 
 #include "worker/engine/data/epochs.h"
 #include "worker/engine/device/staging.h"
+#include "worker/engine/sharding/shards.h"
 #include "worker/engine/state/model_state.h"
 #include "worker/interface/training_state.h"
 
@@ -21,7 +22,7 @@ class StateAdapter final : public TrainingState {
   };
 
   // Throws PermanentError for a state that cannot be saved.
-  StateAdapter(ModelState& state, const Device& device, Facts facts);
+  StateAdapter(ModelState& state, const Shards& shards, const Device& device, Facts facts);
 
   const Progress& progress() const override { return state_.progress; }
   int64_t dataset_size() const override { return facts_.epochs.samples; }
@@ -33,6 +34,7 @@ class StateAdapter final : public TrainingState {
 
   std::vector<TensorInfo> BeginLoad(const std::string& description,
                                     const std::vector<TensorInfo>& saved) override;
+  bool Holds(int tensor) const override { return !loading_[tensor].tensor.is_meta(); }
   std::span<char> Place(TensorRange range) override;
   void Write(TensorRange range, std::span<const char> bytes) override;
   std::vector<std::string> EndLoad(Progress progress) override;
@@ -41,6 +43,7 @@ class StateAdapter final : public TrainingState {
 
  private:
   ModelState& state_;
+  const Shards& shards_;
   const Facts facts_;
   const Device& device_;
   Staging load_staging_;

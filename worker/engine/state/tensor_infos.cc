@@ -1,5 +1,7 @@
 #include "worker/engine/state/tensor_infos.h"
 
+#include <ATen/ATen.h>
+
 #include <map>
 
 #include "worker/interface/errors.h"
@@ -61,6 +63,15 @@ at::ScalarType ScalarTypeOf(const TensorInfo& info) {
     if (name == info.dtype) return type;
   }
   throw PermanentError(info.name + " has the unknown dtype " + info.dtype);
+}
+
+NamedTensors StandInsFor(const std::vector<TensorInfo>& infos) {
+  NamedTensors tensors;
+  for (const TensorInfo& each : infos) {
+    tensors.push_back(
+        {each.name, at::empty(each.shape, at::TensorOptions(at::kMeta).dtype(ScalarTypeOf(each)))});
+  }
+  return tensors;
 }
 
 }  // namespace ballast

@@ -11,20 +11,32 @@ at::Tensor AsReal(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
 }
 
-at::Tensor Norm(const at::Tensor& bucket) {
-  // On the CPU, BLAS is quicker.
-  if (bucket.is_cpu() && bucket.scalar_type() == at::kFloat) {
-    return at::dot(bucket, bucket).to(at::kDouble).sqrt();
-  }
-  return at::linalg_vector_norm(AsReal(bucket)).to(at::kDouble);
+// On the CPU, BLAS is quicker.
+bool UsesBlas(const at::Tensor& vector) {
+  return vector.is_cpu() && vector.scalar_type() == at::kFloat && vector.dim() == 1;
 }
 
 }  // namespace
 
-at::Tensor BucketNorms(const std::vector<at::Tensor>& buckets) {
-  std::vector<at::Tensor> norms;
-  norms.reserve(buckets.size());
-  for (const at::Tensor& bucket : buckets) norms.push_back(Norm(bucket));
+at::Tensor Norms(const std::vector<at::Tensor>& vectors, bool as_buckets) {
+  std::vector<at::Tensor> norms(vectors.size());
+  // A list of several dtypes would take another kernel.
+  std::map<at::ScalarType, std::vector<size_t>> alike;
+  for (size_t i = 0; i < vectors.size(); ++i) {
+    if (UsesBlas(vectors[i])) {
+      norms[i] = at::dot(vectors[i], vectors[i]).to(at::kDouble).sqrt();
+    } else if (as_buckets) {
+      norms[i] = at::linalg_vector_norm(AsReal(vectors[i])).to(at::kDouble);
+    } else {
+      alike[vectors[i].scalar_type()].push_back(i);
+    }
+  }
+  for (const auto& [dtype, indices] : alike) {
+    std::vector<at::Tensor> list;
+    for (const size_t i : indices) list.push_back(AsReal(vectors[i]));
+    list = at::_foreach_norm(list, 2, at::kDouble);
+    for (size_t i = 0; i < indices.size(); ++i) norms[indices[i]] = list[i];
+  }
   return at::stack(norms);
 }
 
@@ -65,21 +77,20 @@ void DropGradients(const NamedTensors& parameters) {
 
 double ClipFactor(double norm, double max_norm) { return std::min(1.0, max_norm / (norm + 1e-6)); }
 
-double ClipGradients(const std::vector<at::Tensor>& parameters, double max_norm) {
-  const at::NoGradGuard no_grad;
-  std::vector<at::Tensor> gradients;
-  for (const at::Tensor& parameter : parameters) {
-    const at::Tensor& gradient = parameter.grad();
-    if (gradient.defined())
-      gradients.push_back(AsReal(gradient.is_sparse() ? gradient._values() : gradient));
-  }
-  if (gradients.empty()) return 0;
-  std::vector<at::Tensor> norms = at::_foreach_norm(gradients, 2);
-  for (at::Tensor& each : norms) each = each.to(at::kDouble);
-  const auto norm = at::linalg_vector_norm(at::stack(norms)).cpu().item<double>();
-  if (const double factor = ClipFactor(norm, max_norm); factor < 1)
-    at::_foreach_mul_(gradients, factor);
-  return norm;
+at::Tensor ValuesOf(const at::Tensor& gradient) {
+  const at::Tensor values = AsReal(gradient.is_sparse() ? gradient._values() : gradient);
+  return values.is_non_overlapping_and_dense() ? values.as_strided({values.numel()}, {1}) : values;
+}
+
+std::map<int, double> NormsOnHost(const std::map<int, at::Tensor>& values) {
+  if (values.empty()) return {};
+  std::vector<at::Tensor> list;
+  for (const auto& [key, each] : values) list.push_back(each);
+  const at::Tensor host = Norms(list).cpu();
+  const auto* next = host.const_data_ptr<double>();
+  std::map<int, double> norms;
+  for (const auto& [key, each] : values) norms[key] = *next++;
+  return norms;
 }
 
 }  // namespace ballast

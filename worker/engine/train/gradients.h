@@ -1,14 +1,17 @@
 // From the sum of the replicas' gradients to what the loop finds in `.grad`.
 #pragma once
 
+#include <map>
+
 #include "worker/engine/parallel/reducer.h"
 
 namespace ballast {
 
 // These two give float64 vectors on the device, so that a step can read them all in one wait.
 
-// The L2 norm of each bucket. There must be one.
-at::Tensor BucketNorms(const std::vector<at::Tensor>& buckets);
+// The L2 norm of each vector, whose bits do not depend on the others. There must be one.
+// `as_buckets` is for numerics 1.
+at::Tensor Norms(const std::vector<at::Tensor>& vectors, bool as_buckets = false);
 
 // One number, which is finite if BatchNorm's statistics are. `buffers` are new values for the
 // model's.
@@ -23,7 +26,10 @@ void DropGradients(const NamedTensors& parameters);
 // What gradients of this norm are multiplied by, as in torch.nn.utils.clip_grad_norm_.
 double ClipFactor(double norm, double max_norm);
 
-// Returns the L2 norm from before.
-double ClipGradients(const std::vector<at::Tensor>& parameters, double max_norm);
+// The memory of a dense or sparse gradient's values, as a vector where it can be.
+at::Tensor ValuesOf(const at::Tensor& gradient);
+
+// As Norms, under the same keys.
+std::map<int, double> NormsOnHost(const std::map<int, at::Tensor>& values);
 
 }  // namespace ballast

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/util/hash.h>
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 
@@ -41,17 +42,6 @@ std::vector<int> Planned(const NamedTensors& parameters, const std::vector<int>&
   return planned;
 }
 
-// From the buckets' norms, which are read now unless the closing round brought them.
-double NormOf(const Reducer::Sum& sum, std::vector<double> norms, Group& group) {
-  if (norms.size() < sum.buckets.size()) {
-    const at::Tensor host = group.ToHost(BucketNorms(sum.buckets));
-    norms.assign(host.const_data_ptr<double>(), host.const_data_ptr<double>() + host.numel());
-  }
-  double squares = 0;
-  for (const double norm : norms) squares += norm * norm;
-  return std::sqrt(squares);
-}
-
 }  // namespace
 
 Layout LayoutOf(const Settings& settings, const Group& group) {
@@ -81,10 +71,12 @@ struct Trainer::Summary {
   // By replica and pass.
   std::vector<std::vector<std::string>> outputs;
   bool is_watching = false;
+  // It had sent all buckets. That is the same on every worker.
+  bool has_norms = false;
 
   template <typename Io>
   void Fields(Io& io) {
-    io(votes, pace, metrics, report, toggled, resized, outputs, is_watching);
+    io(votes, pace, metrics, report, toggled, resized, outputs, is_watching, has_norms);
   }
 
   // The rest comes from the worker's device, in the order of Summarize.
@@ -100,7 +92,7 @@ struct Trainer::Summary {
   std::optional<double> watched;
   // Its first replica's.
   bool statistics_are_finite = true;
-  // By bucket. Empty unless it had sent them all.
+  // See Reducer::AwaitMeasured.
   std::vector<double> norms;
 };
 
@@ -136,7 +128,7 @@ BackwardResult Trainer::Backward(const LossFunction& loss, const Call& call) {
   Plan& plan = plans_[call.index];
   while (true) {
     try {
-      Prepare(plan);
+      Prepare(plan, call.holders);
       if (std::optional<BackwardResult> result = Try(loss, call, plan)) return *std::move(result);
     } catch (const ReplicaExchange::NeedsOneWave&) {
       one_wave_ = true;
@@ -144,12 +136,21 @@ BackwardResult Trainer::Backward(const LossFunction& loss, const Call& call) {
   }
 }
 
-void Trainer::Prepare(Plan& plan) {
+void Trainer::Prepare(Plan& plan, const Holders& holders) {
   const NamedTensors& parameters = state_.model().parameters;
   const uint64_t shapes = ShapesOf(parameters);
   if (shapes != plan.shapes) plan = {.shapes = shapes};
   std::vector<int> planned = Planned(parameters, plan.unfrozen);
-  if (plan.reducer != nullptr && plan.reducer->planned() == planned) return;
+  const bool sharded = std::ranges::any_of(
+      holders, [this](const std::vector<int>& each) { return std::ssize(each) < group_.size(); });
+  Reducer::Options options{.fast = settings_.fast_reduction,
+                           .norm_by_bucket = settings_.numerics == 1 && holders.empty(),
+                           .offloading = workarounds_.offloading && sharded,
+                           .holders = sharded ? holders : Holders()};
+  if (plan.reducer != nullptr && plan.reducer->planned() == planned &&
+      plan.reducer->options() == options) {
+    return;
+  }
   for (const int index : planned) {
     const auto& [name, tensor] = parameters[index];
     if (tensor.device() == device_.id()) continue;
@@ -157,7 +158,29 @@ void Trainer::Prepare(Plan& plan) {
                                   device_.id(), ". Move its module with .to(run.device)"));
   }
   plan.reducer = std::make_unique<Reducer>(parameters, std::move(planned), layout_, group_,
-                                           settings_.fast_reduction);
+                                           std::move(options));
+}
+
+// One vector, or none.
+std::vector<at::Tensor> Trainer::MeasuredNorms(Reducer& reducer) {
+  const std::vector<at::Tensor> vectors = reducer.AwaitMeasured();
+  if (vectors.empty()) return {};
+  return {Norms(vectors, reducer.options().norm_by_bucket)};
+}
+
+// The workers' norms are exchanged now, unless the closing round brought them.
+double Trainer::NormOf(Reducer& reducer, const std::vector<Summary>& summaries) const {
+  std::vector<std::vector<double>> norms;
+  if (summaries[0].has_norms) {
+    for (const Summary& each : summaries) norms.push_back(each.norms);
+    return reducer.TotalNorm(norms);
+  }
+  std::vector<double> mine;
+  for (const at::Tensor& each : MeasuredNorms(reducer)) {
+    const at::Tensor host = group_.ToHost(each);
+    mine.assign(host.const_data_ptr<double>(), host.const_data_ptr<double>() + host.numel());
+  }
+  return reducer.TotalNorm(DecodeEach<std::vector<double>>(group_.GatherBytes(Encode(mine))));
 }
 
 std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call& call, Plan& plan) {
@@ -197,6 +220,7 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   }
   // First, because a group's first call sends its buckets here, and must peak no higher for it.
   const bool complete = plan.reducer->Agree(reports);
+  const double sum_norm = NormOf(*plan.reducer, summaries);
   if (!attempt.broadcast || !summaries[0].resized.empty()) {
     attempt.broadcast.emplace(group_, replicas.first_buffers(), replicas.start_buffers(),
                               summaries[0].resized);
@@ -204,11 +228,9 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   const Reducer::Sum sum = plan.reducer->Finish();
   const std::vector<at::Tensor>& buffers = attempt.broadcast->Await();
 
-  // The norm's bits follow the buckets, so they must hold just what this call trains, whatever
-  // earlier ones did.
-  for (const int index : plan.reducer->planned()) {
-    if (sum.gradients[index].defined()) used.insert(index);
-  }
+  // In numerics 1 the norm's bits follow the buckets, so they must hold just what this call trains,
+  // whatever earlier ones did.
+  used.insert(sum.used.begin(), sum.used.end());
   result.has_gradient = !used.empty();
   plan.unfrozen.clear();
   std::ranges::set_difference(used, trainable, std::back_inserter(plan.unfrozen));
@@ -217,7 +239,6 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
 
   group_.Confirm();
   call.before_change();
-  const double sum_norm = NormOf(sum, summaries[layout_.rank].norms, group_);
   result.finite = std::isfinite(sum_norm) && summaries[0].statistics_are_finite &&
                   std::isfinite(total.sums.at("loss")) && std::isfinite(total.weight);
   // With no weight at all there is no mean to descend.
@@ -231,6 +252,7 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
     const double norm = result.metrics["grad_norm"] = sum_norm * factor;
     if (settings_.clip_grad_norm) factor *= ClipFactor(norm, *settings_.clip_grad_norm);
     AddToGradients(sum, factor, model.parameters);
+    state_.MarkRemoteGradients(sum.used);
   } else if (!result.finite) {
     DropGradients(model.parameters);
   }
@@ -292,9 +314,7 @@ Rounds::Message Trainer::Summarize(Attempt& attempt, const std::optional<at::Ten
   std::vector<at::Tensor> values = attempt.metrics.on_device();
   if (watched) values.push_back(*watched);
   values.push_back(SumOfStatistics(state_.model(), buffers, group_.device()));
-  if (reducer.has_sent_all() && !reducer.planned().empty()) {
-    values.push_back(BucketNorms(reducer.AwaitBuckets()));
-  }
+  if (reducer.has_sent_all()) std::ranges::move(MeasuredNorms(reducer), std::back_inserter(values));
   const Summary mine{.votes = attempt.call.votes,
                      .pace = busy_seconds / static_cast<double>(layout_.hosted().size()),
                      .metrics = attempt.metrics.entries(),
@@ -302,7 +322,8 @@ Rounds::Message Trainer::Summarize(Attempt& attempt, const std::optional<at::Ten
                      .toggled = attempt.replicas.first_toggled(),
                      .resized = BufferBroadcast::Resized(buffers, attempt.replicas.start_buffers()),
                      .outputs = std::move(attempt.outputs),
-                     .is_watching = watched.has_value()};
+                     .is_watching = watched.has_value(),
+                     .has_norms = reducer.has_sent_all()};
   return {Encode(mine), std::move(values)};
 }
 

@@ -52,6 +52,8 @@ class Trainer {
     bool inspect = false;
     // Goes to every worker with the losses, at no cost in exchanges.
     Votes votes;
+    // By parameter. Empty unless the state is sharded.
+    Holders holders;
     // The state does not change until this has returned.
     std::function<void()> before_change = [] {};
   };
@@ -66,9 +68,11 @@ class Trainer {
   // `changing`.
   BackwardResult Backward(const LossFunction& loss, const Call& call);
 
-  // Whether some of this worker's replicas hold their activations while others run.
+  // Whether some of this worker's replicas hold memory that can be offloaded while others run:
+  // their activations, or with sharding their gradients.
   bool has_waiting_replicas() const {
-    return (layout_.group_size > 1 || one_wave_) && layout_.hosted().size() > 1;
+    return (layout_.group_size > 1 || one_wave_ || !state_.holds_all()) &&
+           layout_.hosted().size() > 1;
   }
 
  private:
@@ -86,7 +90,9 @@ class Trainer {
   struct Summary;
   struct Attempt;
 
-  void Prepare(Plan& plan);
+  void Prepare(Plan& plan, const Holders& holders);
+  static std::vector<at::Tensor> MeasuredNorms(Reducer& reducer);
+  double NormOf(Reducer& reducer, const std::vector<Summary>& summaries) const;
   std::optional<BackwardResult> Try(const LossFunction& loss, const Call& call, Plan& plan);
   std::vector<Summary> RunReplicas(Attempt& attempt, bool& gathered);
   Rounds::Message Summarize(Attempt& attempt, const std::optional<at::Tensor>& watched,

@@ -47,6 +47,9 @@ void WarmUp(const Settings& settings, const Device& device, ModelState& state,
   const PassThread thread{at::ThreadLocalState()};
   const at::AutoGradMode with_gradients(true);
   Replicas replica(state.model(), state.modules(), 1);
+  // A sharded job may have no room for the whole gradient.
+  replica.OnGradient(
+      [&](int index) { state.model().parameters[index].tensor.mutable_grad().reset(); });
 
   const auto run = [&](const MicroBatch& batch, int64_t all_samples) {
     RepeatedRows others(batch.positions.size(), all_samples);
