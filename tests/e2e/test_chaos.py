@@ -19,6 +19,7 @@ POLICY = {
     "keep_every_steps": 20,
     "keep_best": {"metric": "eval_loss", "count": 2},
 }
+CLIPPED_ADAMW = {"optimizer": {"kind": "adamw", "lr": 0.003}, "clip_grad_norm": 0.1}
 
 
 class Chaos:
@@ -88,6 +89,51 @@ class Chaos:
         self.cluster.train(probe(workers=4, steps=1, spec={"priority": 1}))
         assert len(self.cluster.events(self.job, "PREEMPTION")) > before
 
+    def count_events(self, text):
+        return sum(text in each for each in self.cluster.events(self.job))
+
+    def train_on(self, workers):
+        """Returns the job once a boundary has passed, so that every shard has all its copies."""
+        self.cluster.cli("resize", self.job, workers)
+        step = self.cluster.await_training(self.job, workers)["step"]
+        return self.cluster.await_job(self.job, lambda s: s["step"] > step + 1, "two steps")
+
+    def kill_two_workers(self, _):
+        """Of three. One is alone on its node, so the survivor cannot hold everything."""
+        workers = members(self.train_on(3))
+        nodes = Counter(worker["node"] for worker in workers)
+        self.random.shuffle(workers)
+        victims = sorted(workers, key=lambda worker: nodes[worker["node"]])[:2]
+        before = self.count_events("every copy")
+        # Stopped first, so that neither can copy what the other held.
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for victim in victims:
+                os.kill(victim["pid"], number)
+        self.cluster.await_event(self.job, "every copy", before + 1)
+        self.cluster.cli("resize", self.job, "1:4")
+
+    def hand_over(self, _):
+        status = self.train_on(4)
+        self.cluster.cli("resize", self.job, "1:4")
+        handed, lost = self.count_events("handing over"), self.count_events("every copy")
+        self.signal_worker(status, signal.SIGTERM)
+        self.running()
+        assert self.count_events("handing over") > handed
+        assert self.count_events("every copy") == lost
+
+    def switch_sharding(self, _):
+        for sharding in ("none", "optimizer"):
+            self.cluster.cli("pause", self.job)
+            self.cluster.cli("resume", self.job, "--set", f"training.sharding={sharding}")
+            status = self.train_on(self.random.choice([3, 4]))
+            assert status["training"]["sharding"] == f"SHARDING_{sharding.upper()}"
+        self.cluster.cli("resize", self.job, "1:4")
+
+
+PLAIN = [Chaos.kill_worker, Chaos.stop_worker, Chaos.kill_agent, Chaos.kill_coordinator]
+PLAIN += [Chaos.resize, Chaos.pause, Chaos.preempt, Chaos.long_outage]
+SHARDED = [Chaos.kill_two_workers, Chaos.hand_over, Chaos.switch_sharding]
+
 
 def processes_of(job):
     found = []
@@ -98,18 +144,16 @@ def processes_of(job):
     return found
 
 
-@pytest.mark.parametrize("options", [[], ["loop"]], ids=["task", "own-loop"])
-def test_chaos_ends_on_the_undisturbed_digest(new_cluster, faults, options):
+def run_chaos(new_cluster, faults, options, kinds, count, sharding=None, **fields):
+    """`sharding` has the settings that the disturbed job has, and its reference has not."""
     cluster = new_cluster(BALLAST_HEARTBEAT_TIMEOUT="3").up(2)
-    fields = {"ema_decay": 0.9, "eval_every_steps": 7, "global_batch": 19, "accumulation": 2}
+    fields |= {"ema_decay": 0.9, "eval_every_steps": 7, "global_batch": 19, "accumulation": 2}
     policy = {"checkpoint": POLICY, "spec": {"max_restarts": 10}}
-    job = cluster.submit(elastic(faults.option, *options, **fields, **policy))
+    job = cluster.submit(elastic(faults.option, *options, **fields, **policy, **sharding or {}))
     chaos, fired = Chaos(cluster, job), Counter()
-    kinds = [chaos.kill_worker, chaos.stop_worker, chaos.kill_agent, chaos.kill_coordinator]
-    kinds += [chaos.resize, chaos.pause, chaos.preempt, chaos.long_outage]
-    while fired.total() < FAULTS:
-        for fault in chaos.random.sample(kinds, min(len(kinds), FAULTS - fired.total())):
-            fault(chaos.running())
+    while fired.total() < count:
+        for fault in chaos.random.sample(kinds, min(len(kinds), count - fired.total())):
+            fault(chaos, chaos.running())
             fired[fault.__name__] += 1
     assert len(fired) == len(kinds)
 
@@ -123,3 +167,34 @@ def test_chaos_ends_on_the_undisturbed_digest(new_cluster, faults, options):
     assert_kept(cluster, job)
     assert processes_of(job) == []
     print(f"{dict(fired)} in {steps} steps and {final['generation']} generations")
+
+
+BOTH_LOOPS = pytest.mark.parametrize("options", [[], ["loop"]], ids=["task", "own-loop"])
+
+
+@BOTH_LOOPS
+def test_chaos_ends_on_the_undisturbed_digest(new_cluster, faults, options):
+    run_chaos(new_cluster, faults, options, PLAIN, FAULTS)
+
+
+def test_a_sharded_job_ends_on_the_unsharded_digest(new_cluster, faults):
+    kinds = [Chaos.kill_worker, *SHARDED]
+    run_chaos(
+        new_cluster, faults, [], kinds, len(kinds), {"sharding": "optimizer"}, **CLIPPED_ADAMW
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("copies", [2, 1])
+@BOTH_LOOPS
+def test_sharded_chaos_ends_on_the_unsharded_digest(new_cluster, faults, options, copies):
+    sharding = {"sharding": "optimizer", "state_copies": copies}
+    run_chaos(
+        new_cluster,
+        faults,
+        options,
+        PLAIN + SHARDED,
+        FAULTS + 2 * len(SHARDED),
+        sharding,
+        **CLIPPED_ADAMW,
+    )

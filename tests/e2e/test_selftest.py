@@ -103,4 +103,12 @@ def test_the_checks_of_one_shared_gpu(simulated, monkeypatch):
 
 @pytest.mark.long
 def test_the_check_of_several_gpus(simulated):
-    assert "on 2 GPUs and on one" in checks.all_gpus(simulated(2))
+    machine = simulated(2)
+    assert "on 2 GPUs and on one" in checks.all_gpus(machine)
+    assert "sharded over 2 GPUs" in checks.sharded_gpus(machine)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("check", [checks.sharded_deaths, checks.sharded_changes])
+def test_the_checks_of_sharding(simulated, check):
+    assert "sharding" in check(simulated(3))

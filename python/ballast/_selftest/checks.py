@@ -21,6 +21,8 @@ PROGRAM = [sys.executable, "-P", "-m", "ballast._selftest.program"]
 ENDLESS, RESTING = 10**9, "--rest=0.05"
 # Its activations are 3 GiB, and all else is under 1 GiB.
 DEEP_MODEL, DEEP_BATCH, DEEP_LIMIT = ["--width=512", "--depth=48"], 16384, 1536 * MIB
+# A norm that every step's gradient exceeds, and an average: all that sharding has to keep the same.
+CLIPPED = {"clip_grad_norm": 0.01, "ema_decay": 0.9}
 
 
 class NotTried(Exception):
@@ -40,7 +42,7 @@ def _expect(condition: object, otherwise: str) -> None:
         raise Error(otherwise)
 
 
-def _spec(machine: Machine, words: list[str], workers: int, **training: object) -> Json:
+def _spec(machine: Machine, words: list[str], workers: int | str, **training: object) -> Json:
     return {
         "command": [*PROGRAM, *words],
         "workers": workers,
@@ -163,16 +165,96 @@ def stock_worker(machine: Machine) -> str:
         return f"{_expect_same_bits(cluster, *jobs)[:12]} on 1 and 2 workers"
 
 
-def all_gpus(machine: Machine) -> str:
+def _count_like_gpus(machine: Machine) -> int:
     count = len(machine.gpus)
     if count < 2:
         raise NotTried("NVLink and peer access need 2 GPUs")
     if len({gpu.name for gpu in machine.gpus}) > 1:
         raise NotTried("the GPUs are of several models")
+    return count
+
+
+def all_gpus(machine: Machine) -> str:
+    count = _count_like_gpus(machine)
     training = {"replicas": count, "global_batch": 4 * count, "steps": 20}
     with machine.cluster(count) as cluster:
         jobs = [cluster.submit(_spec(machine, ["cnn"], n, **training)) for n in (count, 1)]
         return f"{_expect_same_bits(cluster, *jobs)[:12]} on {count} GPUs and on one"
+
+
+def _kill(cluster: ScratchCluster, job: str, count: int) -> None:
+    """Kills some of three workers at once, and returns when three train again."""
+    victims = members(_await_steps(cluster, job, 3))[:count]
+    # Stopped first, so that none can copy what another held.
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for victim in victims:
+            os.kill(victim["pid"], number)
+    ids = {victim["id"] for victim in victims}
+    cluster.wait_until(
+        job, lambda status: ids.isdisjoint(w["id"] for w in members(status)), "the kill was noticed"
+    )
+    _await_steps(cluster, job, 3)
+
+
+def _events_with(cluster: ScratchCluster, job: str, text: str) -> list[str]:
+    messages = (each["message"] for each in cluster.json("events", job)["events"])
+    return [each for each in messages if text in each]
+
+
+def sharded_deaths(machine: Machine) -> str:
+    with machine.cluster() as cluster:
+        spec = _spec(
+            machine, ["transformer", RESTING], "1:3", steps=ENDLESS, sharding="optimizer", **CLIPPED
+        )
+        job = cluster.submit(spec | {"max_restarts": 3, "checkpoint": {"every_steps": 20}})
+        cluster.wait_until(job, lambda status: status.get("latest_checkpoint"), "a checkpoint")
+        _kill(cluster, job, 1)
+        restores = cluster.events(job, "RESTORE")
+        _expect(not restores, f"one death should not have needed a checkpoint: {restores}")
+        _kill(cluster, job, 2)
+        _expect(_events_with(cluster, job, "every copy"), "no event told of the lost shards")
+        steps = cluster.json("pause", job)["step"] + 10
+        cluster.run("resume", job, "--workers", 2, "--set", f"training.steps={steps}")
+        reference = cluster.submit(_spec(machine, ["transformer"], 1, steps=steps, **CLIPPED))
+        final = _expect_same_bits(cluster, job, reference)
+    return f"{final[:12]} as without sharding, through a kill and two deaths at once"
+
+
+def sharded_changes(machine: Machine) -> str:
+    """With one copy of each shard, no other can make up for one that is not handed over."""
+    with machine.cluster() as cluster:
+        job = cluster.submit(
+            _spec(machine, ["cnn", RESTING], 2, steps=ENDLESS, state_copies=1, **CLIPPED)
+        )
+        _await_steps(cluster, job, 2)
+        cluster.run("pause", job)
+        cluster.run("resume", job, "--set", "training.sharding=optimizer")
+        _await_steps(cluster, job, 2)
+        for workers in (3, 2):
+            cluster.run("resize", job, workers)
+            _await_steps(cluster, job, workers)
+        _expect(_events_with(cluster, job, "handing over"), "no worker handed over its shards")
+        steps = cluster.json("pause", job)["step"] + 10
+        cluster.run(
+            "resume", job, "--set", "training.sharding=none", "--set", f"training.steps={steps}"
+        )
+        reference = cluster.submit(_spec(machine, ["cnn"], 1, steps=steps, **CLIPPED))
+        final = _expect_same_bits(cluster, job, reference)
+        restores = cluster.events(job, "RESTORE")
+        _expect(len(restores) == 2, f"only the resumes should have read a checkpoint: {restores}")
+    return f"{final[:12]} with sharding turned on, resized to 3 and 2 workers, and turned off"
+
+
+def sharded_gpus(machine: Machine) -> str:
+    count = _count_like_gpus(machine)
+    training = {"replicas": count, "global_batch": 4 * count, "steps": 20} | CLIPPED
+    # Two workers with two copies would both hold everything.
+    sharding = {"sharding": "optimizer", "state_copies": min(2, count - 1)}
+    with machine.cluster(count) as cluster:
+        job = cluster.submit(_spec(machine, ["cnn"], count, **training, **sharding))
+        reference = cluster.submit(_spec(machine, ["cnn"], 1, **training))
+        final = _expect_same_bits(cluster, job, reference)
+    return f"{final[:12]} sharded over {count} GPUs, and whole on one"
 
 
 def _peaks(cluster: ScratchCluster, job: str) -> tuple[int, int]:
@@ -245,6 +327,9 @@ CHECKS = [
     ),
     Check("stock worker", stock_worker),
     Check("all GPUs", all_gpus),
+    Check("sharding, deaths", sharded_deaths),
+    Check("sharding, changes", sharded_changes),
+    Check("sharding, all GPUs", sharded_gpus),
     Check("memory on resume", memory, alone=True),
     Check("out of memory", out_of_memory, alone=True),
 ]
