@@ -69,6 +69,17 @@ def _exchange(
         known[id(each)].copy_(value)
 
 
+def _tell_of_compiling() -> None:
+    _engine.end_same_bits(
+        "torch.compile traces clip_grad_norm_ or get_total_norm, which a sharded job runs "
+        "uncompiled, to other bits than an unsharded one. Call it outside the compiled function"
+    )
+
+
+# As torch.compiler.assume_constant_result, which would import the compiler: tracing calls it.
+vars(_tell_of_compiling)["_dynamo_marked_constant"] = True
+
+
 def install(stack: contextlib.ExitStack, worker: _engine.Worker, modules: Modules) -> None:
     """The stack must undo it as the loop ends, since the exchange needs a step."""
     # Behind its decorator, so that it also holds for a name that the script has imported.
@@ -95,7 +106,12 @@ def install(stack: contextlib.ExitStack, worker: _engine.Worker, modules: Module
         with norms:
             return own(tensors, norm_type, error_if_nonfinite, foreach)
 
-    stack.enter_context(_torch_setup.replacing(cell, "cell_contents", total_norm))
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            _tell_of_compiling()
+        return total_norm(*args, **kwargs)
+
+    stack.enter_context(_torch_setup.replacing(cell, "cell_contents", entry))
     # Or one placeholder in a list would give the rest of it other kernels.
     kinds: list[Any] = torch.utils._foreach_utils._foreach_supported_types
     kinds.append(Placeholder)
