@@ -16,6 +16,7 @@ import figures
 import hosts
 import loading
 import pytest
+import sharding
 import soak
 import streaming
 import throughput
@@ -31,6 +32,7 @@ PAIRED = {
     "lm-compiled": throughput.on_each_count("lm", 1.0, compiled=True),
     "replicas": throughput.replicas,
     "loop": throughput.own_loop,
+    "sharding": sharding.speed_and_memory,
     "control": throughput.control,
 }
 MEASURES = {
@@ -39,6 +41,7 @@ MEASURES = {
     "start": training.start,
     "kill": training.kill,
     "kill-torchft": training.kill_beside_torchft,
+    "sharding-kill": sharding.kill,
     "resize": training.resize,
     "faults": training.faults,
     "checkpoint": checkpoints.large,

@@ -10,13 +10,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from support.cluster import probe, until
+from support.cluster import Cluster, probe, until
 
 from ballast._speed.torchrun import PEER_ENVIRONMENT, Torchrun
 from ballast.v1 import job_pb2
 
 HERE = Path(__file__).parent
-BATCHES = {"cnn": 128, "mlp": 128, "resnet18": 64, "lm": 32}
+BATCHES = {"cnn": 128, "mlp": 128, "resnet18": 64, "lm": 32, "gpt": 16, "gpt-large": 4}
 WARM_STEPS = 5
 # For the first steps, which may have to compile.
 START_SECONDS = 900
@@ -37,15 +37,27 @@ class Work(NamedTuple):
     # The peer must poll for a signal to save at, which costs it an all-reduce in each step.
     resizable: bool = False
     # With "fit" or "loop", Ballast trains the Python model that way, with a Python optimizer.
+    # The sides of sharding.py have ways of their own.
     way: str = ""
     compiled: bool = False
     # For the peer. Ballast's BatchNorm is always synchronised.
     sync_batch_norm: bool = False
+    # For sharding.py: the allocator returns what is freed, which is slower.
+    returns_memory: bool = False
 
     @property
     def restarts(self):
         """Only a side that saves is killed. Any other failure must show."""
         return 100 if self.save_every else 0
+
+
+@contextlib.contextmanager
+def own_cluster(slots, **environment):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Cluster(folder, **environment)) as cluster,
+    ):
+        yield cluster.up(slots)
 
 
 def read_steps(folder):
@@ -57,18 +69,24 @@ class Ours:
     def __init__(self, cluster, data, work):
         self.cluster, self.data, self.work = cluster, data, work
 
+    def command(self):
+        model, way = self.work.model, "compiled" if self.work.compiled else self.work.way
+        script = ["python", str(HERE / "models.py"), model]
+        if way:
+            return [*script, way, str(self.data)]
+        if model in ("cnn", "mlp"):
+            return ["ballast-train", f"--model={model}", f"--data={self.data}"]
+        return script
+
+    def optimizer(self):
+        return {"kind": "sgd", "lr": 0.01, "momentum": 0.9}
+
     @contextlib.contextmanager
     def training(self):
         model, workers, shares, save_every, *_ = self.work
-        way = "compiled" if self.work.compiled else self.work.way
-        command = ["python", str(HERE / "models.py"), model]
-        if way:
-            command += [way, str(self.data)]
-        elif model in ("cnn", "mlp"):
-            command = ["ballast-train", f"--model={model}", f"--data={self.data}"]
         spec = probe(
             spec={
-                "command": command,
+                "command": self.command(),
                 "max_restarts": self.work.restarts,
                 # It may be suspended in a step while the other side starts.
                 "timeouts": {"step_seconds": 2 * START_SECONDS},
@@ -80,7 +98,7 @@ class Ours:
             steps=10**9,
             # Every core computes, so neither side has processes that load.
             loader_workers=0,
-            optimizer={"kind": "sgd", "lr": 0.01, "momentum": 0.9},
+            optimizer=self.optimizer(),
         )
         with self.cluster.client() as self.client:
             job = self.client.submit(spec)
@@ -112,22 +130,25 @@ class Ours:
         assert pid > 0
         killed = time.time()
         os.kill(pid, signal.SIGKILL)
-        return killed, lambda step: step.workers == 1 and step.time > killed
+        return killed, lambda step: step.workers == self.work.workers - 1 and step.time > killed
 
     def shrink(self):
-        self.client.resize(self.job, 1)
+        self.client.resize(self.job, self.work.workers - 1)
 
 
 class Peer:
     def __init__(self, _, data, work):
         self.data, self.work = data, work
 
-    def launch(self, workers):
+    def command(self):
         work = self.work
         words = [HERE / "peer.py", self.data.absolute(), self.folder, work.model]
         words += [BATCHES[work.model], work.shares, work.save_every]
-        words += map(int, (work.resizable, work.sync_batch_norm, work.compiled))
-        self.torchrun = Torchrun(words, workers, work.restarts, self.folder / "output")
+        return [*words, *map(int, (work.resizable, work.sync_batch_norm, work.compiled))]
+
+    def launch(self, workers):
+        output = self.folder / "output"
+        self.torchrun = Torchrun(self.command(), workers, self.work.restarts, output)
 
     @contextlib.contextmanager
     def training(self):

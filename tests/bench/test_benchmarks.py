@@ -26,3 +26,7 @@ def test_every_benchmark_gives_its_figures(tmp_path):
         for row in results[name].values():
             assert row["interval"][0] <= row["ratio"] <= row["interval"][1]
             assert (row["capped"], row["met"]) == (True, row["ratio"] >= row["target"])
+    targets = [row["target"] for row in results["sharding"].values() if "target" in row]
+    assert targets == [0.95, 0.95]
+    assert any(name.endswith("bytes a parameter") for name in results["sharding"])
+    assert [row["target"] for row in results["sharding-kill"].values() if "target" in row] == [3]

@@ -3,12 +3,10 @@
 import contextlib
 import os
 import signal
-import tempfile
 import time
 
 from figures import paired
-from sides import BATCHES, Ours, Peer, Work
-from support.cluster import Cluster
+from sides import BATCHES, Ours, Peer, Work, own_cluster
 
 from ballast._speed import pairing
 
@@ -49,20 +47,25 @@ class Suspended:
             self.seconds += 0.25
 
 
-def compare(bench, target, *sides):
-    """Each side is its class and its work. Ballast's column comes first."""
+@contextlib.contextmanager
+def taking_turns(bench, sides):
+    """Starts each side, which is its class and its work, and gives a function for its slices."""
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        # It has slots for two jobs, and does not take a suspended worker for lost.
-        cluster = Cluster(folder, BALLAST_HEARTBEAT_TIMEOUT="3600")
-        stack.callback(cluster.close)
-        cluster.up(4)
+        slots = sum(work.workers for _, work in sides)
+        # It does not take a suspended worker for lost.
+        cluster = stack.enter_context(own_cluster(slots, BALLAST_HEARTBEAT_TIMEOUT="3600"))
         slices = []
         for side, work in sides:
             run = stack.enter_context(side(cluster, bench.data, work).training())
             slices.append(stack.enter_context(contextlib.closing(Suspended(run))).rate)
         for rate in slices:  # Finds the length of its slices.
             rate()
+        yield slices
+
+
+def compare(bench, target, *sides):
+    """Ballast's column comes first."""
+    with taking_turns(bench, sides) as slices:
         return paired(pairing.compare(*slices, bench.size(bench.cap, 0)), target)
 
 

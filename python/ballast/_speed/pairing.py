@@ -60,16 +60,28 @@ class Comparison:
         return len(self.ours) >= FEWEST_ROUNDS and self.is_narrow
 
 
-def compare(ours: Slice, theirs: Slice, cap_seconds: float) -> Comparison:
-    """Runs until the result is settled or the cap has passed, and for two rounds at least."""
+def compare_pairs(
+    sides: Sequence[Slice], pairs: Sequence[tuple[int, int]], cap_seconds: float
+) -> list[Comparison]:
+    """Compares the sides at each pair of indices. A round takes all of them, as in ABCCBA.
+
+    Runs until every result is settled or the cap has passed, and for two rounds at least.
+    """
     deadline = time.monotonic() + cap_seconds
-    a: list[float] = []
-    b: list[float] = []
-    while len(a) < 2 or not (Comparison(a, b).is_settled or time.monotonic() >= deadline):
-        first, second, third, fourth = ours(), theirs(), theirs(), ours()
-        a.append(math.sqrt(first * fourth))
-        b.append(math.sqrt(second * third))
-    return Comparison(a, b)
+    rates: list[list[float]] = [[] for _ in sides]
+    results = [Comparison(rates[ours], rates[theirs]) for ours, theirs in pairs]
+    while len(rates[0]) < 2 or not (
+        all(each.is_settled for each in results) or time.monotonic() >= deadline
+    ):
+        forward = [side() for side in sides]
+        backward = [side() for side in reversed(sides)]
+        for own, first, second in zip(rates, forward, reversed(backward), strict=True):
+            own.append(math.sqrt(first * second))
+    return results
+
+
+def compare(ours: Slice, theirs: Slice, cap_seconds: float) -> Comparison:
+    return compare_pairs([ours, theirs], [(0, 1)], cap_seconds)[0]
 
 
 def verdict(met: bool, target: float, interval: Sequence[float] | None) -> str:
