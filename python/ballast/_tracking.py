@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ballast import _engine, _module_checks, _optimization, _wrappers
+from ballast import _compile, _engine, _module_checks, _optimization, _wrappers
 from ballast._errors import PermanentError
 from ballast._modules import MAIN
 from ballast._optimization import Optimization
@@ -135,6 +135,8 @@ class Tracking:
                 return each
         return None
 
+    # Tracing it would read every `.grad`, which may be a placeholder.
+    @_compile.untraced
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         owner = self._owner_of(optimizer)
         if owner is None:

@@ -52,7 +52,7 @@ class Placeholder(torch.Tensor):
     tolist = numpy = data_ptr = untyped_storage = refuse
     __array__ = __dlpack__ = __reduce_ex__ = __deepcopy__ = refuse
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<the gradient of {self.parameter_name}, which other workers hold>"
 
 
