@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 build=$1 seconds=$2 out=$1/fuzz
 prefix=$(dirname "$(dirname "$(command -v g++)")")
 targets=("${@:3}")
-((${#targets[@]})) || targets=(pickle weights_file manifest job_spec)
+((${#targets[@]})) || targets=(pickle weights_file dcp_folder manifest job_spec)
 
 # Only the readers are built with clang. The rest comes from the ordinary build, whose names it must match.
 clang=(clang-22 --driver-mode=g++ "--gcc-install-dir=$(dirname "$(g++ -print-libgcc-file-name)")"

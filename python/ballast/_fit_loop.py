@@ -72,6 +72,7 @@ class FitLoop:
         while (stage := self._session.next()) is not None:
             work = self._evaluate if stage.is_evaluation else self._train
             self._worker.attempt(functools.partial(work, stage))
+            self._session.sharding.after_attempt()
 
     def _train(self, step: _engine.StepInfo) -> None:
         self._worker.set_metric("lr", self._update())

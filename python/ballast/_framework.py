@@ -131,9 +131,7 @@ class FrameworkRun(Run):
 
     def from_main(self, value: Any) -> Any:
         """In a step, every worker must call it, and gets the main worker's value."""
-        shared = self._session.worker.from_main(_packing.dumps(value))
-        self._session.context.is_main = self._session.worker.is_main()
-        return _packing.loads(shared)
+        return _packing.loads(self._session.from_main(_packing.dumps(value)))
 
     def close(self) -> None:
         """For a loop that an exception has ended, or that never began."""

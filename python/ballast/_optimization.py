@@ -335,7 +335,7 @@ class Optimization:
         for name, tensor in like.items():
             owner, _, key = name.partition("/")
             stored[owner][key] = tensor
-        made = {}
+        made: dict[str, torch.Tensor] = {}
         for group in filter(lambda each: each["params"], self.optimizer.param_groups):
             keys = self._keys_of(group)
             for parameter in group["params"]:

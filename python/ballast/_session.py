@@ -146,6 +146,11 @@ class Session:
         self._follow_engine()
         return [_packing.loads(each) for each in results]
 
+    def from_main(self, mine: bytes) -> bytes:
+        shared = self.worker.from_main(mine)
+        self._follow_engine()
+        return shared
+
     def _follow_engine(self) -> None:
         self.context.is_main = self.worker.is_main()
         self.sharding.follow_engine()

@@ -137,6 +137,9 @@ class Tracked:
         others = [list(each.values()) for key, each in shards.items() if key in absent]
         return list((decoder.tensors | stand_ins(others)).items())
 
+    def has_optimizer(self) -> bool:
+        return bool(self.optimizations)
+
     def why_not_sharded(self) -> str:
         return support.problem(self)
 

@@ -150,6 +150,7 @@ class PythonState final : public TrackedState {
     return Named(Call<Pairs>(tracked_, "begin_load_shards", shards, absent));
   }
 
+  bool HasOptimizer() override { return Call<bool>(tracked_, "has_optimizer"); }
   std::string WhyNotSharded() override { return Call<std::string>(tracked_, "why_not_sharded"); }
 
   std::vector<at::Tensor> Placeholders(const NamedTensors& parameters) override {

@@ -6,7 +6,7 @@ import signal
 import pytest
 from support.cluster import digest, members, until
 from support.elastic import pids
-from support.gpus import PLENTY, highest, on_gpus, peaks
+from support.gpus import PLENTY, forget_peaks, highest, on_gpus, peaks
 from support.scripts import Gates
 from support.sharded import ADAMW, SHARDED, transformer
 
@@ -19,7 +19,7 @@ def on_devices(ledger, form="fit", capacity=PLENTY, **fields):
     usual = {"replicas": 8, "global_batch": 8, "steps": 2, "workers": 8}
     if form == "fit":
         usual |= {"ema_decay": None}
-    options = form, "adamw", f"width={WIDTH}", f"depth={DEPTH}"
+    options = form, "fused", f"width={WIDTH}", f"depth={DEPTH}"
     spec = {"device": "gpu", "env": env}
     return transformer(*options, spec=spec, **usual | {"eval_every_steps": None} | fields)
 
@@ -45,17 +45,19 @@ def test_a_transformers_peak_in_training_restore_and_resize(gpus, tmp_path, copi
     job = gpus.resume(job, 8, "training.steps=4", f"env.SIM_LEDGER={tmp_path / 'restored'}")
     assert_fits(bytes_per_parameter(tmp_path / "restored"), most)
 
-    gates = Gates(tmp_path / "gates", 1)
+    gates = Gates(tmp_path / "gates", 1, 2)
     growing = on_devices(tmp_path / "grown", steps=4, workers=6, state_copies=copies, **SHARDED)
     grown = gpus.submit(gates.wrap(growing))
     with gates.at(gpus, grown, 1):
-        before = bytes_per_parameter(tmp_path / "grown")
-        gpus.cli("resize", grown, 8)
+        gpus.cli("resize", grown, "6:8")
         until(lambda: len(members(gpus.status(grown))) == 8, "the joiners")
+    # The last step on 6 workers, some of which host two replicas.
+    with gates.at(gpus, grown, 2):
+        print("on 6:", bytes_per_parameter(tmp_path / "grown"))
+        forget_peaks(tmp_path / "grown")
     assert digest(gpus.wait(grown)) == digest(job)
-    after = bytes_per_parameter(tmp_path / "grown")
-    print(before, after)
-    assert max(after[6], after[7]) <= most
+    assert gpus.points(grown)[2]["workers"] == 8
+    assert_fits(bytes_per_parameter(tmp_path / "grown"), most)
 
 
 @pytest.mark.long
@@ -101,6 +103,15 @@ def test_an_optimizer_that_does_not_fit_turns_sharding_on(gpus, tmp_path, form):
     assert digest(job) == digest(expected)
     assert job["training"]["sharding"] == "SHARDING_OPTIMIZER"
     assert gpus.events(job["id"], "FAILURE") == []
+
+
+@pytest.mark.long
+def test_a_sharded_optimizer_that_does_not_fit_asks_for_more_workers(gpus, tmp_path):
+    capacity = 10 * PARAMETERS
+    size = {"replicas": 2, "workers": 2, "state_copies": 1}
+    job = gpus.fail(on_devices(tmp_path / "l", "fit", capacity, **SHARDED | size))
+    assert "does not fit in memory" in job["message"]
+    assert "workers.max" in job["message"]
 
 
 def test_the_scheduler_keeps_as_many_workers_as_the_state_needs(gpus, whole, faults, tmp_path):

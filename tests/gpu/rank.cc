@@ -67,7 +67,7 @@ class Rank {
       }
     });
     const std::unique_ptr<Group> group = device_->Connect(group_options);
-    if (size > 1) CopyState(*group, 0, options_.rank != 0, task_->state(), [] {});
+    if (size > 1) CopyState(*group, 0, options_.rank != 0, CopyScope::kAll, task_->state(), [] {});
     Trainer trainer = task_->TrainerFor(*group, workarounds);
     while (task_->state().progress.step < until_step) {
       if (options_.scenario == "regroup" && options_.rank > 0 &&

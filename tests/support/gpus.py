@@ -45,5 +45,12 @@ def peaks(ledger):
     return used
 
 
+def forget_peaks(ledger):
+    """While the workers are held still."""
+    with ledger.open("r+b") as file:
+        for now, _ in struct.iter_unpack("qq", ledger.read_bytes()[: 32 * 8 * 16]):
+            file.write(struct.pack("qq", now, now))
+
+
 def highest(ledger):
     return max(peak for devices in peaks(ledger).values() for peak in devices.values())

@@ -1,6 +1,6 @@
 """sharding_probe.py fit|loop OPTIMIZER [NAME=VALUE]...: a transformer that clips its gradient.
 
-OPTIMIZER is adamw, sgd, muon, adafactor, or job for the spec's.
+OPTIMIZER is adamw, fused (AdamW too), sgd, muon, adafactor, or job for the spec's.
 
 width=N, depth=N               its size
 countdown=WORKER,POINTS,FILE   in fit, that worker counts down during step 3; see countdown.h
@@ -65,6 +65,7 @@ def muon(model):
 
 OPTIMIZERS = {
     "adamw": lambda model: [torch.optim.AdamW(model.parameters(), 0.01)],
+    "fused": lambda model: [torch.optim.AdamW(model.parameters(), 0.01, fused=True)],
     "sgd": lambda model: [torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)],
     "muon": muon,
     "adafactor": lambda model: [torch.optim.Adafactor(model.parameters(), 0.01)],

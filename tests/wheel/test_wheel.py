@@ -31,8 +31,8 @@ def assert_selftest_passes(venv, torch):
     assert report["passed"]
     assert report["versions"]["PyTorch"].startswith(torch + ".")
     untried = {each["name"] for each in report["checks"] if each["result"] != "passed"}
-    assert untried == {"GPU discovery", "all GPUs", "out of memory"}
-    assert len(report["checks"]) == 14
+    assert untried == {"GPU discovery", "all GPUs", "sharding, all GPUs", "out of memory"}
+    assert len(report["checks"]) == 17
 
 
 def assert_demo_passes(venv):

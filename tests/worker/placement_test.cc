@@ -16,7 +16,8 @@ using testing::Not;
 
 // The parameters of a transformer, in thousands.
 PlacementRequest Transformer(std::vector<int> nodes, int copies) {
-  PlacementRequest request{.bytes = {32'000, 2'000, 32'000}, .nodes = std::move(nodes), .copies = copies};
+  PlacementRequest request{
+      .bytes = {32'000, 2'000, 32'000}, .nodes = std::move(nodes), .copies = copies};
   for (int layer = 0; layer < 48; ++layer) {
     request.bytes.insert(request.bytes.end(), {3'000, 3, 1'000, 1, 4'000, 4, 4'000, 1, 1, 1});
   }
@@ -40,7 +41,7 @@ std::vector<int64_t> Gains(const PlacementRequest& request, const Holders& befor
   return Loads(request, after);
 }
 
-TEST(Placement, StaysEvenThroughResizesInWhichNoWorkerBothGivesAndTakes) {
+TEST(Placement, StaysEvenThroughResizesThatNeedLittleRoom) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): repeatable on purpose.
   for (const int copies : {1, 2, 3}) {
     int workers = 8;
@@ -58,24 +59,27 @@ TEST(Placement, StaysEvenThroughResizesInWhichNoWorkerBothGivesAndTakes) {
       }
       std::vector<int64_t> loads = Loads(request, after);
       loads.resize(next);
-      EXPECT_LE(std::ranges::max(loads) * 100, std::ranges::min(loads) * 112);
+      EXPECT_LE(std::ranges::max(loads) * 100, std::ranges::min(loads) * 110);
       const std::vector<int64_t> gains = Gains(request, holders, after);
-      const std::vector<int64_t> losses = Gains(request, after, holders);
-      for (int rank = 0; rank < next; ++rank) EXPECT_EQ(std::min(gains[rank], losses[rank]), 0);
+      // The gradients, which are not there between steps, are half as large as AdamW's state.
+      const std::vector<int64_t> had = Loads(request, holders);
+      for (int rank = 0; rank < next; ++rank) {
+        EXPECT_LE((had[rank] + gains[rank]) * 100, std::max(had[rank], loads[rank]) * 150);
+      }
       holders = after;
       workers = next;
     }
   }
 }
 
-TEST(Placement, AfterALossOnlyTheLostCopiesMove) {
+TEST(Placement, AfterALossLittleButTheLostCopiesMoves) {
   PlacementRequest request = Transformer(std::vector<int>(8), 2);
   const Holders before = PlanPlacement(request, {});
   EXPECT_EQ(PlanPlacement(request, before), before);
   request.leaving = {3};
   const Holders after = PlanPlacement(request, before);
   const std::vector<int64_t> gains = Gains(request, before, after);
-  EXPECT_EQ(std::reduce(gains.begin(), gains.end()), Loads(request, before)[3]);
+  EXPECT_LE(std::reduce(gains.begin(), gains.end()) * 100, Loads(request, before)[3] * 120);
   for (const std::vector<int>& ranks : after) EXPECT_THAT(ranks, Not(Contains(3)));
 }
 

@@ -12,8 +12,8 @@ ballast_configure(ballast_engine
           device/group.cc device/mailbox.cc device/shared_memory.cc device/staging.cc
           parallel/batch_norm.cc parallel/batch_norm_call.cc parallel/batch_norm_passes.cc
           parallel/buckets.cc parallel/channel_rows.cc parallel/exchange.cc
-          parallel/fused_batch_norm.cc
-          parallel/gather.cc parallel/layout.cc parallel/merge_tree.cc parallel/offloading.cc
+          parallel/fused_batch_norm.cc parallel/gather.cc parallel/layout.cc
+          parallel/merge_tree.cc parallel/norms.cc parallel/offloading.cc
           parallel/reducer.cc parallel/replica_scheduler.cc parallel/replicas.cc parallel/rounds.cc
           parallel/single_rows.cc parallel/sparse.cc parallel/tree_all_reduce.cc
           session/agreement.cc session/boundary.cc session/call_header.cc session/elastic_group.cc

@@ -110,7 +110,8 @@ class TrackedState {
     return {};
   }
 
-  // Empty if each parameter can be updated by itself.
+  virtual bool HasOptimizer() { return false; }
+  // Empty if its optimizers update each parameter by itself.
   virtual std::string WhyNotSharded() { return ""; }
   // For `.grad`, where other workers hold the gradient. They take no memory, and must not pass for
   // values. These are NaN.

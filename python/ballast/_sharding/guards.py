@@ -68,6 +68,10 @@ class Guards:
         if not self._worker.holds_all():
             _refuse_state_dict(name)
 
+    def after_attempt(self) -> None:
+        for each in self._steps.values():
+            each.forget_step()
+
     def before_boundary(self) -> None:
         for each in self._steps.values():
             each.check_finished()

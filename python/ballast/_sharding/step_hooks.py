@@ -45,6 +45,10 @@ class StepHooks:
                 "end the worker, or set `training.sharding: none`"
             )
 
+    def forget_step(self) -> None:
+        """For one that raised, if the engine has since given up this worker's state."""
+        self._depth, self._hidden, self._unshared = 0, [], []
+
     @_compile.untraced
     def _before_hooks(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer is self._optimizer and self._worker.is_sharded():

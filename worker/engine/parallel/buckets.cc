@@ -20,12 +20,11 @@ int64_t PaddedSize(const at::Tensor& tensor, bool aligned) {
 }
 
 // Each worker's part of a bucket is its parameters' ranges, end to end.
-void Deliver(Buckets& buckets, const NamedTensors& parameters, const Buckets::Options& options) {
+void Deliver(Buckets& buckets, const NamedTensors& parameters, const std::vector<int64_t>& bytes,
+             const Buckets::Options& options) {
   Holders receivers = options.holders;
-  std::vector<int64_t> bytes;
   for (int i = 0; i < std::ssize(parameters); ++i) {
     if (receivers[i].empty()) receivers[i] = {i % options.workers};
-    bytes.push_back(buckets.places[i].bucket < 0 ? 0 : parameters[i].tensor.numel());
   }
   BalanceFirstHolders(receivers, bytes);
   for (Buckets::Bucket& bucket : buckets.list) {
@@ -50,10 +49,14 @@ void Deliver(Buckets& buckets, const NamedTensors& parameters, const Buckets::Op
 Buckets Buckets::Cut(const NamedTensors& parameters, const std::vector<int>& planned,
                      const Options& options) {
   int64_t total = 0;
-  for (const int index : planned) total += static_cast<int64_t>(parameters[index].tensor.nbytes());
+  std::vector<int64_t> bytes(parameters.size());
+  for (const int index : planned) {
+    total += bytes[index] = static_cast<int64_t>(parameters[index].tensor.nbytes());
+  }
   Buckets buckets{.places = std::vector<Place>(parameters.size())};
   std::vector<Bucket>& list = buckets.list;
-  const auto has_room = [&](const at::Tensor& tensor) {
+  const auto has_room = [&](const at::Tensor& tensor, bool is_unheld) {
+    if (is_unheld != list.back().is_unheld) return false;
     if (parameters[list.back().parameters[0]].tensor.dtype() != tensor.dtype()) return false;
     if (options.holders.empty()) {
       return list.back().size * tensor.element_size() <
@@ -62,19 +65,23 @@ Buckets Buckets::Cut(const NamedTensors& parameters, const std::vector<int>& pla
     return (list.back().size + tensor.numel()) * tensor.element_size() <=
            std::clamp(total / kShardedBuckets, kSmallestShardedBucket, kBucketBytes);
   };
-  int64_t passed = 0;
   for (const int index : std::views::reverse(planned)) {
     const at::Tensor& tensor = parameters[index].tensor;
-    if (list.empty() || !has_room(tensor)) list.emplace_back();
+    const bool is_unheld = !options.holders.empty() && options.holders[index].empty();
+    if (list.empty() || !has_room(tensor, is_unheld)) list.push_back({.is_unheld = is_unheld});
     buckets.places[index] = {.bucket = static_cast<int>(list.size()) - 1,
                              .offset = list.back().size,
-                             .delivered_offset = list.back().size,
-                             .measurer = static_cast<int>(passed * options.workers / total)};
-    passed += static_cast<int64_t>(tensor.nbytes());
+                             .delivered_offset = list.back().size};
     list.back().parameters.push_back(index);
     list.back().size += PaddedSize(tensor, options.aligned);
   }
-  if (!options.holders.empty()) Deliver(buckets, parameters, options);
+  if (!options.holders.empty()) {
+    Deliver(buckets, parameters, bytes, options);
+    return buckets;
+  }
+  int turn = 0;
+  for (const int index : LargestFirst(bytes))
+    buckets.places[index].measurer = turn++ % options.workers;
   return buckets;
 }
 

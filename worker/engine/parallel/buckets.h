@@ -15,6 +15,8 @@ struct Buckets {
     int64_t size = 0;
     // By worker, the parts of the sum that it gets. Empty if all get the whole.
     std::vector<std::vector<Range>> deliveries;
+    // No worker of the group holds its parameters, so it is summed for their norms only.
+    bool is_unheld = false;
   };
 
   // In elements.

@@ -8,6 +8,8 @@
 #include <cmath>
 #include <ranges>
 
+#include "worker/engine/parallel/norms.h"
+
 namespace ballast {
 namespace {
 
@@ -40,9 +42,7 @@ at::Tensor Reducer::NewBuffer(int bucket) const {
   const int64_t slice = (size + layout_.workers - 1) / layout_.workers;
   const at::Tensor& like =
       replicas_->model().parameters[buckets_.list[bucket].parameters[0]].tensor;
-  at::Tensor buffer = at::empty({slice * layout_.workers}, like.options());
-  if (buffer.numel() > size) buffer.slice(0, size).zero_();
-  return buffer;
+  return at::empty({slice * layout_.workers}, like.options());
 }
 
 // Fused optimizers walk a parameter and its gradient in memory order, so the strides must agree.
@@ -131,19 +131,22 @@ at::Tensor Reducer::TakeGradients(int bucket) {
   at::Tensor buffer = NewBuffer(bucket);
   std::vector<at::Tensor> views;
   std::vector<at::Tensor> gradients;
+  // Padding, and the parameters with no gradient.
+  std::vector<at::Tensor> gaps;
+  int64_t filled = 0;
   for (const int parameter : buckets_.list[bucket].parameters) {
     at::Tensor& gradient = replicas_->model().parameters[parameter].tensor.mutable_grad();
-    at::Tensor view = ViewOf(buffer, buckets_.places[parameter].offset, parameter);
-    if (!gradient.defined()) {
-      view.zero_();
-      continue;
-    }
+    if (!gradient.defined()) continue;
     NoteEntries(parameter, gradient);
     used_[parameter] = true;
-    views.push_back(std::move(view));
+    const int64_t offset = buckets_.places[parameter].offset;
+    if (offset > filled) gaps.push_back(buffer.slice(0, filled, offset));
+    filled = offset + views.emplace_back(ViewOf(buffer, offset, parameter)).numel();
     gradients.push_back(gradient.is_sparse() ? gradient.coalesce().to_dense() : gradient);
     gradient.reset();
   }
+  if (buffer.numel() > filled) gaps.push_back(buffer.slice(0, filled));
+  if (!gaps.empty()) at::_foreach_zero_(gaps);
   if (!views.empty()) at::_foreach_copy_(views, gradients);
   return buffer;
 }
@@ -196,6 +199,8 @@ void Reducer::SendNext() {
     }
   };
   advance(bucket);
+  const int arrived = bucket - (TreeAllReduce::kMostCollectives - 1);
+  if (arrived >= 0 && buckets_.list[arrived].is_unheld) KeepOnlyNorms(arrived);
   while (has_sent_all() && !flight.sum.has_issued_all()) advance(sent_);
 }
 
@@ -204,22 +209,34 @@ at::Tensor Reducer::AwaitBucket(int bucket) {
   return flights_[bucket].sum.Await().slice(0, 0, buckets_.list[bucket].size);
 }
 
+std::vector<at::Tensor> Reducer::AwaitMeasured(int bucket) {
+  if (const auto& norms = flights_[bucket].norms) return *norms;
+  const at::Tensor sum = AwaitBucket(bucket);
+  if (options_.norm_by_bucket) return {sum};
+  std::vector<at::Tensor> vectors;
+  for (const int parameter : buckets_.list[bucket].parameters) {
+    const Buckets::Place& place = buckets_.places[parameter];
+    if (place.measurer != layout_.rank) continue;
+    vectors.push_back(sum.narrow(0, place.delivered_offset,
+                                 replicas_->model().parameters[parameter].tensor.numel()));
+  }
+  return vectors;
+}
+
 std::vector<at::Tensor> Reducer::AwaitMeasured() {
   std::vector<at::Tensor> vectors;
   for (int bucket = 0; bucket < std::ssize(due_); ++bucket) {
-    const at::Tensor sum = AwaitBucket(bucket);
-    if (options_.norm_by_bucket) {
-      vectors.push_back(sum);
-      continue;
-    }
-    for (const int parameter : buckets_.list[bucket].parameters) {
-      const Buckets::Place& place = buckets_.places[parameter];
-      if (place.measurer != layout_.rank) continue;
-      vectors.push_back(sum.narrow(0, place.delivered_offset,
-                                   replicas_->model().parameters[parameter].tensor.numel()));
-    }
+    std::ranges::move(AwaitMeasured(bucket), std::back_inserter(vectors));
   }
   return vectors;
+}
+
+// A few workers that make a call again by themselves would otherwise keep nearly all gradients. The
+// norm of a norm is that number, bit for bit.
+void Reducer::KeepOnlyNorms(int bucket) {
+  const std::vector<at::Tensor> vectors = AwaitMeasured(bucket);
+  flights_[bucket].norms = vectors.empty() ? vectors : Norms(vectors).split(1);
+  flights_[bucket].sum = {};
 }
 
 double Reducer::TotalNorm(const std::vector<std::vector<double>>& norms) const {
@@ -277,17 +294,17 @@ bool Reducer::Agree(const std::vector<Report>& reports) {
 
 Reducer::Sum Reducer::Finish() {
   Sum sum{.gradients = std::vector<at::Tensor>(used_.size()), .sparse = sparse_};
-  for (int bucket = 0; bucket < std::ssize(due_); ++bucket)
-    sum.buckets.push_back(AwaitBucket(bucket));
-  for (const int parameter : planned_) {
-    if (!used_[parameter]) continue;
-    sum.used.push_back(parameter);
-    const Buckets::Place& place = buckets_.places[parameter];
-    const bool is_held = options_.holders.empty() || !options_.holders[parameter].empty();
-    if (place.delivered_offset < 0 || !is_held) continue;
-    sum.gradients[parameter] = ViewOf(sum.buckets[place.bucket], place.delivered_offset, parameter);
+  std::ranges::copy_if(planned_, std::back_inserter(sum.used), [this](int i) { return used_[i]; });
+  for (int bucket = 0; bucket < std::ssize(due_); ++bucket) {
+    if (buckets_.list[bucket].is_unheld) continue;
+    const at::Tensor values = AwaitBucket(bucket);
+    if (values.numel() > 0) sum.buckets.push_back(values);
+    for (const int parameter : buckets_.list[bucket].parameters) {
+      const int64_t offset = buckets_.places[parameter].delivered_offset;
+      if (used_[parameter] && offset >= 0)
+        sum.gradients[parameter] = ViewOf(values, offset, parameter);
+    }
   }
-  std::erase_if(sum.buckets, [](const at::Tensor& each) { return each.numel() == 0; });
   flights_.clear();
   return sum;
 }

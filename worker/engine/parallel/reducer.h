@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "worker/engine/device/group.h"
@@ -108,9 +109,13 @@ class Reducer {
     int replicas_in = 0;
     int complete_at = 0;
     TreeAllReduce::Sum sum;
+    // In place of the sum of an unheld bucket, once that has come: a vector for each norm.
+    std::optional<std::vector<at::Tensor>> norms;
   };
 
   at::Tensor AwaitBucket(int bucket);
+  std::vector<at::Tensor> AwaitMeasured(int bucket);
+  void KeepOnlyNorms(int bucket);
   void NoteEntries(int parameter, const at::Tensor& gradient);
   at::Tensor NewBuffer(int bucket) const;
   at::Tensor ViewOf(const at::Tensor& buffer, int64_t offset, int parameter) const;

@@ -32,6 +32,7 @@ bool Boundary::IsEvaluationDue() const {
 
 void Boundary::Settle(const std::vector<Claim>& claims) {
   if (keeper_.Settle(claims)) {
+    outcome_.reset();  // Shards may have been lost during the final save.
     runtime_.SetActivity("reporting its start", kForever);
     runtime_.Rewind(reporter_.Summarize(state_.progress, total_steps()));
   }

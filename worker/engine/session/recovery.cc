@@ -23,11 +23,12 @@ bool IsOutOfMemory(const std::exception& error, const Device& device) {
 }  // namespace
 
 Recovery::Recovery(const Device& device, Runtime& runtime, const ElasticGroup& group,
-                   TrackedState& program, std::function<void(const std::string&)> on_nondeterminism)
+                   const ModelState& state,
+                   std::function<void(const std::string&)> on_nondeterminism)
     : device_(device),
       runtime_(runtime),
       group_(group),
-      program_(program),
+      state_(state),
       on_nondeterminism_(std::move(on_nondeterminism)) {}
 
 Workarounds Recovery::workarounds() {
@@ -77,7 +78,7 @@ bool Recovery::AskForSharding(const std::string& problem) {
   // In numerics 1 it could change the bits.
   if (settings.sharding != Sharding::kWhenNeeded || settings.numerics == 1 ||
       generation.size() <= settings.state_copies || generation.suspended || group_.is_detour() ||
-      !program_.WhyNotSharded().empty()) {
+      !state_.WhyNotSharded().empty()) {
     return false;
   }
   runtime_.ReportBroken(BreakKind::kNeedsSharding, problem);

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "worker/engine/session/elastic_group.h"
-#include "worker/engine/tracked.h"
+#include "worker/engine/state/model_state.h"
 #include "worker/engine/train/pass.h"
 
 namespace ballast {
@@ -22,8 +22,8 @@ class Recovery {
   };
 
   // `on_nondeterminism` is given the name of an operator that has no deterministic kernel.
-  Recovery(const Device& device, Runtime& runtime, const ElasticGroup& group, TrackedState& program,
-           std::function<void(const std::string&)> on_nondeterminism);
+  Recovery(const Device& device, Runtime& runtime, const ElasticGroup& group,
+           const ModelState& state, std::function<void(const std::string&)> on_nondeterminism);
 
   // Asks for a new generation, or throws the error again.
   void Handle(const std::exception_ptr& error, const Circumstances& now);
@@ -41,7 +41,7 @@ class Recovery {
   const Device& device_;
   Runtime& runtime_;
   const ElasticGroup& group_;
-  TrackedState& program_;
+  const ModelState& state_;
   const std::function<void(const std::string&)> on_nondeterminism_;
   Workarounds workarounds_;
   // The size of the group in which it began to offload. With more workers it tries without again.

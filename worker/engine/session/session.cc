@@ -35,7 +35,7 @@ Session::Session(const Device& device, Runtime& runtime, JobInfo job, TrackedMod
            .survey = [this](const std::vector<Claim>& claims) { return keeper_->Survey(claims); },
            .settle = [this](const std::vector<Claim>& claims) { boundary_->Settle(claims); },
            .release = [this] { trainer_.reset(); }}),
-      recovery_(device, runtime, group_, rest,
+      recovery_(device, runtime, group_, state_,
                 [this](const std::string& name) { OnNondeterminism(name); }),
       reporter_(runtime, group_),
       nondeterminism_([this](const std::string& name) { OnNondeterminism(name); }) {}
@@ -67,8 +67,8 @@ void Session::Start(const LoopOptions& options) {
     throw PermanentError("training.ema_decay averages the module that is tracked as `model`");
   }
   if (settings().sharding == Sharding::kOptimizer) {
-    const std::string why = state_.rest().WhyNotSharded();
-    if (!why.empty()) throw PermanentError(why);
+    const std::string why = state_.WhyNotSharded();
+    if (!why.empty()) throw PermanentError("training.sharding cannot be `optimizer`: " + why);
   }
   state_.ResetAverage();  // The program may have loaded weights since it tracked them.
   keeper_ = std::make_unique<StateKeeper>(

@@ -51,7 +51,8 @@ bool StateKeeper::Settle(const std::vector<Claim>& claims) {
   const bool sharded = group_.settings().sharding == Sharding::kOptimizer;
   if (cold || behind) holding_ = Holding::kNothing;
   if (!cold || !checkpoints_->RestoreNewest()) {
-    if (best->holding == Holding::kNothing) {
+    // The shards of a start are each worker's own, so nobody can mend those.
+    if ((sharded && cold ? mine : *best).holding == Holding::kNothing) {
       throw Orphaned("no worker has a whole state, so all must start afresh");
     }
     const bool level = std::ranges::min(claims, {}, &Claim::Version).Version() == best->Version();
@@ -88,9 +89,7 @@ void StateKeeper::SettleSharded(int source, bool cold, bool behind, bool level) 
   if (cold) {
     state_.StartShards(shards_.AbsentAtStart());
   } else if (behind) {
-    std::set<std::string> all;
-    for (const NamedTensor& each : state_.model().parameters) all.insert(each.name);
-    state_.DropShards(all);
+    state_.DropAllShards();
   }
   if (group_.generation().size() > 1 && (cold || !level)) {
     CopyFrom(source, behind, CopyScope::kCommon);
@@ -129,8 +128,10 @@ void StateKeeper::TendShards(bool after_step) {
 
 void StateKeeper::Interrupt() {
   checkpoints_->AwaitCopy();
-  if (state_.changing) holding_ = Holding::kNothing;
   adapter_.AbandonLoad();
+  if (!state_.changing) return;
+  holding_ = Holding::kNothing;
+  state_.DropAllShards();  // Half an update may have filled the device.
 }
 
 std::vector<std::string> StateKeeper::Gather(const std::string& mine) {

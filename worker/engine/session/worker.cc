@@ -188,7 +188,8 @@ void GiveUp(ExitKind kind, const std::string& cause) {
 
 void GiveUpForMemory(const std::string& cause) {
   Session* session = current_session;
-  const std::string problem = "the loop does not fit in memory (" + cause.substr(0, 200) + ")";
+  const std::string problem =
+      std::format("the loop does not fit in memory ({:.200})", cause.substr(0, cause.find('\n')));
   if (session == nullptr || !session->AskForSharding(problem)) GiveUp(ExitKind::kError, cause);
   current_runtime.load()->Close();
   GiveUp(ExitKind::kLeft, problem);

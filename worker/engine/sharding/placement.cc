@@ -13,13 +13,6 @@ constexpr int64_t kTolerance = 50;
 
 bool Has(const std::vector<int>& ranks, int rank) { return std::ranges::count(ranks, rank) > 0; }
 
-std::vector<int> LargestFirst(const std::vector<int64_t>& bytes) {
-  std::vector<int> order(bytes.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int index) { return bytes[index]; });
-  return order;
-}
-
 std::vector<int> StayingRanks(const PlacementRequest& request) {
   std::vector<int> ranks;
   for (int rank = 0; rank < std::ssize(request.nodes); ++rank) {
@@ -36,9 +29,7 @@ class Planner {
         copies_(std::min<size_t>(request.copies, staying_.size())),
         most_in_node_(MostCopiesInNode(request)),
         before_(before.empty() ? Holders(request.bytes.size()) : before),
-        after_(request.bytes.size()),
-        gains_(request.nodes.size()),
-        losses_(request.nodes.size()) {}
+        after_(request.bytes.size()) {}
 
   Holders Plan() && {
     for (const bool frozen : {false, true}) {
@@ -67,14 +58,12 @@ class Planner {
     after_[parameter].push_back(rank);
     loads_[rank] += request_.bytes[parameter];
     held_[rank].insert(parameter);
-    Has(before_[parameter], rank) ? --losses_[rank] : ++gains_[rank];
   }
 
   void Remove(int parameter, int rank) {
     std::erase(after_[parameter], rank);
     loads_[rank] -= request_.bytes[parameter];
     held_[rank].erase(parameter);
-    Has(before_[parameter], rank) ? ++losses_[rank] : --gains_[rank];
   }
 
   // Keeps its holders if all can stay. Otherwise Fill chooses among them.
@@ -82,7 +71,6 @@ class Planner {
     std::vector<int> kept;
     bool all_fit = true;
     for (const int rank : before_[parameter]) {
-      ++losses_[rank];
       if (Has(request_.leaving, rank)) continue;
       all_fit = all_fit && kept.size() < copies_ && Fits(kept, rank);
       kept.push_back(rank);
@@ -108,22 +96,25 @@ class Planner {
     for (std::set<int> givers(staying_.begin(), staying_.end()); !givers.empty();) {
       const int from = std::ranges::max(givers, {}, load);
       std::ranges::sort(takers, {}, load);
-      const bool gave = std::ranges::any_of(
-          takers, [&](int to) { return loads_[from] - loads_[to] > tolerance && Give(from, to); });
-      if (!gave) givers.erase(from);
+      const auto give = [&](bool for_free) {
+        return std::ranges::any_of(takers, [&](int to) {
+          return loads_[from] - loads_[to] > tolerance && Give(from, to, for_free);
+        });
+      };
+      if (!give(/*for_free=*/true) && !give(/*for_free=*/false)) givers.erase(from);
     }
   }
 
-  // Moves the shard that brings the two closest, if any brings them closer.
-  bool Give(int from, int to) {
+  // Moves the shard that brings the two closest, if any brings them closer. With `for_free`, only
+  // one for which that means no further copy.
+  bool Give(int from, int to, bool for_free) {
     const int64_t gap = loads_[from] - loads_[to];
     int best = -1;
     int64_t best_gain = 0;
     for (const int parameter : held_[from]) {
       const int64_t gain = std::min(request_.bytes[parameter], gap - request_.bytes[parameter]);
       if (gain <= best_gain || !Fits(after_[parameter], to, from)) continue;
-      if (gains_[from] > 0 && Has(before_[parameter], from)) continue;
-      if (losses_[to] > 0 && !Has(before_[parameter], to)) continue;
+      if (for_free && Has(before_[parameter], from) && !Has(before_[parameter], to)) continue;
       best = parameter;
       best_gain = gain;
     }
@@ -139,14 +130,19 @@ class Planner {
   const int most_in_node_;
   const Holders before_;
   Holders after_;
-  // All by rank. The last two are of the parameters in hand, frozen or not.
-  std::vector<int> gains_;
-  std::vector<int> losses_;
+  // By rank, and of the parameters in hand, frozen or not.
   std::vector<int64_t> loads_;
   std::vector<std::set<int>> held_;
 };
 
 }  // namespace
+
+std::vector<int> LargestFirst(const std::vector<int64_t>& bytes) {
+  std::vector<int> order(bytes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int index) { return bytes[index]; });
+  return order;
+}
 
 Holders PlanPlacement(const PlacementRequest& request, const Holders& before) {
   return Planner(request, before).Plan();

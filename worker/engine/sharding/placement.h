@@ -22,8 +22,11 @@ struct PlacementRequest {
   int copies = 1;
 };
 
-// Balances the bytes, and keeps shards where they were `before`, which is empty at a start. To even
-// things out, a worker gives or takes but does not do both, so it needs no room for two placements.
+// The places in `bytes`.
+std::vector<int> LargestFirst(const std::vector<int64_t>& bytes);
+
+// Balances the bytes, and as far as that allows keeps shards where they were `before`, which is
+// empty at a start.
 Holders PlanPlacement(const PlacementRequest& request, const Holders& before);
 
 // How many copies of one shard a node may have. It is as few as there can be, unless the smaller

@@ -127,6 +127,15 @@ void ModelState::DropShards(const std::set<std::string>& parameters) {
   FollowShards();
 }
 
+void ModelState::DropAllShards() {
+  std::set<std::string> all;
+  for (const NamedTensor& each : model_.parameters) {
+    all.insert(each.name);
+    each.tensor.mutable_grad().reset();
+  }
+  DropShards(all);
+}
+
 void ModelState::MarkRemoteGradients(const std::vector<int>& parameters) {
   NamedTensors remote;
   for (const int index : parameters) {
@@ -135,6 +144,12 @@ void ModelState::MarkRemoteGradients(const std::vector<int>& parameters) {
   if (remote.empty()) return;
   const std::vector<at::Tensor> placeholders = rest_.Placeholders(remote);
   for (size_t i = 0; i < remote.size(); ++i) remote[i].tensor.mutable_grad() = placeholders[i];
+}
+
+std::string ModelState::WhyNotSharded() const {
+  if (std::string why = rest_.WhyNotSharded(); !why.empty()) return why;
+  if (!optimizers_.empty() || rest_.HasOptimizer()) return "";
+  return "no optimizer is tracked, and an update of the loop's own needs every gradient";
 }
 
 Optimizer& ModelState::AddOptimizer(const std::string& name, const std::string& module,

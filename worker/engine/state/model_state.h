@@ -52,8 +52,12 @@ class ModelState {
   // Makes all other shards as they are before the first step.
   void StartShards(const std::set<std::string>& absent = {});
   void DropShards(const std::set<std::string>& parameters);
+  void DropAllShards();
   // These of the model's parameters have a gradient. Those that are not held get a placeholder.
   void MarkRemoteGradients(const std::vector<int>& parameters);
+
+  // Empty if the shards may be spread over the workers.
+  std::string WhyNotSharded() const;
 
   // One of the engine's own, whose state is then saved.
   Optimizer& AddOptimizer(const std::string& name, const std::string& module,

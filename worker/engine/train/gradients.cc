@@ -4,41 +4,9 @@
 
 #include <algorithm>
 
+#include "worker/engine/parallel/norms.h"
+
 namespace ballast {
-namespace {
-
-at::Tensor AsReal(const at::Tensor& tensor) {
-  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
-}
-
-// On the CPU, BLAS is quicker.
-bool UsesBlas(const at::Tensor& vector) {
-  return vector.is_cpu() && vector.scalar_type() == at::kFloat && vector.dim() == 1;
-}
-
-}  // namespace
-
-at::Tensor Norms(const std::vector<at::Tensor>& vectors, bool as_buckets) {
-  std::vector<at::Tensor> norms(vectors.size());
-  // A list of several dtypes would take another kernel.
-  std::map<at::ScalarType, std::vector<size_t>> alike;
-  for (size_t i = 0; i < vectors.size(); ++i) {
-    if (UsesBlas(vectors[i])) {
-      norms[i] = at::dot(vectors[i], vectors[i]).to(at::kDouble).sqrt();
-    } else if (as_buckets) {
-      norms[i] = at::linalg_vector_norm(AsReal(vectors[i])).to(at::kDouble);
-    } else {
-      alike[vectors[i].scalar_type()].push_back(i);
-    }
-  }
-  for (const auto& [dtype, indices] : alike) {
-    std::vector<at::Tensor> list;
-    for (const size_t i : indices) list.push_back(AsReal(vectors[i]));
-    list = at::_foreach_norm(list, 2, at::kDouble);
-    for (size_t i = 0; i < indices.size(); ++i) norms[indices[i]] = list[i];
-  }
-  return at::stack(norms);
-}
 
 at::Tensor SumOfStatistics(const Model& model, const std::vector<at::Tensor>& buffers,
                            at::Device device) {
@@ -78,7 +46,7 @@ void DropGradients(const NamedTensors& parameters) {
 double ClipFactor(double norm, double max_norm) { return std::min(1.0, max_norm / (norm + 1e-6)); }
 
 at::Tensor ValuesOf(const at::Tensor& gradient) {
-  const at::Tensor values = AsReal(gradient.is_sparse() ? gradient._values() : gradient);
+  const at::Tensor values = AsRealNumbers(gradient.is_sparse() ? gradient._values() : gradient);
   return values.is_non_overlapping_and_dense() ? values.as_strided({values.numel()}, {1}) : values;
 }
 

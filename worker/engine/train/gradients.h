@@ -7,14 +7,8 @@
 
 namespace ballast {
 
-// These two give float64 vectors on the device, so that a step can read them all in one wait.
-
-// The L2 norm of each vector, whose bits do not depend on the others. There must be one.
-// `as_buckets` is for numerics 1.
-at::Tensor Norms(const std::vector<at::Tensor>& vectors, bool as_buckets = false);
-
-// One number, which is finite if BatchNorm's statistics are. `buffers` are new values for the
-// model's.
+// A float64 vector of one number on the device, which is finite if BatchNorm's statistics are.
+// `buffers` are new values for the model's.
 at::Tensor SumOfStatistics(const Model& model, const std::vector<at::Tensor>& buffers,
                            at::Device device);
 
@@ -29,7 +23,7 @@ double ClipFactor(double norm, double max_norm);
 // The memory of a dense or sparse gradient's values, as a vector where it can be.
 at::Tensor ValuesOf(const at::Tensor& gradient);
 
-// As Norms, under the same keys.
+// The L2 norm of each, under the same key.
 std::map<int, double> NormsOnHost(const std::map<int, at::Tensor>& values);
 
 }  // namespace ballast

@@ -10,6 +10,7 @@
 #include "worker/engine/data/seeds.h"
 #include "worker/engine/device/bytes.h"
 #include "worker/engine/parallel/exchange.h"
+#include "worker/engine/parallel/norms.h"
 #include "worker/engine/parallel/offloading.h"
 #include "worker/engine/train/buffer_broadcast.h"
 #include "worker/engine/train/gradients.h"
