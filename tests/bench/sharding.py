@@ -159,7 +159,7 @@ def kill(bench):
         "kill -9 to the next step on 3 workers, beside a step on 4, seconds": Figure(
             {"ballast": first.time - killed, "peer": usual}, target=3, is_cost=True
         ),
-        "the step after, which copies the lost shards, seconds": {
+        "the step after, with the save that follows a loss, seconds": {
             "ballast": second.time - first.time,
             "peer": usual,
         },

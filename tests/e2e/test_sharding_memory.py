@@ -7,6 +7,7 @@ import pytest
 from support.cluster import digest, members, until
 from support.elastic import pids
 from support.gpus import PLENTY, forget_peaks, highest, on_gpus, peaks
+from support.marks import long_except
 from support.scripts import Gates
 from support.sharded import ADAMW, SHARDED, transformer
 
@@ -31,7 +32,6 @@ def bytes_per_parameter(ledger):
 
 
 def assert_fits(used, most):
-    print({worker: round(each, 2) for worker, each in used.items()})
     assert len(used) >= 8
     assert max(used.values()) <= min(most, 1.1 * min(used.values()))
 
@@ -53,7 +53,6 @@ def test_a_transformers_peak_in_training_restore_and_resize(gpus, tmp_path, copi
         until(lambda: len(members(gpus.status(grown))) == 8, "the joiners")
     # The last step on 6 workers, some of which host two replicas.
     with gates.at(gpus, grown, 2):
-        print("on 6:", bytes_per_parameter(tmp_path / "grown"))
         forget_peaks(tmp_path / "grown")
     assert digest(gpus.wait(grown)) == digest(job)
     assert gpus.points(grown)[2]["workers"] == 8
@@ -61,9 +60,8 @@ def test_a_transformers_peak_in_training_restore_and_resize(gpus, tmp_path, copi
 
 
 @pytest.mark.long
-def test_without_sharding_it_is_16(gpus, tmp_path):
+def test_without_sharding_it_is_at_least_16(gpus, tmp_path):
     gpus.train(on_devices(tmp_path / "l"))
-    print(bytes_per_parameter(tmp_path / "l"))
     assert min(bytes_per_parameter(tmp_path / "l").values()) >= 16
 
 
@@ -74,9 +72,10 @@ def deep(ledger, *options, **fields):
 
 @pytest.fixture(scope="module")
 def whole(gpus, tmp_path_factory):
-    """An unsharded run, and its peak."""
+    """An unsharded run's digest, its peak, and its number of parameters."""
     ledger = tmp_path_factory.mktemp("whole") / "ledger"
-    return digest(gpus.train(deep(ledger))), highest(ledger)
+    job = gpus.train(deep(ledger))
+    return digest(job), highest(ledger), int(job["latest_checkpoint"]["size_bytes"]) // 12
 
 
 def test_running_out_of_memory_turns_sharding_on_before_offloading(gpus, whole, tmp_path):
@@ -115,16 +114,16 @@ def test_a_sharded_optimizer_that_does_not_fit_asks_for_more_workers(gpus, tmp_p
 
 
 def test_the_scheduler_keeps_as_many_workers_as_the_state_needs(gpus, whole, faults, tmp_path):
-    fields = SHARDED | {"workers": "1:8", "steps": 10**9, "capacity": whole[1] * 6 // 10}
+    fields = SHARDED | {"workers": "1:8", "steps": 10**9, "capacity": whole[2] * 19 // 2}
     job = gpus.submit(deep(tmp_path / "l", faults.option, **fields))
     fewest = int(gpus.await_event(job, "needs at least").split()[-2])
-    assert 3 < fewest < 8
-    assert "at least" in gpus.cli("resize", job, fewest - 1, status=1).stderr
+    assert fewest == 5, "4 + 24 / workers bytes a parameter, in 9.5"
+    assert "fewer than 5" in gpus.cli("resize", job, fewest - 1, status=1).stderr
     assert gpus.events(job, "WARNING") == []
 
 
-@pytest.mark.parametrize("form", [(), ("loop",)], ids=["task", "loop"])
-def test_with_no_room_to_spare_a_death_costs_one_step(gpus, faults, tmp_path, form):
+@pytest.mark.parametrize("form", long_except([(), ("loop",)], ()), ids=["task", "loop"])
+def test_with_no_room_for_a_second_gradient_a_death_costs_one_step(gpus, faults, tmp_path, form):
     gpus.train(deep(tmp_path / "measure", *form, workers=4, replicas=4, steps=4, **SHARDED))
     capacity = highest(tmp_path / "measure") * 5 // 4
     fields = SHARDED | {"replicas": 4, "workers": "1:4", "steps": 10**9, "capacity": capacity}
@@ -133,7 +132,7 @@ def test_with_no_room_to_spare_a_death_costs_one_step(gpus, faults, tmp_path, fo
     gpus.await_event(job, "killed by signal 9")
     gpus.await_training(job, 4)
     paused = gpus.json("pause", job)
-    print(gpus.events(job))
+    assert "offloading" in gpus.events(job, "WARNING")[0]
     assert gpus.events(job, "RESTORE") == []
     assert not [each for each in gpus.events(job) if "afresh" in each]
     alone = deep(tmp_path / "alone", *form, replicas=4, workers=1, steps=paused["step"])

@@ -38,6 +38,8 @@ void TaskModules::Track(std::function<std::shared_ptr<torch::nn::Module>()> make
   make_ = std::move(make);
   tracked_ = Make();
   ModuleState::Track(kMainModule, tracked_.modules[0], options);
+  // For a moment a copy has parameters of its own. There is most room for those now.
+  TaskModules::Copies(1);
 }
 
 std::span<const Model> TaskModules::Copies(int count) {
