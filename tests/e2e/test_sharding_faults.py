@@ -51,16 +51,19 @@ def assert_undisturbed(cluster, job, make, restores=0):
 
 
 def kill_in_resize(cluster, faults, before, after, point):
-    """Returns the point's name. In turn each of the workers that began the job dies."""
+    """Returns the point's name. In turn each of the workers that began the job dies.
+
+    One that has handed over may exit before it gets to the point, which then is "none".
+    """
     file = faults.folder / f"point-{point}"
     options = faults.option, f"countdown={point % before},{point},{file}", "from-regroup"
     job = cluster.submit(cpp_loop(*options, workers=f"1:{before}", **ENDLESS | SHARDED))
     cluster.await_training(job, before)
     cluster.cli("resize", job, f"1:{after}")
-    cluster.await_event(job, "killed by signal 9")
+    cluster.await_job(job, lambda status: point % before not in pids(status), "it to go")
     cluster.await_training(job, after)
     assert_undisturbed(cluster, job, cpp_loop)
-    return file.read_text()
+    return file.read_text() if file.exists() else "none"
 
 
 @pytest.mark.long

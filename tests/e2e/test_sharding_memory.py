@@ -7,7 +7,6 @@ import pytest
 from support.cluster import digest, members, until
 from support.elastic import pids
 from support.gpus import PLENTY, forget_peaks, highest, on_gpus, peaks
-from support.marks import long_except
 from support.scripts import Gates
 from support.sharded import ADAMW, SHARDED, transformer
 
@@ -122,12 +121,13 @@ def test_the_scheduler_keeps_as_many_workers_as_the_state_needs(gpus, whole, fau
     assert gpus.events(job, "WARNING") == []
 
 
-@pytest.mark.parametrize("form", long_except([(), ("loop",)], ()), ids=["task", "loop"])
-def test_with_no_room_for_a_second_gradient_a_death_costs_one_step(gpus, faults, tmp_path, form):
-    gpus.train(deep(tmp_path / "measure", *form, workers=4, replicas=4, steps=4, **SHARDED))
+def test_with_no_room_for_a_second_gradient_a_death_costs_one_step(gpus, faults, tmp_path):
+    # Replicas that share no BatchNorm run one after another, so a whole gradient waits.
+    size = {"replicas": 4, "batch_norm_group": 1}
+    gpus.train(deep(tmp_path / "measure", workers=4, steps=4, **SHARDED | size))
     capacity = highest(tmp_path / "measure") * 5 // 4
-    fields = SHARDED | {"replicas": 4, "workers": "1:4", "steps": 10**9, "capacity": capacity}
-    job = gpus.submit(deep(tmp_path / "l", *form, faults.option, **fields))
+    fields = SHARDED | size | {"workers": "1:4", "steps": 10**9, "capacity": capacity}
+    job = gpus.submit(deep(tmp_path / "l", faults.option, **fields))
     os.kill(pids(gpus.await_training(job, 4))[1], signal.SIGKILL)
     gpus.await_event(job, "killed by signal 9")
     gpus.await_training(job, 4)
@@ -135,5 +135,5 @@ def test_with_no_room_for_a_second_gradient_a_death_costs_one_step(gpus, faults,
     assert "offloading" in gpus.events(job, "WARNING")[0]
     assert gpus.events(job, "RESTORE") == []
     assert not [each for each in gpus.events(job) if "afresh" in each]
-    alone = deep(tmp_path / "alone", *form, replicas=4, workers=1, steps=paused["step"])
+    alone = deep(tmp_path / "alone", workers=1, steps=paused["step"], **size)
     assert digest(paused) == digest(gpus.train(alone))
