@@ -53,6 +53,7 @@ at::Tensor ValuesOf(const at::Tensor& gradient) {
 std::map<int, double> NormsOnHost(const std::map<int, at::Tensor>& values) {
   if (values.empty()) return {};
   std::vector<at::Tensor> list;
+  list.reserve(values.size());
   for (const auto& [key, each] : values) list.push_back(each);
   const at::Tensor host = Norms(list).cpu();
   const auto* next = host.const_data_ptr<double>();
