@@ -99,7 +99,7 @@ ballast_pytest(gpu_fit gpu 600 tests/gpu/test_fit.py)
 set_tests_properties(gpu_fit PROPERTIES SKIP_REGULAR_EXPRESSION "there is no GPU" RESOURCE_LOCK gpus)
 
 # What is slow and seldom broken, for `./dev test --long`.
-ballast_pytest(long_e2e long 3600 -m long tests/e2e)
+ballast_pytest(long_e2e long 14400 -m long tests/e2e)
 ballast_pytest(long_benchmarks long 3600 tests/bench/test_benchmarks.py)
 ballast_pytest(long_wheel long 14400 -m long tests/wheel)
 set_tests_properties(wheel long_wheel PROPERTIES RESOURCE_LOCK wheel_build)

@@ -214,7 +214,7 @@ def test_the_versions_between_pass_the_selftest_with_no_network_and_no_install(
     offline = ["unshare", "--map-root-user", "--net", "sh", "-c", command]
     said = venv.run(*offline, PATH=path, CUDA_VISIBLE_DEVICES="").stdout
     assert f"PyTorch {torch}." in said
-    assert "10 passed, 0 failed" in said
+    assert "13 passed, 0 failed" in said
 
 
 @long
