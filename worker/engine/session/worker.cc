@@ -115,6 +115,8 @@ Worker::Worker(const WorkerSetup& setup, TrackedModules& modules, TrackedState& 
 Worker::~Worker() {
   Runtime* own = runtime_.get();
   current_runtime.compare_exchange_strong(own, nullptr);
+  Session* session = session_.get();
+  current_session.compare_exchange_strong(session, nullptr);
 }
 
 at::TensorOptions Worker::options() const {
