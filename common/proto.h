@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <string>
 
+#include "common/contains.h"
+
 namespace ballast {
 
 google::protobuf::Timestamp ToTimestamp(absl::Time time);
@@ -33,11 +35,6 @@ std::string ShortName(Enum value) {
 template <typename Repeated, typename Predicate>
 void EraseIf(Repeated& field, Predicate predicate) {
   field.erase(std::remove_if(field.begin(), field.end(), predicate), field.end());
-}
-
-template <typename Range, typename Value>
-bool Contains(const Range& range, const Value& value) {
-  return std::find(range.begin(), range.end(), value) != range.end();
 }
 
 }  // namespace ballast

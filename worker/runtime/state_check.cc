@@ -9,7 +9,7 @@
 #include <numeric>
 
 #include "checkpoint/checksum.h"
-#include "common/proto.h"
+#include "common/contains.h"
 
 namespace ballast {
 namespace {

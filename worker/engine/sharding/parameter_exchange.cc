@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "common/contains.h"
 #include "worker/engine/device/copy_each.h"
 
 namespace ballast {
@@ -90,8 +91,8 @@ void ShareParameters(Group& group, const std::vector<at::Tensor>& parameters, Ho
   for (size_t i = 0; i < parameters.size(); ++i) {
     if (bytes[i] == 0) continue;
     const int sender = holders[i][0];
-    outboxes[sender].Add(
-        parameters[i], sender == group.rank() || std::ranges::count(holders[i], group.rank()) == 0);
+    outboxes[sender].Add(parameters[i],
+                         sender == group.rank() || !Contains(holders[i], group.rank()));
   }
 
   const int64_t most = std::clamp(total / kGathers, kSmallestGather, kLargestGather) / group.size();

@@ -5,18 +5,18 @@
 #include <numeric>
 #include <set>
 
+#include "common/contains.h"
+
 namespace ballast {
 namespace {
 
 // Workers that differ by less than the mean over this are even enough to move nothing.
 constexpr int64_t kTolerance = 50;
 
-bool Has(const std::vector<int>& ranks, int rank) { return std::ranges::count(ranks, rank) > 0; }
-
 std::vector<int> StayingRanks(const PlacementRequest& request) {
   std::vector<int> ranks;
   for (int rank = 0; rank < std::ssize(request.nodes); ++rank) {
-    if (!Has(request.leaving, rank)) ranks.push_back(rank);
+    if (!Contains(request.leaving, rank)) ranks.push_back(rank);
   }
   return ranks;
 }
@@ -51,7 +51,7 @@ class Planner {
     const auto neighbours = std::ranges::count_if(holders, [&](int each) {
       return each != replaced && request_.nodes[each] == request_.nodes[rank];
     });
-    return !Has(holders, rank) && neighbours < most_in_node_;
+    return !Contains(holders, rank) && neighbours < most_in_node_;
   }
 
   void Add(int parameter, int rank) {
@@ -71,7 +71,7 @@ class Planner {
     std::vector<int> kept;
     bool all_fit = true;
     for (const int rank : before_[parameter]) {
-      if (Has(request_.leaving, rank)) continue;
+      if (Contains(request_.leaving, rank)) continue;
       all_fit = all_fit && kept.size() < copies_ && Fits(kept, rank);
       kept.push_back(rank);
     }
@@ -114,7 +114,8 @@ class Planner {
     for (const int parameter : held_[from]) {
       const int64_t gain = std::min(request_.bytes[parameter], gap - request_.bytes[parameter]);
       if (gain <= best_gain || !Fits(after_[parameter], to, from)) continue;
-      if (for_free && Has(before_[parameter], from) && !Has(before_[parameter], to)) continue;
+      if (for_free && Contains(before_[parameter], from) && !Contains(before_[parameter], to))
+        continue;
       best = parameter;
       best_gain = gain;
     }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "common/contains.h"
 #include "worker/engine/device/bytes.h"
 #include "worker/engine/sharding/shard_transfer.h"
 #include "worker/engine/state/parcels.h"
@@ -26,10 +27,6 @@ struct Inventory {
 };
 
 uint64_t KeyOf(const std::string& parameter) { return runtime::Hash(parameter); }
-
-bool Includes(const std::vector<int>& ranks, int rank) {
-  return std::ranges::find(ranks, rank) != ranks.end();
-}
 
 std::vector<int> RanksBelow(size_t count) {
   std::vector<int> ranks(count);
@@ -53,7 +50,7 @@ PlacementRequest Shards::Request() const {
 std::set<std::string> Shards::AbsentIn(const Holders& holders) const {
   std::set<std::string> absent;
   for (size_t i = 0; i < holders.size(); ++i) {
-    if (!Includes(holders[i], generation_.rank)) absent.insert(state_.model().parameters[i].name);
+    if (!Contains(holders[i], generation_.rank)) absent.insert(state_.model().parameters[i].name);
   }
   return absent;
 }
@@ -126,7 +123,7 @@ void Shards::Reshard(Group& group, const std::function<void()>& on_progress) {
   for (size_t i = 0; i < after.size(); ++i) {
     const std::string& name = state_.model().parameters[i].name;
     for (const int to : after[i]) {
-      if (Includes(before[i], to)) continue;
+      if (Contains(before[i], to)) continue;
       const int from = std::ranges::min(before[i], {}, [&](int rank) { return sent[rank]; });
       sent[from] += request.bytes[i];
       copies.push_back({name, from, to});
