@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -9,5 +10,7 @@ inline constexpr size_t kChecksumDigits = 32;
 
 // XXH3-128, in hexadecimal.
 std::string Checksum(std::string_view bytes);
+// Its low half.
+uint64_t ShortChecksum(std::string_view bytes);
 
 }  // namespace ballast

@@ -4,6 +4,7 @@
 #include <absl/strings/str_split.h>
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -20,6 +21,12 @@ std::vector<char*> NullTerminated(std::vector<std::string>& words) {
   for (std::string& word : words) pointers.push_back(word.data());
   pointers.push_back(nullptr);
   return pointers;
+}
+
+std::vector<std::string> Assignments(const Environment& environment) {
+  std::vector<std::string> variables;
+  for (const auto& [name, value] : environment) variables.push_back(absl::StrCat(name, "=", value));
+  return variables;
 }
 
 }  // namespace
@@ -57,13 +64,33 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment&
   posix_spawnattr_setflags(&attributes,
                            POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
-  std::vector<std::string> variables;
-  for (const auto& [name, value] : environment) variables.push_back(absl::StrCat(name, "=", value));
+  std::vector<std::string> variables = Assignments(environment);
   pid_t pid = 0;
   const int error = posix_spawn(&pid, command[0].c_str(), &actions, &attributes,
                                 NullTerminated(command).data(), NullTerminated(variables).data());
   if (error != 0) return absl::ErrnoToStatus(error, "cannot start " + command[0]);
   return pid;
+}
+
+absl::StatusOr<bool> RunInForeground(std::vector<std::string> command,
+                                     const Environment& environment,
+                                     const std::filesystem::path& folder, int output) {
+  // posix_spawn has no search in another PATH, and no chdir in the oldest glibc.
+  command.insert(command.begin(), {"/bin/sh", "-c", R"(cd "$0" && exec "$@")", folder});
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  const absl::Cleanup destroy = [&] { posix_spawn_file_actions_destroy(&actions); };
+  posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
+  std::vector<std::string> variables = Assignments(environment);
+  pid_t pid = 0;
+  const int error = posix_spawn(&pid, command[0].c_str(), &actions, nullptr,
+                                NullTerminated(command).data(), NullTerminated(variables).data());
+  if (error != 0) return absl::ErrnoToStatus(error, "cannot start " + command[0]);
+  const auto before = std::signal(SIGINT, SIG_IGN);
+  int status = 0;
+  const bool has_ended = TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) == pid;
+  std::signal(SIGINT, before);
+  return has_ended && status == 0;
 }
 
 std::vector<std::string> LastLines(const std::filesystem::path& log, size_t count) {

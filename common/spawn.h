@@ -22,6 +22,12 @@ Environment CurrentEnvironment();
 absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment& environment,
                             const std::filesystem::path& log, const Descriptor& gift);
 
+// Runs a command from the environment's PATH with this process's terminal, and says whether it
+// succeeded. `output` becomes its standard output. Meanwhile Ctrl-C is left to it.
+absl::StatusOr<bool> RunInForeground(std::vector<std::string> command,
+                                     const Environment& environment,
+                                     const std::filesystem::path& folder, int output);
+
 // At most `count` lines from the end of a file. Empty if it cannot be read.
 std::vector<std::string> LastLines(const std::filesystem::path& log, size_t count);
 

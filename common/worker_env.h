@@ -22,5 +22,10 @@ inline constexpr char kWorkdirArchiveVariable[] = "BALLAST_WORKDIR_ARCHIVE";
 inline constexpr char kCheckpointDirVariable[] = "BALLAST_CHECKPOINT_DIR";
 // The file in which a worker that gives up leaves an ExitNote.
 inline constexpr char kExitNoteVariable[] = "BALLAST_EXIT_NOTE";
+// From `ballast replay`: the file that holds a Replay.
+inline constexpr char kReplayVariable[] = "BALLAST_REPLAY";
+// From that and `ballast check`: the folder for traces, and the first step that they are to have.
+inline constexpr char kTraceVariable[] = "BALLAST_TRACE";
+inline constexpr char kTraceFromVariable[] = "BALLAST_TRACE_FROM";
 
 }  // namespace ballast

@@ -52,7 +52,7 @@ bool AltersResult(std::string_view path, const v1::Training& training) {
   if (!absl::ConsumePrefix(&path, "training.")) return false;
   if (path == "steps" || path == "epochs") return SpansTheRun(training.schedule());
   return path != "loader_workers" && path != "on_out_of_memory" && path != "sharding" &&
-         path != "state_copies" && !path.starts_with("eval_every") &&
+         path != "state_copies" && path != "audit_every_steps" && !path.starts_with("eval_every") &&
          !path.starts_with("init_from");
 }
 

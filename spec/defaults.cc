@@ -33,6 +33,7 @@ void ClearOverridden(const v1::Training& winner, v1::Training& base) {
     base.clear_optimizer();
   }
   if (winner.has_init_from()) base.clear_init_from();
+  if (!winner.skip_steps().empty()) base.clear_skip_steps();
   if (!optimizer.betas().empty()) base.mutable_optimizer()->clear_betas();
   if (!optimizer.groups().empty()) base.mutable_optimizer()->clear_groups();
   if (winner.schedule().has_kind() && winner.schedule().kind() != base.schedule().kind()) {
@@ -88,6 +89,10 @@ bool IsSharded(const v1::Training& training) {
 
 int StateCopies(const v1::Training& training) {
   return training.has_state_copies() ? training.state_copies() : 2;
+}
+
+int64_t AuditInterval(const v1::Training& training) {
+  return training.has_audit_every_steps() ? training.audit_every_steps() : 200;
 }
 
 bool ShardingKeepsTheBits(const v1::Training& training) {

@@ -11,6 +11,9 @@ namespace ballast {
 inline constexpr int kFirstNumerics = 1;
 inline constexpr int kNewestNumerics = 2;
 
+// What stands for a value in someone else's `env`.
+inline constexpr char kHidden[] = "(hidden)";
+
 int MinWorkers(const v1::JobSpec& spec);
 int MaxWorkers(const v1::JobSpec& spec);
 int MaxRestarts(const v1::JobSpec& spec);
@@ -25,6 +28,8 @@ bool IsPlainScript(const v1::JobSpec& spec);
 
 bool IsSharded(const v1::Training& training);
 int StateCopies(const v1::Training& training);
+// In steps. 0 for never.
+int64_t AuditInterval(const v1::Training& training);
 
 // Whether the training gives the same result with and without sharding.
 bool ShardingKeepsTheBits(const v1::Training& training);

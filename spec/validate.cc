@@ -134,6 +134,15 @@ void CheckGivenFields(const v1::Training& t, Checker& check) {
   check.Known(t.has_on_out_of_memory(), "training.on_out_of_memory", t.on_out_of_memory());
   check.Known(t.has_sharding(), "training.sharding", t.sharding());
   check.Range(t.has_state_copies(), "training.state_copies", t.state_copies(), 1, kMaxStateCopies);
+  check.Range(t.has_audit_every_steps(), "training.audit_every_steps", t.audit_every_steps(), 0,
+              kHuge);
+  check.Known(t.has_on_loss_spike(), "training.on_loss_spike", t.on_loss_spike());
+  for (int i = 0; i < t.skip_steps_size(); ++i) {
+    const v1::StepRange& range = t.skip_steps(i);
+    const std::string path = absl::StrCat("training.skip_steps.", i);
+    check.Range(true, path + ".first", range.first(), 1, kHuge);
+    check.Range(true, path + ".last", range.last(), static_cast<double>(range.first()), kHuge);
+  }
   check.Positive(t.has_clip_grad_norm(), "training.clip_grad_norm", t.clip_grad_norm());
   check.Fraction(t.has_ema_decay(), "training.ema_decay", t.ema_decay());
   check.Range(t.has_eval_every_steps(), "training.eval_every_steps", t.eval_every_steps(), 1,
@@ -185,6 +194,7 @@ void CheckScript(const v1::JobSpec& spec, Checker& check) {
   const std::string why = absl::StrCat("means nothing with `launch: ", ShortName(spec.launch()),
                                        "`, where the script trains and saves by itself");
   check.Require(spec.training().ByteSizeLong() == 0, "training", why);
+  check.Require(!spec.has_pause_at_step(), "pause_at_step", why);
   v1::CheckpointPolicy policy = spec.checkpoint();
   policy.clear_store();
   check.Require(policy.ByteSizeLong() == 0, "checkpoint", "all but `store` " + why);
@@ -206,6 +216,7 @@ absl::Status ValidateSpec(const v1::JobSpec& spec) {
   check.Range(workers.has_min(), "workers.min", workers.min(), 1, kMaxReplicas);
   check.Range(workers.has_max(), "workers.max", workers.max(), MinWorkers(spec), kMaxReplicas);
   check.Range(spec.has_max_restarts(), "max_restarts", spec.max_restarts(), 0, 1e6);
+  check.Range(spec.has_pause_at_step(), "pause_at_step", spec.pause_at_step(), 1, kHuge);
 
   CheckPolicy(spec.checkpoint(), check);
   if (IsPlainScript(spec)) CheckScript(spec, check);

@@ -1,6 +1,7 @@
 #include "server/core/draft.h"
 
 #include "common/proto.h"
+#include "server/core/job.h"
 
 namespace ballast {
 namespace {
@@ -13,7 +14,7 @@ bool Unchanged(const Record* before, const Record& after) {
 }
 
 int64_t LastHeardStep(const Cluster& cluster, const JobRecord& job) {
-  int64_t step = job.checkpoints().empty() ? 0 : job.checkpoints().rbegin()->step();
+  int64_t step = SavedStep(job);
   for (const WorkerRecord& worker : job.workers()) {
     const WorkerPulse* pulse = cluster.pulse(job.id(), worker.id());
     if (pulse != nullptr) step = std::max(step, pulse->status.step());

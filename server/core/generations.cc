@@ -7,6 +7,7 @@
 #include "common/proto.h"
 #include "common/text.h"
 #include "server/core/job.h"
+#include "server/core/respecify.h"
 #include "server/core/scripts.h"
 #include "spec/defaults.h"
 
@@ -86,6 +87,9 @@ void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft&
   *generation.mutable_checkpoints() = job.checkpoints();
   *generation.mutable_same_bits_ended_by() = job.same_bits_ended_by();
   generation.set_adopt_from(std::max(job.adopt_from(), job.checkpoint_generation()));
+  generation.clear_pause_at_step();
+  if (const auto step = NextStop(job)) generation.set_pause_at_step(*step);
+  if (job.has_parent()) *generation.mutable_parent() = job.parent();
   job.set_parked(false);
   job.clear_suspect_time();
   if (hold.empty()) job.clear_train_after();

@@ -60,6 +60,10 @@ int Replicas(const JobRecord& job) {
   return asked.has_replicas() ? asked.replicas() : job.default_replicas();
 }
 
+int64_t SavedStep(const JobRecord& job) {
+  return job.checkpoints().empty() ? 0 : job.checkpoints().rbegin()->step();
+}
+
 int FewestWorkers(const JobRecord& job) {
   return std::max(MinWorkers(job.spec()), job.memory_floor());
 }

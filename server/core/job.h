@@ -32,6 +32,9 @@ std::string Describe(const WorkerRecord& worker);
 
 int Replicas(const JobRecord& job);
 
+// That of its newest checkpoint, or 0.
+int64_t SavedStep(const JobRecord& job);
+
 // The range that the job can really use, given its replicas and what fits in memory.
 int FewestWorkers(const JobRecord& job);
 int MostWorkers(const JobRecord& job);

@@ -118,7 +118,8 @@ absl::Status Handle(const Tick& /*tick*/, Draft& draft) {
       }
     } else if (!node.has_lost_time()) {
       *draft.Edit(node).mutable_lost_time() = ToTimestamp(draft.now());
-    } else if (!node.drained() && draft.now() - FromTimestamp(node.lost_time()) > kLostNodeMemory) {
+    } else if (!node.drained() && node.withdrawn().empty() &&
+               draft.now() - FromTimestamp(node.lost_time()) > kLostNodeMemory) {
       draft.change().forgotten_nodes.push_back(name);
     }
   }

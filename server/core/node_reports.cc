@@ -9,6 +9,7 @@
 #include "common/proto.h"
 #include "server/core/failures.h"
 #include "server/core/job.h"
+#include "server/core/rollbacks.h"
 #include "server/core/rules.h"
 #include "server/core/scripts.h"
 
@@ -117,6 +118,7 @@ absl::Status Handle(const v1::ReportNodeRequest& report, Draft& draft) {
   record.clear_lost_time();
   *record.mutable_node() = report.node();
   for (v1::Slot& slot : *record.mutable_node()->mutable_slots()) slot.clear_memory_used_bytes();
+  MarkWithdrawnSlots(record, *record.mutable_node());
   draft.change().node_pulse = {draft.now(), report.node()};
 
   // First, so that an exit that a bad GPU caused is not blamed on the job.

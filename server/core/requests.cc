@@ -5,13 +5,12 @@
 #include "common/proto.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "common/uri.h"
 #include "server/core/job.h"
+#include "server/core/respecify.h"
 #include "server/core/rules.h"
 #include "server/core/tokens.h"
 #include "server/core/training.h"
 #include "server/core/views.h"
-#include "spec/changes.h"
 #include "spec/defaults.h"
 #include "spec/validate.h"
 
@@ -29,62 +28,6 @@ absl::Status WrongState(const JobRecord& job, std::string_view verb) {
                                                        job.spec().name(), ShortName(job.target())));
 }
 
-std::string CheckpointFolder(const JobRecord& job, const ClusterOptions& options) {
-  const std::string& asked = job.spec().checkpoint().store();
-  return (asked.empty() ? options.store : ResolveUri(asked, job.directory())) + "/" + job.id();
-}
-
-// The part of a spec that says what is trained.
-std::string Recipe(const v1::JobSpec& spec) {
-  v1::JobSpec recipe;
-  *recipe.mutable_command() = spec.command();
-  *recipe.mutable_training() = spec.training();
-  recipe.set_workdir_digest(spec.workdir_digest());
-  return CanonicalBytes(recipe);
-}
-
-absl::Status ValidateSubmitted(const v1::JobSpec& spec) {
-  if (spec.workdir().empty() != spec.workdir_digest().empty()) {
-    return absl::InvalidArgumentError(
-        "workdir: goes with the workdir_digest that PutWorkdir gives");
-  }
-  return ValidateSpec(spec);
-}
-
-absl::Status RefuseWhatIsFixed(const JobRecord& job, const v1::JobSpec& spec) {
-  if (spec.name() != job.spec().name()) return absl::InvalidArgumentError("name: cannot change");
-  if (!job.has_training()) return absl::OkStatus();
-  if (IsPlainScript(spec)) {
-    return absl::InvalidArgumentError("launch: cannot change once a job has trained");
-  }
-  const v1::Training& asked = job.spec().training();
-  if (job.training().optimizer().kind() == v1::OPTIMIZER_KIND_PROGRAM &&
-      CanonicalBytes(spec.training().optimizer()) != CanonicalBytes(asked.optimizer())) {
-    return absl::InvalidArgumentError(
-        "training.optimizer: the program has an optimizer of its own. Change it there");
-  }
-  if (CanonicalBytes(spec.training().init_from()) != CanonicalBytes(asked.init_from())) {
-    return absl::InvalidArgumentError(
-        "training.init_from: the job goes on from its own checkpoint. Submit a new job");
-  }
-  return absl::OkStatus();
-}
-
-// Makes the job's replicas and its memory floor agree with a new worker range.
-absl::Status ApplyWorkerRange(JobRecord& job, Draft& draft) {
-  RETURN_IF_ERROR(FitReplicasToWorkers(job, draft));
-  if (MaxWorkers(job.spec()) > Replicas(job)) {
-    draft.Note(job, absl::StrFormat("the job has %s, so it uses at most that many workers",
-                                    Count(Replicas(job), "replica")));
-  }
-  if (job.memory_floor() > MaxWorkers(job.spec())) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("job %s %s. Pause it, and resume it with %s", job.spec().name(),
-                        DescribeMemoryFloor(job), SettingsThatSaveMemory(job)));
-  }
-  return CheckCaps(job, draft);
-}
-
 absl::Status CheckRoomInQueue(const Cluster& cluster) {
   if (std::ssize(cluster.active_jobs()) < cluster.options().max_jobs) return absl::OkStatus();
   return absl::ResourceExhaustedError(
@@ -100,54 +43,19 @@ v1::JobSpec WithHiddenValuesOf(const JobRecord& job, v1::JobSpec spec) {
   return spec;
 }
 
-absl::Status ReplaceSpec(JobRecord& job, const v1::JobSpec& spec, Draft& draft) {
-  RETURN_IF_ERROR(ValidateSubmitted(spec));
-  RETURN_IF_ERROR(RefuseWhatIsFixed(job, spec));
-  v1::JobSpec before = job.spec();
-  v1::JobSpec after = spec;
-  if (job.has_training()) {
-    *before.mutable_training() = job.training();
-    *after.mutable_training() =
-        ReviseTraining(job.training(), job.spec().training(), spec.training());
-  } else {
-    // Nothing has been trained, so any training may follow.
-    *before.mutable_training() = spec.training();
+absl::Status PutBackSlot(NodeRecord& node, const v1::DrainNodeRequest& request) {
+  if (!request.undo()) return absl::InvalidArgumentError("slot: goes only with `undo`");
+  const auto withdrawn = node.withdrawn().find(request.slot());
+  if (withdrawn == node.withdrawn().end()) {
+    return absl::NotFoundError(
+        absl::StrFormat("no audit has withdrawn a slot \"%s\" of %s. See `ballast nodes`",
+                        request.slot().substr(0, 128), node.node().name()));
   }
-  RETURN_IF_ERROR(RecordChanges(job, before, after, draft));
-  const auto placement = [](const v1::JobSpec& each) {
-    return std::tuple(each.device(), each.mix_gpu_models(),
-                      std::map(each.node_selector().begin(), each.node_selector().end()));
-  };
-  if (placement(before) != placement(after)) job.clear_pool();
-  if (spec.checkpoint().keep_best().metric() != job.spec().checkpoint().keep_best().metric()) {
-    for (v1::Checkpoint& each : *job.mutable_checkpoints()) each.clear_score();
+  for (v1::Slot& slot : *node.mutable_node()->mutable_slots()) {
+    if (slot.id() == request.slot() && slot.fault() == withdrawn->second) slot.clear_fault();
   }
-  *job.mutable_spec() = spec;
-  job.set_checkpoint_folder(CheckpointFolder(job, draft.cluster().options()));
-  job.clear_memory_floor();
-  if (job.has_training()) {
-    RETURN_IF_ERROR(ValidateTraining(after.training()));
-    *job.mutable_training() = after.training();
-    NoteInexactSettings(job, draft);
-  }
-  return ApplyWorkerRange(job, draft);
-}
-
-// Makes the job the one that saved the checkpoint, then resumes it with its own spec.
-absl::Status StartFrom(JobRecord& job, const v1::Origin& origin, Draft& draft) {
-  draft.Record(job, v1::EVENT_KIND_REQUEST,
-               "submitted, to go on from " + origin.checkpoint().uri());
-  const v1::JobSpec spec = std::exchange(*job.mutable_spec(), origin.spec());
-  job.mutable_spec()->set_name(spec.name());
-  *job.mutable_spec()->mutable_env() = spec.env();  // A checkpoint does not hold it.
-  *job.mutable_training() =
-      ResolveTraining(origin.spec().training(), {}, job.default_replicas(), kFirstNumerics);
-  job.set_platform(origin.platform());
-  job.set_just_resumed(true);
-  for (const std::string& reason : origin.same_bits_ended_by()) draft.EndSameBits(job, reason);
-  *job.add_checkpoints() = origin.checkpoint();
-  *job.mutable_checkpoints(0)->mutable_time() = job.create_time();
-  return ReplaceSpec(job, spec, draft);
+  node.mutable_withdrawn()->erase(request.slot());
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -196,6 +104,8 @@ absl::Status Handle(const Submit& submit, Draft& draft) {
   job.set_default_replicas(MaxWorkers(job.spec()));
   job.set_target(v1::JOB_STATE_RUNNING);
   job.set_adopt_from(1);
+  job.set_trusted_step(0);
+  ExpectPause(job);
   if (request.has_origin()) return StartFrom(job, request.origin(), draft);
   draft.Record(job, v1::EVENT_KIND_REQUEST, "submitted");
   if (!job.spec().training().has_replicas() && !IsPlainScript(job.spec())) {
@@ -228,7 +138,7 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   RETURN_IF_ERROR(CheckRoomInQueue(draft.cluster()));
   draft.Record(*job, v1::EVENT_KIND_REQUEST, "resumed");
   // Saves that the coordinator never heard of count only for the training that made them.
-  const bool retrained = request.has_spec() && Recipe(request.spec()) != Recipe(job->spec());
+  const bool retrained = request.has_spec() && !HaveSameRecipe(request.spec(), job->spec());
   if (retrained) job->set_adopt_from(job->generation().number() + 1);
   // With no checkpoint to go on from, nothing about it is fixed yet.
   if (retrained && job->checkpoints().empty()) {
@@ -248,6 +158,9 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   job->clear_start_after();
   job->clear_train_after();
   job->clear_witness();
+  job->clear_rollbacks();
+  job->clear_rollback_step();
+  ExpectPause(*job);
   job->set_just_resumed(true);
   return absl::OkStatus();
 }
@@ -298,6 +211,7 @@ absl::Status Handle(const v1::DrainNodeRequest& request, Draft& draft) {
     return absl::NotFoundError(absl::StrFormat("no node is named \"%s\". See `ballast nodes`",
                                                request.node().substr(0, 128)));
   }
+  if (!request.slot().empty()) return PutBackSlot(draft.Edit(*node), request);
   draft.Edit(*node).set_drained(!request.undo());
   return absl::OkStatus();
 }

@@ -4,7 +4,8 @@
 
 namespace ballast {
 
-// Forgets the checkpoints that the job's policy does not keep. Its workers then delete them.
+// Forgets the checkpoints that neither the job's policy keeps nor a rollback could need. Its
+// workers then delete them.
 void ApplyRetention(JobRecord& job);
 
 }  // namespace ballast

@@ -85,7 +85,7 @@ absl::Status TakeProgramSettings(JobRecord& job, const v1::Training& program, Dr
 
 absl::Status RecordChanges(JobRecord& job, const v1::JobSpec& before, const v1::JobSpec& after,
                            Draft& draft) {
-  const int64_t reached = job.checkpoints().empty() ? 0 : job.checkpoints().rbegin()->step();
+  const int64_t reached = SavedStep(job);
   if (after.training().has_steps() && after.training().steps() < reached) {
     return absl::InvalidArgumentError(
         absl::StrFormat("training.steps: the job is already at step %d", reached));
@@ -94,6 +94,9 @@ absl::Status RecordChanges(JobRecord& job, const v1::JobSpec& before, const v1::
   for (const SettingChange& change : ListChanges(before, after)) {
     if (change.alters_result && !job.checkpoints().empty()) {
       draft.EndSameBits(job, change.description);
+      // Earlier steps could not be taken again as they were.
+      job.set_settings_step(reached);
+      job.set_trusted_step(reached);
     } else {
       draft.Record(job, v1::EVENT_KIND_NOTE, change.description);
     }

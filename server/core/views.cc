@@ -7,6 +7,7 @@
 #include "common/text.h"
 #include "server/core/generations.h"
 #include "server/core/job.h"
+#include "server/core/rollbacks.h"
 #include "server/core/scripts.h"
 #include "spec/defaults.h"
 
@@ -28,6 +29,9 @@ std::string Explain(const JobRecord& job) {
   }
   if (members == 0) return "starting its workers";
   if (job.generation().hold()) return "holding its state until it has enough workers";
+  if (job.has_own_recipe()) {
+    return absl::StrCat("following its parent up to step ", job.parent().step());
+  }
   return (IsSettled(job) ? "training on " : "grouping ") + Count(members, "worker");
 }
 
@@ -87,6 +91,9 @@ v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string&
   if (IsPlainScript(job.spec())) view.add_same_bits_ended_by("a plain script runs its own loop");
   view.set_same_bits(view.same_bits_ended_by().empty());
   *view.mutable_missed_checkpoints() = job.missed_checkpoints();
+  if (job.has_parent()) *view.mutable_parent() = job.parent();
+  view.set_platform(job.platform());
+  view.set_settings_step(job.settings_step());
   if (job.has_failure()) *view.mutable_failure() = job.failure();
   *view.mutable_create_time() = job.create_time();
   *view.mutable_update_time() = job.update_time();
@@ -103,6 +110,7 @@ v1::Node ViewNode(const Cluster& cluster, const NodeRecord& node) {
   const NodePulse* pulse = cluster.pulse(name);
   v1::Node view = pulse != nullptr ? pulse->node : node.node();
   view.set_state(StateOf(node));
+  MarkWithdrawnSlots(node, view);
   for (const std::string& id : cluster.JobsOn(name)) {
     for (const WorkerRecord& worker : cluster.job(id)->workers()) {
       for (v1::Slot& slot : *view.mutable_slots()) {

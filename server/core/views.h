@@ -11,9 +11,6 @@
 
 namespace ballast {
 
-// What stands for a value in someone else's `env`.
-inline constexpr char kHidden[] = "(hidden)";
-
 // Without the step and the metrics, which are not the core's. `reader` is a token's name.
 v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string& reader = "");
 

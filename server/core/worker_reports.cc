@@ -6,7 +6,9 @@
 #include "common/status.h"
 #include "server/core/failures.h"
 #include "server/core/job.h"
+#include "server/core/respecify.h"
 #include "server/core/retention.h"
+#include "server/core/rollbacks.h"
 #include "server/core/rules.h"
 #include "server/core/training.h"
 #include "spec/defaults.h"
@@ -52,6 +54,10 @@ void RecordMilestonesPassedOver(JobRecord& job, int64_t after, int64_t before) {
 void RecordNotice(JobRecord& job, WorkerRecord& worker, const v1::Notice& notice, Draft& draft) {
   if (notice.number() <= worker.notices_recorded()) return;
   worker.set_notices_recorded(notice.number());
+  if (notice.has_rollback()) {
+    RollBack(job, notice.rollback(), notice.message(), draft);
+    return;
+  }
   if (notice.has_missed_checkpoint() && !RecordMiss(job, notice.missed_checkpoint())) return;
   // Every worker loads the same data and model, so the oldest speaks for all about those.
   if (notice.kind() == v1::EVENT_KIND_WARNING && worker.state() == v1::WORKER_STATE_STARTING &&
@@ -132,6 +138,7 @@ void AddCheckpoint(JobRecord& job, const v1::CommitCheckpointRequest& request, D
       (!kept.empty() && kept.rbegin()->uri() == checkpoint.uri())) {
     return;
   }
+  NoteSaveForRollbacks(job, request);
   if (checkpoint.step() == last_step) kept.RemoveLast();
   *kept.Add() = checkpoint;
   *kept.rbegin()->mutable_time() = ToTimestamp(draft.now());
@@ -213,6 +220,7 @@ absl::Status Handle(const v1::CommitCheckpointRequest& request, Draft& draft) {
     EndJob(job, v1::JOB_STATE_SUCCEEDED, "", draft.now());
   } else if (request.parked() && request.generation() == job.generation().number()) {
     job.set_parked(true);
+    if (request.checkpoint().step() == NextStop(job)) ReachStop(job, draft);
   }
   return absl::OkStatus();
 }

@@ -154,7 +154,13 @@ class JobService final : public v1::JobService::Service {
                            v1::ListMetricsResponse* response) override {
     return ServeRead(context, request->job(), [&](const Caller&, const std::string& id) {
       ASSIGN_OR_RETURN(const Page page, ParsePage(request->page_size(), request->page_token(), -1));
-      ASSIGN_OR_RETURN(auto points, coordinator_.telemetry().Points(id, page.after, page.size + 1));
+      const int64_t after =
+          std::max(page.after, std::max<int64_t>(request->steps().first(), 0) - 1);
+      ASSIGN_OR_RETURN(auto points, coordinator_.telemetry().Points(id, after, page.size + 1));
+      if (request->has_steps()) {
+        std::erase_if(points,
+                      [&](const v1::Point& each) { return each.step() > request->steps().last(); });
+      }
       response->set_next_page_token(
           FillPage(std::move(points), page.size, *response->mutable_points(),
                    [](const v1::Point& point) { return absl::StrCat(point.step()); }));
@@ -204,7 +210,7 @@ class JobService final : public v1::JobService::Service {
           const NodeRecord* node = cluster.node(request->node());
           if (node == nullptr) return true;
           *response->mutable_node() = ViewNode(cluster, *node);
-          return !node->drained() || cluster.JobsOn(request->node()).empty();
+          return request->undo() || !node->drained() || cluster.JobsOn(request->node()).empty();
         });
       });
     });

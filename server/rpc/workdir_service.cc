@@ -69,7 +69,9 @@ class WorkdirService final : public v1::WorkdirService::Service {
   absl::Status MakeRoom() const {
     std::set<std::string> digests;
     coordinator_.Read([&](const Cluster& cluster) {
-      for (const auto& [serial, job] : cluster.jobs()) digests.insert(job->spec().workdir_digest());
+      for (const auto& [serial, job] : cluster.jobs()) {
+        digests.insert({job->spec().workdir_digest(), job->own_recipe().workdir_digest()});
+      }
     });
     std::set<std::string> claimed;
     for (const std::string& digest : digests) claimed.insert(WorkdirFileName(digest).value_or(""));

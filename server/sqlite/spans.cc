@@ -46,6 +46,7 @@ Span SpanOf(const v1::Point& point) {
   }
   *span.mutable_seconds() = point.seconds();
   span.set_timed_steps(point.has_seconds() ? 1 : 0);
+  if (point.audited()) span.set_audited_step(point.step());
   return span;
 }
 
@@ -91,6 +92,7 @@ void Extend(Span& span, const Span& later) {
   sum.set_waiting(sum.waiting() + later.seconds().waiting());
   sum.set_saving(sum.saving() + later.seconds().saving());
   span.set_timed_steps(span.timed_steps() + later.timed_steps());
+  span.set_audited_step(std::max(span.audited_step(), later.audited_step()));
 }
 
 absl::Status Summarize(Transaction& sql, const std::string& job, int64_t first, int64_t last) {

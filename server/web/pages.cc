@@ -179,6 +179,11 @@ absl::StatusOr<std::string> JobPage(Coordinator& coordinator, const Caller& call
   events.resize(std::min<size_t>(events.size(), kEventsShown));
 
   Json page = {{"job", AsJson(job)}, {"checkpoints", AsArray(kept)}, {"events", AsArray(events)}};
+  coordinator.Read([&](const Cluster& cluster) {
+    // It may have been deleted.
+    const JobRecord* parent = cluster.job(job.parent().job_id());
+    if (parent != nullptr) page["parent_name"] = parent->spec().name();
+  });
   const absl::Duration since = absl::Now() - FromTimestamp(job.update_time());
   page["running_seconds"] =
       job.running_seconds() +
@@ -203,10 +208,12 @@ absl::StatusOr<std::string> CurvesPage(Coordinator& coordinator, const Caller& c
   Json page = {{"metrics", Json::object()},
                {"last_step", last},
                {"not_finite", Json::array()},
+               {"audits", Json::array()},
                {"workers", {{"x", Json::array()}, {"y", Json::array()}}}};
   for (const Span& span : spans) {
     for (const auto& [name, extremes] : span.values()) AddExtremes(extremes, page["metrics"][name]);
     for (const auto& [name, step] : span.not_finite()) page["not_finite"].push_back({name, step});
+    if (span.audited_step() > 0) page["audits"].push_back(span.audited_step());
     AddExtremes(span.workers(), page["workers"]);
   }
   return Dump(page);

@@ -75,11 +75,15 @@ void AddCensus(const Census& census, Gauges& gauges) {
   }
 }
 
-void AddGpus(const v1::Node& node, Gauges& gauges) {
+void AddSlots(const v1::Node& node, Gauges& gauges) {
   if (node.state() == v1::NODE_STATE_LOST) return;
   for (const v1::Slot& slot : node.slots()) {
-    if (slot.device() != v1::DEVICE_GPU) continue;
     const Labels labels = {{"node", node.name()}, {"slot", slot.id()}};
+    if (!slot.fault().empty()) {
+      gauges.Add("slot_withdrawn", "1 for each slot that is out of service after a fault.",
+                 With(labels, {{"fault", slot.fault()}}), 1);
+    }
+    if (slot.device() != v1::DEVICE_GPU) continue;
     gauges.Add("gpu_memory_used_bytes", "As the driver reports it.", labels,
                slot.memory_used_bytes());
     gauges.Add("gpu_memory_capacity_bytes", "As the driver reports it.", labels,
@@ -99,6 +103,8 @@ void AddJob(const v1::Job& job, Gauges& gauges) {
   gauges.Add("job_generation", "Memberships so far.", labels, job.generation());
   gauges.Add("job_exact", "1 while the result is that of an undisturbed run.", labels,
              job.same_bits());
+  gauges.Add("job_verified_step", "The last step that passed an audit.", labels,
+             job.verified_step());
   if (job.has_latest_checkpoint()) {
     gauges.Add("job_checkpoint_step", "The step of the newest checkpoint.", labels,
                job.latest_checkpoint().step());
@@ -147,7 +153,7 @@ absl::StatusOr<std::string> PrometheusText(Coordinator& coordinator) {
   coordinator.Read([&](const Cluster& cluster) {
     for (const auto& [name, node] : cluster.nodes()) nodes.push_back(ViewNode(cluster, node));
   });
-  for (const v1::Node& node : nodes) AddGpus(node, gauges);
+  for (const v1::Node& node : nodes) AddSlots(node, gauges);
   v1::ListJobsRequest request;
   request.add_states(v1::JOB_STATE_RUNNING);
   do {
