@@ -12,8 +12,8 @@ endfunction()
 
 ballast_test(server_test LABEL unit
   SOURCES server/allocation_test.cc server/caps_test.cc server/core_test.cc server/faults_test.cc
-          server/guarded_process_test.cc server/lost_gpu_test.cc server/scripts_test.cc
-          server/sharding_test.cc server/sqlite_test.cc support/core_fixture.cc
+          server/guarded_process_test.cc server/lost_gpu_test.cc server/rollbacks_test.cc
+          server/scripts_test.cc server/sharding_test.cc server/sqlite_test.cc support/core_fixture.cc
   DEPS ballast_agent ballast_sqlite
   HEADERS_OF ballast_rpc_headers)
 add_dependencies(server_test ballast-guard)
@@ -48,7 +48,7 @@ endif()
 ballast_test(worker_test LABEL unit
   SOURCES worker/agreement_test.cc worker/batch_norm_test.cc worker/collectives_test.cc
           worker/data_test.cc worker/membership_test.cc worker/parallel_test.cc worker/placement_test.cc
-          worker/step_cost_test.cc
+          worker/step_cost_test.cc worker/verdict_test.cc
   DEPS ballast_sim ballast_models ballast_engine ballast_runtime_objects
   HEADERS_OF ballast_torch_headers)
 set_source_files_properties(worker/step_cost_test.cc PROPERTIES

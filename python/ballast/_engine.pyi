@@ -37,7 +37,7 @@ class StepInfo:
     evaluation_is_due: bool
 
 class BackwardResult:
-    finite: bool
+    skipped: bool
     applied: bool
     outputs: list[bytes]
     loss: float
@@ -107,6 +107,7 @@ def gather(tensor: torch.Tensor, /) -> torch.Tensor: ...
 def watch_iterator(generator: Iterator[_Item], /) -> Iterator[_Item]: ...
 def is_unwinding() -> bool: ...
 def is_in_pass() -> bool: ...
+def log_output(layer: str, output: torch.Tensor, /) -> None: ...
 def load(
     targets: list[tuple[str, torch.Tensor]],
     extra_states: list[str],

@@ -22,8 +22,6 @@ _ALTERNATIVES = {
 
 class Backward(NamedTuple):
     loss: float
-    finite: bool
-    """If not, every `.grad` is None."""
     outputs: list[Any]
     """One for each micro-batch of the whole step, in order and on the CPU."""
 
@@ -118,8 +116,8 @@ class FrameworkRun(Run):
             return loss
 
         result = step._open_session().backward(loss_of, "", lambda: _packing.dumps(latest[0]))
-        step.skipped |= not result.finite
-        return Backward(result.loss, result.finite, list(map(_packing.loads, result.outputs)))
+        step.skipped |= result.skipped
+        return Backward(result.loss, list(map(_packing.loads, result.outputs)))
 
     def evaluate(
         self, dataset: Any, collate: Collate | None, batch_size: int, fn: Callable[[Any], Any]

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import numbers
 import os
 import queue
 import signal
@@ -15,7 +16,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ballast import _context
+from ballast import _context, _generators
 from ballast._errors import Error, PermanentError, describe
 from ballast._recipe import Loaded, Recipe, Request
 from ballast._shared_memory import Reader, SharedFile, Writer
@@ -147,6 +148,13 @@ class Source:
         self.shuffles, self.aligned, self.batch_size = own.shuffles, own.aligned, own.batch_size
         # In this process a batch borrows the global generators.
         self.prefetches = loaders.count > 0 and not own.in_order
+
+    def indices(self, *fields: Any) -> list[int]:
+        request = Request(_context.context().total_steps, *fields)
+        if sampler := self._loaders.recipes[self._recipe].sampler:
+            with _generators.borrowed():
+                request = sampler.replace(request)
+        return [int(each) for each in request.indices if isinstance(each, numbers.Integral)]
 
     def make(self, *fields: Any) -> Loaded:
         return self._loaders.make(self._recipe, Request(_context.context().total_steps, *fields))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ballast import _engine, _software
+from ballast._carried import CarriedValues
 from ballast._errors import PermanentError
 
 MAIN = "model"
@@ -76,6 +77,7 @@ class Modules:
         self.unwatched: list[nn.Module] = []
         # A module's attributes that passes write to, by the id of its __dict__.
         self.written_by_passes: set[tuple[int, str]] = set()
+        self.carried = CarriedValues()
         # As of the last refresh. These include what a lazy layer has not made yet.
         self.parameters: list[Entry] = []
         self.buffers: list[Entry] = []
@@ -176,11 +178,17 @@ class Modules:
             [each for each in self.buffers if not is_lazy(each.tensor)],
         )
 
-    def roots(self) -> list[Any]:
-        """Where the search starts for the containers that follow a replica's turn."""
+    def roots(self) -> tuple[list[Any], list[Any]]:
+        """Where the search starts for the containers that follow a replica's turn: those whose
+        contents are saved, and the others.
+        """
         watched = [each for each in self.layers.values() if each not in self.unwatched]
         scripted = [each._buffers for each in watched if not isinstance(each._buffers, dict)]
-        return [*map(vars, watched), *scripted, *self.containers]
+        saved, unsaved = [*scripted, *self.containers], []
+        for layer in watched:
+            saves_itself = type(layer).get_extra_state is not nn.Module.get_extra_state
+            (saved if saves_itself else unsaved).append(vars(layer))
+        return saved, unsaved
 
     @staticmethod
     @functools.cache

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,10 +44,12 @@ def _as_tensor(value: Number) -> torch.Tensor:
 
 def on_batches(function: Callable[[Any], Any]) -> Callable[[bytes, list[torch.Tensor]], Any]:
     """It may be called on another thread, and behaves there as it would on this one."""
-    variables = contextvars.copy_context()
+    variables, debugger = contextvars.copy_context(), sys.gettrace()
 
     def call(structure: bytes, tensors: list[torch.Tensor]) -> Any:
         torch._C._set_graph_executor_optimize(False)
+        if debugger is not None and sys.gettrace() is None:
+            sys.settrace(debugger)
         return variables.copy().run(function, _packing.join(structure, tensors))
 
     return call

@@ -40,7 +40,7 @@ class Step:
         self.should_evaluate = info.evaluation_is_due
         """Whether the job's `eval_every_steps` or `eval_every_epochs` falls on it."""
         self.skipped = False
-        """Whether a loss or a gradient of it was not finite. Every `.grad` is then None."""
+        """Whether it was not finite, or is left out for a loss spike. Every `.grad` is then None."""
 
     def _open_session(self) -> Session:
         if self._session is None:
@@ -53,7 +53,7 @@ class Step:
         Args:
             fn: Given one micro-batch, which is on the device. Returns the mean over its samples,
                 or a `Loss`. It runs for each of this worker's micro-batches, and again after a
-                fault.
+                fault or in an audit.
             name: Goes before this call's metrics, as in `NAME_loss`. Without one, only the step's
                 first call is recorded.
         """
@@ -62,7 +62,7 @@ class Step:
                 f"step.backward takes a function from a batch to its loss, not {type(fn).__name__}"
             )
         result = self._open_session().backward(fn, name)
-        self.skipped |= not result.finite
+        self.skipped |= result.skipped
         return torch.tensor(result.loss, dtype=torch.float64, device="cpu")
 
     def clip_grad_norm(

@@ -1,15 +1,17 @@
-"""A cluster for the demo and the self-test, which neither sees nor stops the user's own."""
+"""A cluster for the demo, the self-test and `check`, which leaves the user's own alone."""
 
 import contextlib
 import json
 import os
+import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ballast._errors import Error
 
@@ -21,6 +23,23 @@ _POLL_SECONDS = 0.25
 
 # Ends the waits of threads that Ctrl-C does not reach.
 interrupted = threading.Event()
+
+
+def _interrupt(*_: object) -> None:
+    interrupted.set()
+    raise KeyboardInterrupt
+
+
+def run_command(main: Callable[[], bool]) -> NoReturn:
+    """For a command that uses such clusters. It exits 0 if `main` returns true."""
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, _interrupt)
+    try:
+        sys.exit(0 if main() else 1)
+    except Error as error:
+        sys.exit(f"ballast: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def members(job: Json) -> list[Json]:
@@ -50,12 +69,17 @@ class ScratchCluster(contextlib.ExitStack):
         self.env = kept | {"BALLAST_HOME": str(self.folder / "home")} | environment
         self.callback(self.run, "down")
 
-    def run(self, *words: object, show: bool = False) -> str:
+    def run(self, *words: object, show: bool = False, cwd: Path | None = None) -> str:
         command = ["ballast", *map(str, words)]
         if show:
             print("$", *command, flush=True)
         done = subprocess.run(
-            command, env=self.env, cwd=self.folder, capture_output=not show, text=True, check=False
+            command,
+            env=self.env,
+            cwd=cwd or self.folder,
+            capture_output=not show,
+            text=True,
+            check=False,
         )
         if done.returncode != 0:
             raise Error(
@@ -84,9 +108,9 @@ class ScratchCluster(contextlib.ExitStack):
             if any(node["name"] == name for node in self.json("nodes")["nodes"]):
                 return
 
-    def submit(self, spec: Json) -> str:
+    def submit(self, spec: Json, cwd: Path | None = None) -> str:
         (self.folder / "job.json").write_text(json.dumps(spec))
-        return self.run("submit", "job.json").strip()
+        return self.run("submit", self.folder / "job.json", cwd=cwd).strip()
 
     def events(self, job: str, kind: str) -> list[str]:
         events = self.json("events", job)["events"]

@@ -24,6 +24,7 @@ from ballast._recipe import Recipe
 from ballast._sharding.guards import Guards
 from ballast._streams.recipe import FirstSamples, StreamRecipe
 from ballast._streams.source import StreamSource
+from ballast._trace import Trace
 from ballast._tracked import Tracked
 
 # No identifier, so nothing that a user tracks has this name.
@@ -41,6 +42,7 @@ class Session:
         _torch_private.check()
         self.tracked = Tracked()
         self.finished = False
+        self._trace: Trace | None = None
         with contextlib.ExitStack() as stack:
             _torch_setup.enter(stack)
             self.worker = _process.join(self.tracked, training, caller)
@@ -110,6 +112,7 @@ class Session:
         """See LoopOptions in the engine."""
         fingerprint = self._loaders.fingerprint(-1, self.data.size)
         self.tracked.start(self.device, self.settings.has_average, fingerprint)
+        self._trace = Trace.open(self.tracked.modules, self.stack)
         self.worker.start(evaluations, follows, restartable, uniform)
 
     def next(self) -> _engine.StepInfo | None:
@@ -133,6 +136,8 @@ class Session:
         name: str = "",
         take_output: Callable[[], bytes] | None = None,
     ) -> _engine.BackwardResult:
+        if self._trace is not None:
+            self._trace.add_variables(self.context.step + 1)
         lazy = self.materialize(self.data, function)
         result = self.worker.backward(_passes.as_loss(function), name, take_output)
         _lazy.check_still_lazy(self.tracked.modules, lazy)

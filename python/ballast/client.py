@@ -210,10 +210,10 @@ class Client:
     def nodes(self) -> Sequence[node_pb2.Node]:
         return self._pages(self._jobs.ListNodes, api.ListNodesRequest(), "nodes")
 
-    def drain(self, node: str, undo: bool = False) -> node_pb2.Node:
+    def drain(self, node: str, undo: bool = False, slot: str = "") -> node_pb2.Node:
         # A coordinator that was never there is not waited for.
         self._call(self._jobs.ListNodes, api.ListNodesRequest())
-        request = api.DrainNodeRequest(node=node, undo=undo)
+        request = api.DrainNodeRequest(node=node, undo=undo, slot=slot)
         return cast(node_pb2.Node, self._call_patiently(self._jobs.DrainNode, request).node)
 
     def create_token(

@@ -58,6 +58,9 @@ void Define(py::module_& module) {
   module.def("gather",
              [](const at::Tensor& tensor) { return InEngine([&] { return Gather(tensor); }); });
   module.def("is_in_pass", GatherScope::active);
+  module.def("log_output", [](const std::string& layer, const at::Tensor& output) {
+    InEngine([&] { ReplicaLog::AddOutput(layer, output); });
+  });
   module.def("load", Load);
   module.def("open_gpu", [] { InEngine(OpenGpu); });
   module.def("give_up", [](bool permanent, const std::string& cause) {

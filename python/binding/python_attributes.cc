@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <map>
+#include <span>
 #include <unordered_set>
 
 namespace ballast {
@@ -78,11 +79,17 @@ class Containers {
  public:
   explicit Containers(const py::object& modules)
       : modules_(modules),
+        carried_(modules.attr("carried")),
         is_followed_(modules.attr("is_followed")),
         deque_(py::module_::import("collections").attr("deque")) {
-    const py::list roots = modules.attr("roots")();
-    for (const py::handle root : roots) seen_.insert(root.ptr());
-    for (const py::handle root : roots) Add(root, 0);
+    const auto [saved, unsaved] = modules.attr("roots")().cast<std::pair<Items, Items>>();
+    for (const Items* roots : {&saved, &unsaved}) {
+      for (const py::object& root : *roots) seen_.insert(root.ptr());
+    }
+    for (const py::object& root : saved) Add(root, 0);
+    saved_cells_ = cells_.size();
+    saved_tensors_ = tensors_.size();
+    for (const py::object& root : unsaved) Add(root, 0);
   }
 
   const std::vector<at::Tensor>& tensors() const { return tensors_; }
@@ -108,8 +115,24 @@ class Containers {
       Cell& cell = cells_[index];
       if (PyDict_CheckExact(cell.container.ptr()))
         modules_.attr("note_pass")(cell.container, cell.start);
+      if (index >= saved_cells_) carried_.attr("note_pass")(cell.container, cell.start);
       cell.start = std::move(items);
     }
+  }
+
+  void NoteWrite(const at::Tensor& tensor) const {
+    const auto is_it = [&](const at::Tensor& each) { return each.is_same(tensor); };
+    if (std::ranges::none_of(std::span(tensors_).first(saved_tensors_), is_it)) {
+      carried_.attr("note_write")(tensor);
+    }
+  }
+
+  std::vector<std::string> Forget(const std::vector<at::Tensor>& tensors) const {
+    py::list containers;
+    for (const Cell& cell : std::span(cells_).subspan(saved_cells_))
+      containers.append(cell.container);
+    return carried_.attr("forget")(containers, tensors, modules_.attr("layers"))
+        .cast<std::vector<std::string>>();
   }
 
  private:
@@ -149,11 +172,15 @@ class Containers {
   }
 
   py::object modules_;
+  py::object carried_;
   py::object is_followed_;
   py::object deque_;
   std::unordered_set<PyObject*> seen_;
   std::vector<Cell> cells_;
   std::vector<at::Tensor> tensors_;
+  // So many of each come first, and are part of the job's state.
+  size_t saved_cells_ = 0;
+  size_t saved_tensors_ = 0;
   std::map<int, Changes> stashed_;
 };
 
@@ -186,6 +213,12 @@ class PythonAttributes final : public Attributes {
     InPython([&] { containers_->CollectBuffers(); });
   }
   std::vector<at::Tensor> tensors() const override { return containers_->tensors(); }
+  void NoteWrite(const at::Tensor& tensor) override {
+    InPython([&] { containers_->NoteWrite(tensor); });
+  }
+  std::vector<std::string> Forget(const std::vector<at::Tensor>& tensors) override {
+    return InPython([&] { return containers_->Forget(tensors); });
+  }
 
  private:
   std::unique_ptr<Containers> containers_;

@@ -63,20 +63,30 @@ class PythonSource final : public Source {
   bool spares_generator() const override { return true; }  // See Recipe.make_here.
   bool shuffles() const override { return shuffles_; }
 
+  std::vector<int64_t> Indices(const MicroBatch& batch,
+                               std::span<const Sample> samples) const override {
+    return Ask<std::vector<int64_t>>("indices", batch, samples);
+  }
+
   Inputs Load(const MicroBatch& batch, std::span<const Sample> samples) const override {
+    auto [structure, tensors, count] =
+        Ask<std::tuple<std::string, Batch, int64_t>>("make", batch, samples);
+    return {std::move(tensors), count, std::move(structure)};
+  }
+
+ private:
+  template <typename Result>
+  Result Ask(const char* method, const MicroBatch& batch, std::span<const Sample> samples) const {
     std::vector<int64_t> indices;
     std::vector<uint64_t> seeds;
     for (const Sample& sample : samples) {
       indices.push_back(sample.index);
       seeds.push_back(sample.seed);
     }
-    auto [structure, tensors, count] = Call<std::tuple<std::string, Batch, int64_t>>(
-        source_, "make", batch.step, batch.epoch, batch.replica, batch.replicas, batch.pass,
-        batch.passes, indices, seeds);
-    return {std::move(tensors), count, std::move(structure)};
+    return Call<Result>(source_, method, batch.step, batch.epoch, batch.replica, batch.replicas,
+                        batch.pass, batch.passes, indices, seeds);
   }
 
- private:
   Held source_;
   int64_t size_;
   Epochs epochs_;

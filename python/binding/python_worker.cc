@@ -142,7 +142,7 @@ void DefineValues(py::module_& module) {
       .def_readonly("is_evaluation", &StepInfo::is_evaluation)
       .def_readonly("evaluation_is_due", &StepInfo::evaluation_is_due);
   py::class_<BackwardResult>(module, "BackwardResult")
-      .def_readonly("finite", &BackwardResult::finite)
+      .def_readonly("skipped", &BackwardResult::skipped)
       .def_readonly("applied", &BackwardResult::applied)
       .def_property_readonly("outputs",
                              [](const BackwardResult& r) {

@@ -25,7 +25,8 @@ CLIPPED_ADAMW = {"optimizer": {"kind": "adamw", "lr": 0.003}, "clip_grad_norm": 
 class Chaos:
     """Each method is one fault, and returns once it is known to have fired."""
 
-    def __init__(self, cluster, job):
+    def __init__(self, cluster, job, faults):
+        self.faults, self.findings = faults, 0
         self.cluster, self.job, self.random = cluster, job, random.Random(SEED)
         self.agent = cluster.add_node("b", "--cpu-slots", 2)
         self.outages = 0
@@ -89,6 +90,38 @@ class Chaos:
         self.cluster.train(probe(workers=4, steps=1, spec={"priority": 1}))
         assert len(self.cluster.events(self.job, "PREEMPTION")) > before
 
+    def flip_bit(self, _):
+        """It is repaired from the majority, or in a sharded job undone by going back."""
+        victim = self.random.choice(members(self.train_on(self.random.choice([3, 4]))))
+        self.faults.set(f"parameter.flip.{victim['id']}")
+        self.faults.await_fired(f"parameter.flip.{victim['id']}")
+        self.findings += 1
+        finding = self.await_finding()
+        assert f"/out.weight on worker {victim['id']} differs" in finding
+        self.cluster.cli("resize", self.job, "1:4")
+
+    def compute_wrongly(self, _):
+        self.train_on(3)
+        step = self.cluster.status(self.job)["step"]
+        status = self.cluster.await_job(self.job, lambda s: s["verified_step"] > step, "an audit")
+        victim = self.random.choice(members(status))
+        self.faults.set(f"loss.wrong.{victim['id']}")
+        self.findings += 1
+        assert f"an audit found that worker {victim['id']} computed" in self.await_finding()
+        slots = self.cluster.nodes()[victim["node"]]["slots"]
+        assert [slot["id"] for slot in slots if slot["fault"]] == [victim["slot"]]
+        self.cluster.await_training(self.job, 3)
+        self.cluster.cli("drain", victim["node"], "--undo", "--slot", victim["slot"])
+        self.cluster.cli("resize", self.job, "1:4")
+
+    def list_findings(self):
+        kinds = {"EVENT_KIND_REPAIR", "EVENT_KIND_ROLLBACK"}
+        events = self.cluster.poll(["events", self.job], "ListEvents", job=self.job)["events"]
+        return [each["message"] for each in events if each["kind"] in kinds]
+
+    def await_finding(self):
+        return until(lambda: self.list_findings()[self.findings - 1 :], "the finding")[0]
+
     def count_events(self, text):
         return sum(text in each for each in self.cluster.events(self.job))
 
@@ -132,6 +165,7 @@ class Chaos:
 
 PLAIN = [Chaos.kill_worker, Chaos.stop_worker, Chaos.kill_agent, Chaos.kill_coordinator]
 PLAIN += [Chaos.resize, Chaos.pause, Chaos.preempt, Chaos.long_outage]
+PLAIN += [Chaos.flip_bit, Chaos.compute_wrongly]
 SHARDED = [Chaos.kill_two_workers, Chaos.hand_over, Chaos.switch_sharding]
 
 
@@ -148,9 +182,10 @@ def run_chaos(new_cluster, faults, options, kinds, count, sharding=None, **field
     """`sharding` has the settings that the disturbed job has, and its reference has not."""
     cluster = new_cluster(BALLAST_HEARTBEAT_TIMEOUT="3").up(2)
     fields |= {"ema_decay": 0.9, "eval_every_steps": 7, "global_batch": 19, "accumulation": 2}
+    fields |= {"audit_every_steps": 9}
     policy = {"checkpoint": POLICY, "spec": {"max_restarts": 10}}
     job = cluster.submit(elastic(faults.option, *options, **fields, **policy, **sharding or {}))
-    chaos, fired = Chaos(cluster, job), Counter()
+    chaos, fired = Chaos(cluster, job, faults), Counter()
     while fired.total() < count:
         for fault in chaos.random.sample(kinds, min(len(kinds), count - fired.total())):
             fault(chaos, chaos.running())
@@ -164,6 +199,7 @@ def run_chaos(new_cluster, faults, options, kinds, count, sharding=None, **field
     assert digest(final) == digest(reference)
     assert cluster.values(job) == cluster.values(reference["id"])
     assert final["same_bits"]
+    assert len(chaos.list_findings()) == chaos.findings, "a false alarm"
     assert_kept(cluster, job)
     assert processes_of(job) == []
     print(f"{dict(fired)} in {steps} steps and {final['generation']} generations")

@@ -57,8 +57,9 @@ def test_a_node_leaves_at_a_step_boundary(pair, faults, how):
 def test_training_and_saving_go_on_without_the_coordinator(pair, faults):
     cluster, _ = pair
     job = cluster.submit(elastic(faults.option, checkpoint={"every_steps": 10}))
+    waiter = cluster.popen("wait", job)  # It does not show when it has connected.
     before = cluster.await_training(job, 4)
-    waiter, logs = cluster.popen("wait", job), cluster.popen("logs", "-f", job)
+    logs = cluster.popen("logs", "-f", job)
     assert logs.stdout.readline()
     cluster.await_training(job, 4)
     kill(cluster.info["server_pid"])

@@ -36,19 +36,6 @@ def test_an_algorithm_chosen_when_short_of_memory_is_not_kept(cluster, faults, r
     assert job["metrics"] == reference["metrics"]
 
 
-def test_a_flipped_bit_is_found_before_it_is_saved(cluster, tmp_path):
-    flip = """
-        def flip():
-            if context().step == 3 and os.environ["BALLAST_WORKER_ID"] == "1":
-                context().model.weight.data.view(torch.int32)[0] ^= 1
-    """
-    spec = tiny_script(tmp_path, flip, on_step="flip", global_batch=3, replicas=3, steps=4)
-    job = cluster.fail(spec | {"workers": 3, "checkpoint": {"keep_every_steps": 2}})
-    assert "after step 4: model/weight on worker 1 differs" in job["message"]
-    saves = (cluster.home / "checkpoints" / job["id"]).glob("step-*")
-    assert [path.name for path in saves] == ["step-000000002-g1"]
-
-
 def test_a_change_on_the_main_worker_alone_is_refused(cluster, tmp_path):
     change = "lambda: context().is_main and context().model.weight.data.add_(1)"
     job = cluster.fail(tiny_script(tmp_path, on_step=change, steps=2) | {"workers": 2})

@@ -189,7 +189,16 @@ def test_batches_chooses_the_samples_of_each_step():
     def batches(step, seed):
         return range(seed + step, seed + 2 * step + 8)
 
-    fit(model=zoo.make, data=range(50), loss=loss, batches=batches, steps=3, seed=5, accumulation=2)
+    fit(
+        model=zoo.make,
+        data=range(50),
+        loss=loss,
+        batches=batches,
+        steps=3,
+        seed=5,
+        accumulation=2,
+        audit_every_steps=0,
+    )
     assert seen == {step: list(batches(step, 5)) for step in range(3)}
 
 

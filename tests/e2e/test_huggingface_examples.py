@@ -16,24 +16,7 @@ from support.scripts import EXAMPLES, kill_and_resize
 
 import ballast.huggingface
 
-
-def hf_lora(folder):
-    (folder / "text").write_text("\n".join(hf.texts(23)))
-    return [folder / "text", "--epochs=2"]
-
-
-def trl_sft(folder):
-    hf.completions(30).to_json(folder / "pairs.jsonl")
-    return [folder / "pairs.jsonl", "--epochs=3"]
-
-
-def hf_pretrain(folder, shards=None):
-    for i, texts in enumerate(shards or [hf.texts(40, seed) for seed in range(3)]):
-        datasets.Dataset.from_dict({"text": texts}).to_parquet(folder / f"{i}.parquet")
-    return [folder / "*.parquet", "--steps=8", "--context=8"]
-
-
-INPUTS = {each.__name__: each for each in (hf_lora, trl_sft, hf_pretrain)}
+INPUTS = hf.EXAMPLE_INPUTS
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +66,7 @@ def test_unshuffled_an_example_equals_its_plain_form_on_the_whole_batch(
 ):
     if name == "hf_pretrain":
         # Each replica packs its own rows. So here a row is one sample, all in one shard.
-        inputs = hf_pretrain(tmp_path, [[text[:13] for text in hf.texts(90) if len(text) >= 13]])
+        inputs = hf.hf_pretrain(tmp_path, [[text[:13] for text in hf.texts(90) if len(text) >= 13]])
     else:
         inputs = INPUTS[name](tmp_path)
     words = [*map(str, inputs), f"--model={hf.save_model(tmp_path / 'model')}"]

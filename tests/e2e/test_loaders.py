@@ -27,7 +27,9 @@ def home(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
 
 
 def train(data: Any, use: Callable[[Any], object], collate: Any = None, **training: Any) -> None:
-    run = ballast.init(**{"global_batch": 1, "replicas": 1, "shuffle": False} | training)
+    # These tests count the reads, to which an audit would add.
+    usual = {"global_batch": 1, "replicas": 1, "shuffle": False, "audit_every_steps": 0}
+    run = ballast.init(**usual | training)
     model = nn.Linear(1, 1)
     run.track(model=model)
 
@@ -139,6 +141,7 @@ def test_a_write_to_a_batch_reaches_no_other_read(streamed: bool, loader_workers
         steps=6,
         shuffle=False,
         loader_workers=loader_workers,
+        audit_every_steps=0,
     )
     model = nn.Linear(1, 1)
     run.track(model=model)

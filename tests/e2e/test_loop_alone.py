@@ -136,7 +136,7 @@ def test_gradients_add_up_over_calls_and_steps():
 
 
 def test_each_call_gets_the_batch_afresh_and_its_own_random_numbers():
-    run, model, _ = start(replicas=1, steps=1)
+    run, model, _ = start(replicas=1, steps=1, audit_every_steps=0)
     seen = []
 
     def fn(batch):

@@ -101,5 +101,5 @@ def test_a_replica_that_turns_tf32_off_for_a_layer_does_so_for_itself(alone):
             seen.append(("inside", torch.backends.cudnn.allow_tf32))
         return output.sum()
 
-    alone(loss)
+    alone(loss, audit_every_steps=0)
     assert seen == [("outside", True)] * 2 + [("inside", False)] * 2

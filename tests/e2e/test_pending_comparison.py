@@ -24,6 +24,8 @@ PROGRAM = """
 # One for each chunk of `bulk`, and one for the rest.
 FILES = 6
 FLIP = "model.bulk.data.view(torch.int32)[-1] ^= 1"
+# No fingerprint covers a buffer, and the next step replaces it. So only the save has this damage.
+BUFFER = "model[1].running_mean.data.add_(1)"
 
 
 def program(folder: Path, damage: str = "pass", **checkpoint: int) -> dict[str, Any]:
@@ -91,18 +93,26 @@ def test_a_save_is_completed_once_the_states_have_agreed(
 
 
 @pytest.mark.parametrize(
-    ("damage", "name"),
+    ("damage", "workers", "event"),
     [
-        (FLIP, "bulk"),
-        pytest.param("model[0].bias.data[0] = torch.nan", "0.bias", marks=pytest.mark.long),
+        (FLIP, 3, "REPAIR"),
+        (BUFFER, 2, None),
+        pytest.param("model[0].bias.data[0] = torch.nan", 2, "ROLLBACK", marks=pytest.mark.long),
     ],
 )
 def test_a_state_that_differs_is_never_completed(
-    cluster: Cluster, tmp_path: Path, damage: str, name: str
+    cluster: Cluster,
+    expected: dict[int, str],
+    tmp_path: Path,
+    damage: str,
+    workers: int,
+    event: str | None,
 ) -> None:
-    job = cluster.fail(program(tmp_path, damage))
-    assert f"not the same after step 2: model/{name} on worker 1 differs" in job["message"]
-    assert whole(cluster, job["id"]) == []
+    job = cluster.submit(program(tmp_path, damage) | {"workers": workers})
+    assert_as_expected(cluster, job, expected)
+    assert "step-000000002-g1" not in whole(cluster, job)
+    if event:
+        assert "not the same after step 2: model/" in cluster.events(job, event)[0]
 
 
 @pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.long)])
@@ -111,7 +121,7 @@ def test_a_save_is_dropped_if_a_worker_dies_before_the_comparison(
 ) -> None:
     gates = Gates(tmp_path / "gates", 3)
     # The damage dies with its worker, unless the checkpoint is completed.
-    job = cluster.submit(gates.wrap(program(tmp_path, FLIP if victim == 1 else "pass")))
+    job = cluster.submit(gates.wrap(program(tmp_path, BUFFER if victim == 1 else "pass")))
     with gates.at(cluster, job, 3):
         await_pending(cluster, job)
         (worker,) = [each for each in members(cluster.status(job)) if each["id"] == victim]
@@ -146,11 +156,11 @@ def test_a_pause_that_falls_on_the_comparison_saves_the_same_bits(
 
 
 @pytest.mark.long
-def test_a_pause_does_not_complete_a_state_that_differs(cluster: Cluster, tmp_path: Path) -> None:
-    job = pause_while_pending(cluster, program(tmp_path, FLIP), tmp_path)
-    until(lambda: cluster.status(job)["state"] == "JOB_STATE_FAILED", "the failure")
-    assert "after step 2: model/bulk on worker 1 differs" in cluster.status(job)["message"]
-    assert whole(cluster, job) == []
+def test_a_pause_does_not_complete_a_state_that_differs(
+    cluster: Cluster, expected: dict[int, str], tmp_path: Path
+) -> None:
+    job = pause_while_pending(cluster, program(tmp_path, BUFFER), tmp_path)
+    assert digests(cluster, job) == {3: expected[3]}
 
 
 @pytest.mark.long

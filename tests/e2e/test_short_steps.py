@@ -72,7 +72,8 @@ def test_a_batch_norm_group_that_is_all_padding_changes_nothing(group):
     plain = copy.deepcopy(model)
     run.track(model=model)
     for step in run.train_steps(DATA[:1], None):
-        assert run.backward(step, lambda batch: (model(batch).square().mean(), None)).finite
+        run.backward(step, lambda batch: (model(batch).square().mean(), None))
+        assert not step.skipped
     plain(DATA[:1]).square().mean().backward()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=1e-12)

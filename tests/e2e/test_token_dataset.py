@@ -56,7 +56,7 @@ def test_weights_hold_in_every_stretch_and_a_thinned_corpus_is_read_through():
         assert 8 <= sum(each < 1000 for each in ids[start : start + 40]) <= 12
     assert set(collections.Counter(each for each in ids if each >= 1000).values()) == {7, 8}
 
-    run = ballast.init(global_batch=250, epochs=4)
+    run = ballast.init(global_batch=250, epochs=4, audit_every_steps=0)
     model, seen = nn.Linear(1, 1), []
     run.track(model=model)
     for step in run.steps(data):

@@ -35,7 +35,7 @@ def test_pause_and_resume_on_other_worker_counts(cluster, faults):
 @pytest.mark.parametrize("stop", [5, 8], ids=["last-batch-of-an-epoch", "middle-of-epoch-2"])
 def test_a_resumed_job_sees_the_same_samples(cluster, tmp_path, stop):
     def spec(trace, **length):
-        return probe("samples=80", f"trace={tmp_path / trace}", **length)
+        return probe("samples=80", f"trace={tmp_path / trace}", audit_every_steps=0, **length)
 
     reference = cluster.train(spec("reference", steps=None, epochs=3))
     job = cluster.train(spec("resumed", workers=2, steps=stop))
@@ -52,7 +52,14 @@ def test_a_resumed_job_sees_the_same_samples(cluster, tmp_path, stop):
 def test_batches_are_full_across_the_end_of_an_epoch(cluster, tmp_path):
     trace = tmp_path / "trace"
     job = cluster.train(
-        probe("samples=50", f"trace={trace}", steps=None, epochs=2, eval_every_epochs=1)
+        probe(
+            "samples=50",
+            f"trace={trace}",
+            steps=None,
+            epochs=2,
+            eval_every_epochs=1,
+            audit_every_steps=0,
+        )
     )
     assert job["step"] == 7
     seen = Counter(sample for line in read_trace(trace) for sample in line[1:])

@@ -2,11 +2,12 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 from support import zoo
 from support.cluster import Cluster, digest, probe
-from support.scripts import fit_probe, kill_and_resize
+from support.scripts import fit_probe, kill_and_resize, tiny_script
 
 import ballast
 
@@ -93,3 +94,32 @@ def test_a_step_that_runs_out_of_memory_is_parked_and_keeps_its_bits(cluster):
     job = cluster.train(fit_probe(*options, spec=capped, **fields))
     assert "parks its replicas' activations" in cluster.events(job["id"], "WARNING")[0]
     assert digest(job) == digest(reference)
+
+
+ODD_TENSORS = """
+    def make():
+        model = nn.Linear(1, 1, bias=False).cuda()
+        noise = torch.randint(256, (700_000,), dtype=torch.uint8, device="cuda")
+        # Empty, shorter than a word, not aligned, and of several chunks with a tail.
+        for i, part in enumerate([noise[:0], noise[:5], noise[3:4100], noise[8:]]):
+            model.register_parameter(f"odd{i}", nn.Parameter(part, requires_grad=False))
+        torch.save([each.detach().cpu().clone() for each in model.parameters()], sys.argv[1])
+        return model
+"""
+
+
+def gpu_hash(place, tensor):
+    raw = tensor.view(-1).view(torch.uint8).numpy()
+    whole = len(raw) // 8 * 8
+    x = np.concatenate([raw[:whole].view(np.uint64), raw[whole:].astype(np.uint64)])
+    x += (np.arange(len(x), dtype=np.uint64) + (place << 40) + 1) * 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return int((x ^ (x >> 31)).sum())
+
+
+def test_the_fingerprint_is_the_hash_that_the_kernel_describes(cluster, tmp_path):
+    spec = tiny_script(tmp_path, ODD_TENSORS, model="make", steps=1) | ON_GPU
+    job = cluster.train(spec | {"command": [*spec["command"], str(tmp_path / "first.pt")]})
+    expected = sum(gpu_hash(*each) for each in enumerate(torch.load(tmp_path / "first.pt")))
+    assert cluster.points(job["id"])[0]["fingerprint"] == f"{expected % 2**64:016x}"

@@ -172,6 +172,9 @@ class Cluster:
         events = self.poll(["events", job], "ListEvents", job=job)["events"]
         return [e["message"] for e in events if kind is None or e["kind"] == f"EVENT_KIND_{kind}"]
 
+    def logs(self, job):
+        return self.cli("logs", job).stdout
+
     def points(self, job):
         return self.json("metrics", job)["points"]
 

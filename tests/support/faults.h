@@ -18,6 +18,8 @@ namespace ballast {
 //
 // `slow`, `crawl`, `block` and `throw` act while the file exists, and `block` creates NAME.fired.
 // `kill`, `stop`, `term` and `hang` act once, and rename the file to NAME.fired.
+//
+// `parameter.flip` flips a bit once, in a forward pass. While `loss.wrong` exists, losses are off.
 class Faults {
  public:
   explicit Faults(std::filesystem::path folder = {}) : folder_(std::move(folder)) {}

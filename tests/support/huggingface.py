@@ -78,3 +78,22 @@ def preferences(count, seed=0):
 def without_timings(logs):
     timings = ("_runtime", "_per_second", "_preparation_time")
     return [{k: v for k, v in entry.items() if not k.endswith(timings)} for entry in logs]
+
+
+def hf_lora(folder):
+    (folder / "text").write_text("\n".join(texts(23)))
+    return [folder / "text", "--epochs=2"]
+
+
+def trl_sft(folder):
+    completions(30).to_json(folder / "pairs.jsonl")
+    return [folder / "pairs.jsonl", "--epochs=3"]
+
+
+def hf_pretrain(folder, shards=None):
+    for i, shard in enumerate(shards or [texts(40, seed) for seed in range(3)]):
+        datasets.Dataset.from_dict({"text": shard}).to_parquet(folder / f"{i}.parquet")
+    return [folder / "*.parquet", "--steps=8", "--context=8"]
+
+
+EXAMPLE_INPUTS = {each.__name__: each for each in (hf_lora, trl_sft, hf_pretrain)}

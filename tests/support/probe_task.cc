@@ -84,6 +84,7 @@ class ProbeModel final : public nn::Module {
 
   // Each sample's loss.
   at::Tensor Forward(const Batch& batch, const Faults& faults) {
+    if (faults.Fire("parameter.flip")) out_->weight.data().view(at::kInt)[0][1].bitwise_xor_(1);
     const at::Tensor place = batch[2].remainder(8);
     at::Tensor x = batch[0].requires_grad_(options_.contains("penalty"));
     for (size_t i = 0; i < layers_.size(); ++i) {
@@ -174,6 +175,7 @@ class ProbeTask final : public Task {
     }
     at::Tensor losses = static_cast<ProbeModel&>(model).Forward(batch, faults_);
     if (error != 0) losses = losses + error;
+    if (faults_.Find("loss.wrong")) losses = losses * 1.001;
     if (!options_.contains("tokens"))
       return {.total = losses.sum(), .metrics = {{"id", batch[2].sum()}}};
     const at::Tensor tokens =

@@ -25,6 +25,10 @@ def loop_probe(*options, **fields):
     return python_job(SUPPORT / "loop_probe.py", *options, **fields)
 
 
+def audit_probe(*options, **fields):
+    return python_job(SUPPORT / "audit_probe.py", *options, **fields)
+
+
 def script(folder, text):
     """Writes a program after the usual imports, and returns its spec."""
     lines = ["import os, sys, time, torch, ballast", "from torch import nn"]

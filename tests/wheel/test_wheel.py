@@ -32,7 +32,7 @@ def assert_selftest_passes(venv, torch):
     assert report["versions"]["PyTorch"].startswith(torch + ".")
     untried = {each["name"] for each in report["checks"] if each["result"] != "passed"}
     assert untried == {"GPU discovery", "all GPUs", "sharding, all GPUs", "out of memory"}
-    assert len(report["checks"]) == 17
+    assert len(report["checks"]) == 18
 
 
 def assert_demo_passes(venv):
@@ -214,7 +214,7 @@ def test_the_versions_between_pass_the_selftest_with_no_network_and_no_install(
     offline = ["unshare", "--map-root-user", "--net", "sh", "-c", command]
     said = venv.run(*offline, PATH=path, CUDA_VISIBLE_DEVICES="").stdout
     assert f"PyTorch {torch}." in said
-    assert "13 passed, 0 failed" in said
+    assert "14 passed, 0 failed" in said
 
 
 @long

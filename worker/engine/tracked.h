@@ -47,6 +47,13 @@ class Attributes {
 
   // Tensors on the modules that a pass may write to, registered or not.
   virtual std::vector<at::Tensor> tensors() const { return {}; }
+  // One of those that is not registered is about to keep what a pass wrote to it.
+  virtual void NoteWrite(const at::Tensor& /*tensor*/) {}
+
+  // In a turn: undoes what passes of earlier calls have left in attributes that are not saved, so
+  // that the modules are as a new worker's would be. Returns their names. Of the tensors, it
+  // writes only to these, which follow the turn.
+  virtual std::vector<std::string> Forget(const std::vector<at::Tensor>& /*tensors*/) { return {}; }
 };
 
 class TrackedModules {

@@ -23,6 +23,14 @@ struct Votes {
   }
 };
 
+// A tensor in which some workers differ from the majority.
+struct Outvoted {
+  std::string name;
+  // These are ranks.
+  int source = 0;
+  std::vector<int> receivers;
+};
+
 // The workers of the current generation, as one of them sees them.
 class Peers {
  public:
@@ -31,6 +39,8 @@ class Peers {
   // These are collectives. The first gives every worker's bytes, in rank order.
   virtual std::vector<std::string> Gather(const std::string& mine) = 0;
   virtual void CopyFirstWorkersState() = 0;
+  // Gives each tensor's receivers the source's value. False if it does not look like an accident.
+  virtual bool Repair(const std::vector<Outvoted>& tensors) = 0;
   // Until the state next changes, its snapshots list the other workers' shards too.
   virtual void ListShards() = 0;
 
@@ -41,9 +51,9 @@ class Peers {
 // Saves and restores one TrainingState, with its Peers. A failing store costs saves, and says so.
 // Training waits only for the checkpoints that the job was asked to keep.
 //
-// RestoreNewest, ActOn and SaveAndWait are collectives. The last two throw PermanentError if
-// workers that should have the same tensors did not at a save, which is then never completed. They
-// may find that out at the next call of either.
+// RestoreNewest, CompareNow, ActOn and SaveAndWait are collectives. The last three may compare the
+// workers' states, and no save is completed unless they agree. A worker that differs is repaired
+// from the majority. If that cannot be done, the job is rolled back and they do not return.
 class Checkpoints {
  public:
   virtual ~Checkpoints() = default;
@@ -60,6 +70,9 @@ class Checkpoints {
   // After that step and its evaluation, acts on everyone's. A generation also calls it with none
   // before its first step, in case a fault has cut short a save that must be kept.
   virtual void ActOn(const Votes& votes) = 0;
+
+  // Anywhere in a step. Returns whether there was a difference.
+  virtual bool CompareNow() = 0;
 
   // Before the state changes: a save may still be copying it.
   virtual void AwaitCopy() = 0;

@@ -22,13 +22,18 @@ struct Progress {
   bool stopped = false;
   int64_t stream_epochs = 0;
   int64_t stream_epoch_step = 0;
+  int64_t verified_step = 0;
+  std::vector<double> recent_losses;
+  std::vector<double> recent_norms;
+  int64_t spikes_in_a_row = 0;
   // For a loop that logs when it likes: the metrics that are of this very step. It is not saved.
   std::vector<std::string> fresh;
 
   template <typename Io>
   void Fields(Io& io) {
     io(step, position, evaluated, loss_scale, steps_at_scale, skipped_in_a_row, metrics, stopped,
-       stream_epochs, stream_epoch_step, fresh);
+       stream_epochs, stream_epoch_step, verified_step, recent_losses, recent_norms,
+       spikes_in_a_row, fresh);
   }
 };
 

@@ -44,6 +44,8 @@ struct JobInfo {
   std::string address;
   // The first to join since the job was last started.
   int first_worker = 0;
+  // All that is known to affect what this worker computes.
+  std::string platform;
 };
 
 // A worker's place in one membership of its job. See Generation in worker_service.proto.
@@ -57,6 +59,8 @@ struct Generation {
   bool suspended = false;
   // The ranks that are to leave, and must give their shards to the others.
   std::vector<int> handing_over;
+  // The members save and wait once so many steps are complete.
+  std::optional<int64_t> pause_at_step;
   Settings settings;
   std::shared_ptr<Cancellation> cancellation;
 
@@ -68,6 +72,7 @@ struct JobProgress {
   int64_t total_steps = 0;
   double samples_per_second = 0;
   Metrics metrics;
+  int64_t verified_step = 0;
 };
 
 // In seconds. See StepTime in job.proto.
@@ -78,6 +83,24 @@ struct StepTime {
   double saving = 0;
 };
 
+// What a step has beside its metrics. See Point in job.proto.
+struct StepRecord {
+  StepTime time;
+  std::optional<uint64_t> fingerprint;
+  bool audited = false;
+};
+
+// See the message of this name in worker_service.proto.
+struct Rollback {
+  enum class Cause : uint8_t { kDifference, kFaultySlot, kLossSpike };
+
+  Cause cause = Cause::kDifference;
+  int64_t step = 0;
+  int64_t good_step = 0;
+  std::vector<int> faulty_workers;
+  std::string message;
+};
+
 // What each heartbeat asks of the engine.
 struct Vitals {
   int64_t memory_bytes = 0;
@@ -86,7 +109,7 @@ struct Vitals {
 };
 
 // See the enums of these names in the API.
-enum class EventKind : uint8_t { kWarning, kRestore, kSameBitsEnded };
+enum class EventKind : uint8_t { kWarning, kRestore, kSameBitsEnded, kRepair };
 enum class BreakKind : uint8_t { kCollective, kRetry, kOutOfMemory, kNeedsSharding };
 enum class ExitKind : uint8_t { kLeft, kPermanent, kError };
 
@@ -137,9 +160,14 @@ class Runtime {
   virtual void Notify(EventKind kind, const std::string& message) = 0;
   // Adds `values` to the metrics of the step that `progress` is at.
   virtual void Record(const JobProgress& progress, const Metrics& values,
-                      std::optional<StepTime> time) = 0;
+                      const std::optional<StepRecord>& step) = 0;
   // Drops the metrics of later steps, and waits until the coordinator has.
   virtual void Rewind(const JobProgress& progress) = 0;
+
+  // As far as this worker knows.
+  virtual bool KeepsSameBits() const = 0;
+  // Has the job taken back, and ends the process.
+  virtual void RollBack(const Rollback& rollback) = 0;
 
   // Sends what it still can, and stops reporting.
   virtual void Close() = 0;
@@ -157,13 +185,13 @@ const char* Version();
 std::unique_ptr<Runtime> ConnectToCluster(std::function<Vitals()> vitals);
 
 // For a job that no coordinator knows, which saves under $BALLAST_HOME. `command` is recorded, so
-// that a cluster can go on from the checkpoint.
+// that a cluster can go on from the checkpoint. Under `ballast replay` it is that job instead.
 std::unique_ptr<Runtime> StartLocalJob(std::function<Vitals()> vitals,
                                        const std::vector<std::string>& command);
 
 std::unique_ptr<WeightsFile> OpenWeights(const WeightsSource& source);
 
-// As fast as the memory is. Good for comparing within one build, not for storing.
+// As fast as the memory is. Fingerprints are made of it, so it must never change.
 uint64_t Hash(std::string_view bytes);
 
 // A JSON object of lists of text, for Manifest.program_state. Reading gives nothing for any other.

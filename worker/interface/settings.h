@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace ballast {
@@ -12,6 +13,8 @@ enum class Precision : uint8_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
 
 // The first stands for unset.
 enum class Sharding : uint8_t { kWhenNeeded, kNone, kOptimizer };
+
+enum class LossSpikePolicy : uint8_t { kIgnore, kSkip, kRollback };
 
 struct OptimizerSettings {
   enum class Kind : uint8_t { kSgd, kAdam, kAdamW, kProgram };
@@ -69,6 +72,10 @@ struct Settings {
   // 0 for never.
   int64_t eval_every_steps = 0;
   double eval_every_epochs = 0;
+  int64_t audit_every_steps = 0;
+  LossSpikePolicy on_loss_spike = LossSpikePolicy::kIgnore;
+  // The first and the last step of each range.
+  std::vector<std::pair<int64_t, int64_t>> skip_steps;
 };
 
 }  // namespace ballast

@@ -37,6 +37,7 @@ Checkpointer::Checkpointer(CoordinatorClient& coordinator, const Membership& mem
       state_(state),
       peers_(peers),
       folder_(job.checkpoint_folder()),
+      guard_(coordinator, membership, state, peers, platform),
       saver_(coordinator, state, job),
       timer_(job.spec().checkpoint(), absl::Now()) {
   *details_.mutable_spec() = job.spec();
@@ -141,7 +142,7 @@ void Checkpointer::ActOn(const Votes& votes) {
     Start(NewSave(), std::move(snapshot));
     return;
   }
-  if (votes.regroup) Compare();
+  if (votes.regroup || IsComparisonDue()) Compare();
   if (votes.save) timer_.Insist();
 }
 
@@ -165,36 +166,44 @@ std::optional<StateSnapshot> Checkpointer::Compare(bool may_wait) {
   const absl::Time start = absl::Now();
   coordinator_.SetActivity(kComparing, StepTimeout(details_.spec()));
   std::optional<StateSnapshot> snapshot = state_.Save();
-  const StateCheck check(*snapshot, state_.progress().step, details_.platform(), membership_,
-                         peers_, coordinator_);
+  const StateCheck check = guard_.BeginCheck(*snapshot);
   if (may_wait && check.can_wait()) {
     pending_.emplace(check);
-  } else if (!check.Finish(snapshot->fingerprints())) {
+  } else if (guard_.Reconcile(check, *snapshot)) {
     snapshot.reset();
-    TakeFirstWorkersState();
   }
   stall_ += absl::Now() - start;
   return snapshot;
 }
 
-void Checkpointer::TakeFirstWorkersState() {
-  peers_.CopyFirstWorkersState();
-  if (membership_.rank != 0 || std::exchange(told_of_copy_, true)) return;
-  coordinator_.Notify(v1::EVENT_KIND_WARNING,
-                      "the workers' kernels differ, and their states have drifted apart. All "
-                      "take the first worker's before each save");
+bool Checkpointer::CompareNow() {
+  AwaitCopy();
+  DropPending();  // Its snapshot may have the difference too.
+  return !Compare().has_value();
+}
+
+// Parameters are compared in every step. This is for what they do not show at once.
+bool Checkpointer::IsComparisonDue() const {
+  const v1::Training& training = membership_.generation.training();
+  const int64_t step = state_.progress().step;
+  return AuditInterval(training) > 0 && training.deterministic() && step > 0 &&
+         step % AuditInterval(training) == 0;
 }
 
 void Checkpointer::ApprovePending() {
   if (!pending_) return;
   const absl::Time start = absl::Now();
   coordinator_.SetActivity(kComparing, StepTimeout(details_.spec()));
-  if (pending_->Finish(saver_.AwaitFingerprints())) saver_.Approve();
-  pending_.reset();
+  const bool differs = pending_->Finish(saver_.AwaitFingerprints()).has_value();
   StalledSince(start);
+  if (differs) {
+    CompareNow();
+    return;
+  }
+  saver_.Approve();
+  pending_.reset();
 }
 
-// The workers that it was to be compared with will not meet again.
 void Checkpointer::DropPending() {
   if (!pending_) return;
   pending_.reset();
@@ -277,6 +286,7 @@ Saver::Save Checkpointer::NewSave() const {
   *save.details.mutable_progress() = ProgressNow();
   *save.details.mutable_spec()->mutable_training() = membership_.generation.training();
   save.commit.set_generation(membership_.generation.number());
+  save.commit.set_verified_step(state_.progress().verified_step);
   return save;
 }
 
@@ -299,6 +309,7 @@ void Checkpointer::Start(Saver::Save save, std::optional<StateSnapshot> snapshot
 }
 
 void Checkpointer::SaveAndWait(bool finished) {
+  if (membership_.generation.saves_nothing()) throw Dismissed();
   ApprovePending();
   Compare();
   Saver::Save save = NewSave();

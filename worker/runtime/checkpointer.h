@@ -8,7 +8,7 @@
 #include "worker/runtime/keep_policy.h"
 #include "worker/runtime/save_timer.h"
 #include "worker/runtime/saver.h"
-#include "worker/runtime/state_check.h"
+#include "worker/runtime/state_guard.h"
 
 namespace ballast {
 
@@ -23,6 +23,7 @@ class Checkpointer final : public Checkpoints {
   void Entered() override;
   Votes Vote(int64_t step, bool evaluated) override;
   void ActOn(const Votes& votes) override;
+  bool CompareNow() override;
   void AwaitCopy() override;
   double TakeStall() override { return absl::ToDoubleSeconds(std::exchange(stall_, {})); }
   std::string UriNow() const override;
@@ -37,7 +38,7 @@ class Checkpointer final : public Checkpoints {
   v1::Progress ProgressNow() const;
   bool AwaitPrevious();
   std::optional<StateSnapshot> Compare(bool may_wait = false);
-  void TakeFirstWorkersState();
+  bool IsComparisonDue() const;
   void ApprovePending();
   void DropPending();
   void Start(Saver::Save save, std::optional<StateSnapshot> snapshot = std::nullopt);
@@ -52,6 +53,7 @@ class Checkpointer final : public Checkpoints {
   Peers& peers_;
   const std::string folder_;
   v1::Manifest details_;
+  StateGuard guard_;
   Saver saver_;
   SaveTimer timer_;
   KeepPolicy keep_;
@@ -67,7 +69,6 @@ class Checkpointer final : public Checkpoints {
   bool awaited_ = false;
   bool told_ = false;
   bool score_missed_ = false;
-  bool told_of_copy_ = false;
 };
 
 }  // namespace ballast

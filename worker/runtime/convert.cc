@@ -71,6 +71,14 @@ Settings ToSettings(const v1::Training& training) {
     settings.sharding = IsSharded(training) ? Sharding::kOptimizer : Sharding::kNone;
   }
   settings.state_copies = StateCopies(training);
+  settings.audit_every_steps = AuditInterval(training);
+  if (training.on_loss_spike() == v1::LOSS_SPIKE_POLICY_SKIP)
+    settings.on_loss_spike = LossSpikePolicy::kSkip;
+  if (training.on_loss_spike() == v1::LOSS_SPIKE_POLICY_ROLLBACK)
+    settings.on_loss_spike = LossSpikePolicy::kRollback;
+  for (const v1::StepRange& each : training.skip_steps()) {
+    settings.skip_steps.emplace_back(each.first(), each.last());
+  }
   if (training.has_ema_decay()) settings.ema_decay = training.ema_decay();
   return settings;
 }
@@ -87,6 +95,11 @@ v1::Progress ToProto(const Progress& progress, int64_t dataset_size) {
   proto.set_stopped(progress.stopped);
   proto.set_stream_epochs(progress.stream_epochs);
   proto.set_stream_epoch_step(progress.stream_epoch_step);
+  proto.set_verified_step(progress.verified_step);
+  proto.mutable_recent_losses()->Assign(progress.recent_losses.begin(),
+                                        progress.recent_losses.end());
+  proto.mutable_recent_norms()->Assign(progress.recent_norms.begin(), progress.recent_norms.end());
+  proto.set_spikes_in_a_row(progress.spikes_in_a_row);
   CopyMetrics(progress.metrics, *proto.mutable_metrics());
   return proto;
 }
@@ -101,7 +114,11 @@ Progress FromProto(const v1::Progress& progress) {
           {progress.metrics().begin(), progress.metrics().end()},
           progress.stopped(),
           progress.stream_epochs(),
-          progress.stream_epoch_step()};
+          progress.stream_epoch_step(),
+          progress.verified_step(),
+          {progress.recent_losses().begin(), progress.recent_losses().end()},
+          {progress.recent_norms().begin(), progress.recent_norms().end()},
+          progress.spikes_in_a_row()};
 }
 
 void CopyMetrics(const Metrics& metrics, google::protobuf::Map<std::string, double>& out) {
@@ -135,6 +152,7 @@ v1::Standing ToProto(const JobProgress& progress) {
   standing.set_step(progress.step);
   standing.set_total_steps(progress.total_steps);
   standing.set_samples_per_second(progress.samples_per_second);
+  standing.set_verified_step(progress.verified_step);
   CopyMetrics(progress.metrics, *standing.mutable_metrics());
   return standing;
 }
@@ -148,7 +166,23 @@ v1::StepTime ToProto(const StepTime& time) {
   return seconds;
 }
 
+v1::Rollback ToProto(const Rollback& rollback) {
+  using enum Rollback::Cause;
+  static const std::map<Rollback::Cause, v1::RollbackCause> kCauses = {
+      {kDifference, v1::ROLLBACK_CAUSE_DIFFERENCE},
+      {kFaultySlot, v1::ROLLBACK_CAUSE_FAULTY_SLOT},
+      {kLossSpike, v1::ROLLBACK_CAUSE_LOSS_SPIKE}};
+  v1::Rollback proto;
+  proto.set_cause(kCauses.at(rollback.cause));
+  proto.set_step(rollback.step);
+  proto.set_good_step(rollback.good_step);
+  proto.mutable_faulty_workers()->Assign(rollback.faulty_workers.begin(),
+                                         rollback.faulty_workers.end());
+  return proto;
+}
+
 v1::EventKind ToProto(EventKind kind) {
+  if (kind == EventKind::kRepair) return v1::EVENT_KIND_REPAIR;
   if (kind == EventKind::kRestore) return v1::EVENT_KIND_RESTORE;
   return kind == EventKind::kWarning ? v1::EVENT_KIND_WARNING : v1::EVENT_KIND_SAME_BITS_ENDED;
 }

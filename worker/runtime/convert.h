@@ -18,6 +18,7 @@ WeightsSource FromProto(const v1::InitFrom& from);
 
 v1::Standing ToProto(const JobProgress& progress);
 v1::StepTime ToProto(const StepTime& time);
+v1::Rollback ToProto(const Rollback& rollback);
 v1::EventKind ToProto(EventKind kind);
 v1::BreakKind ToProto(BreakKind kind);
 v1::ExitKind ToProto(ExitKind kind);

@@ -1,5 +1,9 @@
 #include "worker/runtime/coordinator_client.h"
 
+#include <unistd.h>
+
+#include <iostream>
+
 #include "common/proto.h"
 #include "common/rpc.h"
 #include "common/status.h"
@@ -171,6 +175,22 @@ void CoordinatorClient::Rewind(v1::Standing standing) {
   outbox_.Rewind(std::move(standing));
   has_news_ = true;
   Await([this] { return !outbox_.urgent(); }, absl::InfiniteDuration());
+}
+
+void CoordinatorClient::RollBack(const v1::Rollback& rollback, const std::string& cause) {
+  SetActivity("waiting for the job to go back", absl::InfiniteDuration());
+  v1::Notice notice;
+  *notice.mutable_rollback() = rollback;
+  Notify(v1::EVENT_KIND_ROLLBACK, cause, notice);
+  try {
+    const absl::MutexLock lock(mutex_);
+    Await([] { return false; }, absl::InfiniteDuration());
+  } catch (const Orphaned&) {
+    std::cerr << "error: " + cause + ", and the coordinator cannot be reached\n";
+    _exit(1);
+  } catch (const Dismissed&) {  // NOLINT(bugprone-empty-catch): it is what was awaited.
+  }
+  _exit(0);
 }
 
 void CoordinatorClient::Commit(v1::CommitCheckpointRequest request, OnAccepted on_accepted) {

@@ -74,6 +74,9 @@ class CoordinatorClient {
   // Drops the metrics of later steps, and waits until the coordinator has. Throws as Join does.
   void Rewind(v1::Standing standing);
 
+  // Tells the coordinator, waits to be dismissed, and exits. Nothing more is saved or run.
+  [[noreturn]] void RollBack(const v1::Rollback& rollback, const std::string& cause);
+
   // Sent after the metrics so far. If it is accepted, `on_accepted` runs on the client's thread.
   using OnAccepted = std::function<void(const v1::CommitCheckpointResponse&)>;
   void Commit(v1::CommitCheckpointRequest request, OnAccepted on_accepted);

@@ -31,6 +31,14 @@ std::unique_ptr<Runtime> ConnectToCluster(std::function<Vitals()> vitals) {
 
 std::unique_ptr<Runtime> StartLocalJob(std::function<Vitals()> vitals,
                                        const std::vector<std::string>& command) {
+  if (const std::string file = GetEnv(kReplayVariable); !file.empty()) {
+    v1::Replay replay;
+    if (std::ifstream stream(file, std::ios::binary);
+        !stream || !replay.ParseFromIstream(&stream)) {
+      throw PermanentError(absl::StrCat("$", kReplayVariable, " names no replay: ", file));
+    }
+    return NewWorkerRuntime(std::make_shared<LocalCoordinator>(replay), {}, std::move(vitals));
+  }
   v1::JoinResponse job;
   job.mutable_spec()->set_name("alone-" + RandomHex(8));
   for (const std::string& word : command) job.mutable_spec()->add_command(ValidUtf8(word));
@@ -45,7 +53,7 @@ std::unique_ptr<WeightsFile> OpenWeights(const WeightsSource& source) {
   return OpenWeightsFile(source);
 }
 
-uint64_t Hash(std::string_view bytes) { return std::hash<std::string>()(Checksum(bytes)); }
+uint64_t Hash(std::string_view bytes) { return ShortChecksum(bytes); }
 
 std::string EncodeLists(const Lists& lists) {
   return lists.empty() ? "" : nlohmann::json(lists).dump();

@@ -3,6 +3,7 @@
 #include <absl/strings/str_format.h>
 
 #include <iostream>
+#include <limits>
 
 #include "common/status.h"
 #include "common/text.h"
@@ -28,10 +29,30 @@ std::string ProgressText(const v1::Standing& standing) {
 
 }  // namespace
 
+LocalCoordinator::LocalCoordinator(const v1::Replay& replay) : replay_(replay) {
+  *job_.mutable_spec() = replay.spec();
+  job_.set_directory(replay.directory());
+  job_.set_checkpoint_folder(replay.checkpoint_folder());
+  job_.set_coordinator_patience_seconds(std::numeric_limits<double>::infinity());
+  v1::Generation& generation = *directive_.mutable_generation();
+  if (replay.has_start()) *generation.add_checkpoints() = replay.start();
+  *generation.mutable_same_bits_ended_by() = replay.same_bits_ended_by();
+  generation.set_pause_at_step(replay.step());
+  generation.set_saves_nothing(!replay.keep());
+}
+
 absl::StatusOr<v1::JoinResponse> LocalCoordinator::Join(const v1::JoinRequest& request) {
-  const v1::Training training = ResolveTraining({}, request.training(), /*default_replicas=*/1);
-  RETURN_IF_ERROR(ValidateTraining(training));
   const absl::MutexLock lock(mutex_);
+  const v1::Training training =
+      replay_ ? job_.spec().training()
+              : ResolveTraining({}, request.training(), /*default_replicas=*/1);
+  RETURN_IF_ERROR(ValidateTraining(training));
+  if (training.on_loss_spike() == v1::LOSS_SPIKE_POLICY_ROLLBACK && !replay_) {
+    return absl::InvalidArgumentError(
+        "training.on_loss_spike: a rollback restarts the program, so start it with `ballast run`, "
+        "or choose `skip`");
+  }
+  if (replay_) replay_->SetPlatform(request.platform());
   *job_.mutable_spec()->mutable_training() = training;
   v1::Generation& generation = *directive_.mutable_generation();
   generation.set_number(1);
@@ -45,7 +66,12 @@ absl::StatusOr<v1::ReportWorkerResponse> LocalCoordinator::Report(
   const absl::MutexLock lock(mutex_);
   for (const v1::Notice& notice : report.notices()) {
     if (notice.number() > notices_shown_) Say(notice.message());
+    // Only a replay that has left its run can come to one.
+    if (notice.has_rollback()) over_ = true;
     notices_shown_ = std::max(notices_shown_, notice.number());
+  }
+  for (const v1::Point& point : report.points()) {
+    if (const std::string news = replay_ ? replay_->Add(point) : ""; !news.empty()) Say(news);
   }
   const v1::Standing& standing = report.standing();
   if (!report.points().empty() &&
@@ -88,6 +114,7 @@ absl::StatusOr<v1::CommitCheckpointResponse> LocalCoordinator::Commit(
                       request.checkpoint().uri()));
   kept_.push_back(request.checkpoint().uri());
   if (std::ssize(kept_) > CheckpointsToKeep(job_.spec())) kept_.pop_front();
+  if (replay_) replay_->SetCheckpoint(request.checkpoint());
   if (request.parked() && !request.finished()) {
     Say("go on with `ballast resume --from " + request.checkpoint().uri() + "`");
   }

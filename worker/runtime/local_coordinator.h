@@ -3,9 +3,11 @@
 #include <absl/synchronization/mutex.h>
 
 #include <deque>
+#include <optional>
 #include <string>
 
 #include "worker/runtime/coordinator_stub.h"
+#include "worker/runtime/replay_check.h"
 
 namespace ballast {
 
@@ -15,6 +17,8 @@ class LocalCoordinator final : public CoordinatorStub {
  public:
   // `job` lacks only its training.
   explicit LocalCoordinator(v1::JoinResponse job) : job_(std::move(job)) {}
+  // The job is one that has run, from a checkpoint up to a step.
+  explicit LocalCoordinator(const v1::Replay& replay);
 
   absl::StatusOr<v1::JoinResponse> Join(const v1::JoinRequest& request) override;
   absl::StatusOr<v1::ReportWorkerResponse> Report(const v1::ReportWorkerRequest& report) override;
@@ -30,6 +34,7 @@ class LocalCoordinator final : public CoordinatorStub {
   mutable absl::Mutex mutex_;
   v1::JoinResponse job_ ABSL_GUARDED_BY(mutex_);
   v1::PollDirectiveResponse directive_ ABSL_GUARDED_BY(mutex_);
+  std::optional<ReplayCheck> replay_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::string> kept_ ABSL_GUARDED_BY(mutex_);
   int64_t notices_shown_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time next_progress_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();

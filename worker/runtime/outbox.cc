@@ -38,8 +38,8 @@ std::string DescribeLostMetrics(int64_t first_step, int64_t last_step) {
 }
 
 void Outbox::Add(v1::Notice notice) {
-  const bool changes_status =
-      notice.kind() == v1::EVENT_KIND_SAME_BITS_ENDED || notice.has_missed_checkpoint();
+  const bool changes_status = notice.kind() == v1::EVENT_KIND_SAME_BITS_ENDED ||
+                              notice.has_missed_checkpoint() || notice.has_rollback();
   if (notices_.size() >= kMostNoticesKept && !changes_status) return;
   notice.set_number(++notices_made_);
   notices_.push_back(std::move(notice));

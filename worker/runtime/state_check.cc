@@ -10,6 +10,7 @@
 
 #include "checkpoint/checksum.h"
 #include "common/contains.h"
+#include "spec/defaults.h"
 
 namespace ballast {
 namespace {
@@ -36,11 +37,42 @@ bool AgreeAt(const std::vector<Texts>& lists, size_t index) {
                              [&](const Texts& each) { return each[index] == lists[0][index]; });
 }
 
-// Each list has a name and a fingerprint for each tensor. A shard's is compared among its holders.
-std::optional<std::string> FirstDifference(const std::vector<Texts>& lists,
-                                           const std::map<std::string, std::vector<int>>& holders,
-                                           const Membership& membership) {
-  using ByRank = std::map<int, std::string>;
+using ByRank = std::map<int, std::string>;
+
+// Nothing if those ranks agree. Otherwise the source has the most common value.
+std::optional<Outvoted> CountVotes(const std::string& name, ByRank values,
+                                   const std::vector<int>& ranks) {
+  std::map<std::string, int> counts;
+  for (const int rank : ranks) ++counts[values[rank]];
+  if (counts.size() == 1) return std::nullopt;
+  Outvoted tensor{
+      name, *std::ranges::max_element(ranks, {}, [&](int rank) { return counts[values[rank]]; })};
+  std::ranges::copy_if(ranks, std::back_inserter(tensor.receivers),
+                       [&](int rank) { return values[rank] != values[tensor.source]; });
+  return tensor;
+}
+
+// A value is a tensor's type and then its fingerprint.
+bool HaveOneType(const ByRank& values, size_t workers) {
+  const auto type = [](const std::string& value) { return value.substr(0, value.rfind('#')); };
+  return values.size() == workers && std::ranges::all_of(values, [&](const auto& each) {
+           return type(each.second) == type(values.begin()->second);
+         });
+}
+
+std::string Describe(const Outvoted& tensor, bool has_majority, const v1::Generation& generation) {
+  std::vector<int> others;
+  others.reserve(tensor.receivers.size());
+  for (const int rank : tensor.receivers) others.push_back(generation.members(rank));
+  return absl::StrFormat(
+      "%s on worker %s differs from %s", tensor.name, absl::StrJoin(others, ", "),
+      has_majority ? "the rest" : absl::StrCat("worker ", generation.members(tensor.source), "'s"));
+}
+
+// Each list has a name and a value for each tensor. A shard's is compared among its holders.
+std::optional<StateDifference> FindDifference(
+    const std::vector<Texts>& lists, const std::map<std::string, std::vector<int>>& holders,
+    const v1::Generation& generation) {
   std::map<std::string, ByRank> by_name;
   for (int rank = 0; rank < std::ssize(lists); ++rank) {
     for (size_t i = 0; i + 1 < lists[rank].size(); i += 2) {
@@ -53,31 +85,29 @@ std::optional<std::string> FirstDifference(const std::vector<Texts>& lists,
                                 [](const auto& each) { return each.first.starts_with("model/"); });
   std::vector<int> everyone(lists.size());
   std::iota(everyone.begin(), everyone.end(), 0);
-  for (auto& [name, values] : tensors) {
+  StateDifference difference;
+  // With sharding, one holder's wrong update is sent to the workers that would outvote the other.
+  bool can_repair = !IsSharded(generation.training());
+  for (const auto& [name, values] : tensors) {
     const std::vector<int>& ranks = holders.contains(name) ? holders.at(name) : everyone;
-    std::map<std::string, int> counts;
-    for (const int rank : ranks) ++counts[values[rank]];
-    if (counts.size() == 1) continue;
-    int usual = ranks[0];
-    for (const int rank : ranks)
-      usual = counts[values[rank]] > counts[values[usual]] ? rank : usual;
-    std::vector<int> others;
-    for (const int rank : ranks) {
-      if (values[rank] != values[usual]) others.push_back(membership.generation.members(rank));
-    }
-    return absl::StrFormat("%s on worker %s differs from the rest", name,
-                           absl::StrJoin(others, ", "));
+    const std::optional<Outvoted> tensor = CountVotes(name, values, ranks);
+    if (!tensor) continue;
+    const bool has_majority = 2 * tensor->receivers.size() < ranks.size();
+    if (difference.first.empty()) difference.first = Describe(*tensor, has_majority, generation);
+    can_repair = can_repair && has_majority && HaveOneType(values, ranks.size());
+    difference.tensors.push_back(*tensor);
   }
-  return std::nullopt;
+  if (difference.tensors.empty()) return std::nullopt;
+  if (!can_repair) difference.tensors.clear();
+  return difference;
 }
 
 }  // namespace
 
-StateCheck::StateCheck(const StateSnapshot& snapshot, int64_t step, const std::string& platform,
+StateCheck::StateCheck(const StateSnapshot& snapshot, const std::string& platform,
                        const Membership& membership, Peers& peers, CoordinatorClient& coordinator)
     : tensors_(snapshot.tensors),
       holders_(snapshot.holders),
-      step_(step),
       membership_(membership),
       peers_(peers),
       coordinator_(coordinator) {
@@ -96,7 +126,7 @@ StateCheck::StateCheck(const StateSnapshot& snapshot, int64_t step, const std::s
               same_description_;
 }
 
-bool StateCheck::Finish(const std::vector<uint64_t>& fingerprints) const {
+std::optional<StateDifference> StateCheck::Finish(const std::vector<uint64_t>& fingerprints) const {
   Texts common;
   Texts shards;
   for (size_t i = 0; i < fingerprints.size(); ++i) {
@@ -104,7 +134,7 @@ bool StateCheck::Finish(const std::vector<uint64_t>& fingerprints) const {
     if (holders != holders_.end() && !Contains(holders->second, membership_.rank)) continue;
     Texts& list = holders == holders_.end() ? common : shards;
     list.push_back(tensors_[i].name);
-    list.push_back(absl::StrCat(tensors_[i].Type(), fingerprints[i]));
+    list.push_back(absl::StrCat(tensors_[i].Type(), "#", fingerprints[i]));
   }
   // The long list is sent only if its checksums differ.
   shards.insert(shards.begin(), Checksum(absl::StrJoin(common, kSeparator)));
@@ -112,20 +142,13 @@ bool StateCheck::Finish(const std::vector<uint64_t>& fingerprints) const {
   const bool same_common = AgreeAt(lists, 0);
   for (Texts& each : lists) each.erase(each.begin());
   if (!same_common) lists = GatherLists(common, peers_);
-  if (const auto difference = FirstDifference(lists, holders_, membership_)) {
-    if (!same_kernels_) return false;
-    throw PermanentError(absl::StrFormat(
-        "the workers' states are not the same after step %d: %s. Nothing more was saved. Either "
-        "the program changes the state on some workers only, as under `is_main`, or a device "
-        "computes wrongly; then drain its node, and resume the job from its last checkpoint",
-        step_, *difference));
-  }
+  if (auto difference = FindDifference(lists, holders_, membership_.generation)) return difference;
   if (!same_description_) {
     coordinator_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
                         "a value in `state`, the optimizer or the scheduler differs between "
                         "workers. Checkpoints hold the first worker's");
   }
-  return true;
+  return std::nullopt;
 }
 
 }  // namespace ballast

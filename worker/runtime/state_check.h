@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,27 +11,34 @@
 
 namespace ballast {
 
-// Compares the workers' states after one step. Making it and Finish are collectives.
+struct StateDifference {
+  // "model/0.weight on worker 2 differs from the rest".
+  std::string first;
+  // Every tensor that differs. Empty unless each has a majority that could repair it.
+  std::vector<Outvoted> tensors;
+};
+
+// Compares the workers' states at one place in the job. Making it and Finish are collectives.
 class StateCheck {
  public:
   // Compares all but the tensors. Afterwards each worker knows all that had ended the same-bits
   // promise.
-  StateCheck(const StateSnapshot& snapshot, int64_t step, const std::string& platform,
+  StateCheck(const StateSnapshot& snapshot, const std::string& platform,
              const Membership& membership, Peers& peers, CoordinatorClient& coordinator);
 
-  // The same on all workers: each would hash beside the next step, and Finish can only return true
-  // or throw. So a save may begin before it.
+  // False on different platforms, or with kernels that vary. The states may then drift apart.
+  bool should_agree() const { return same_kernels_; }
+
+  // The same on all workers: each would hash beside the next step, and only a fault can make them
+  // differ. So a save may begin before Finish.
   bool can_wait() const { return can_wait_; }
 
-  // Whether all workers had the same tensors. If they should have, a difference throws
-  // PermanentError on all of them. They need not have on different platforms, or with kernels that
-  // vary. A difference outside the tensors ends the same-bits promise.
-  bool Finish(const std::vector<uint64_t>& fingerprints) const;
+  // The same on all workers. A difference outside the tensors ends the same-bits promise instead.
+  std::optional<StateDifference> Finish(const std::vector<uint64_t>& fingerprints) const;
 
  private:
   const std::vector<TensorInfo> tensors_;
   const std::map<std::string, std::vector<int>> holders_;
-  const int64_t step_;
   const Membership& membership_;
   Peers& peers_;
   CoordinatorClient& coordinator_;

@@ -135,7 +135,8 @@ class WorkerRuntime final : public Runtime {
             .startup_seconds = absl::ToDoubleSeconds(StartupTimeout(job_.spec())),
             .step_seconds = absl::ToDoubleSeconds(StepTimeout(job_.spec())),
             .address = GetEnv(kNodeAddressVariable, "127.0.0.1"),
-            .first_worker = job_.witness().worker()};
+            .first_worker = job_.witness().worker(),
+            .platform = platform_};
   }
 
   std::unique_ptr<Checkpoints> Start(TrainingState& state, Peers& peers) override {
@@ -159,6 +160,9 @@ class WorkerRuntime final : public Runtime {
             .rank = membership_.rank,
             .suspended = generation.hold(),
             .handing_over = std::move(handing_over),
+            .pause_at_step = generation.has_pause_at_step()
+                                 ? std::optional(generation.pause_at_step())
+                                 : std::nullopt,
             .settings = ToSettings(generation.training()),
             .cancellation = membership_.cancellation};
   }
@@ -213,13 +217,18 @@ class WorkerRuntime final : public Runtime {
   }
 
   void Record(const JobProgress& progress, const Metrics& values,
-              std::optional<StepTime> time) override {
+              const std::optional<StepRecord>& step) override {
     v1::Point point;
     point.set_step(progress.step);
     *point.mutable_time() = ToTimestamp(absl::Now());
     point.set_workers(membership_.size());
     CopyMetrics(values, *point.mutable_values());
-    if (time) *point.mutable_seconds() = ToProto(*time);
+    if (step) {
+      *point.mutable_seconds() = ToProto(step->time);
+      point.set_audited(step->audited);
+      if (step->fingerprint) point.set_fingerprint(absl::StrFormat("%016x", *step->fingerprint));
+      CompareWithParent(point);
+    }
     if (point.ByteSizeLong() > kMostPointBytes) {
       throw PermanentError(absl::StrFormat("the %d metrics of step %d pass the limit of %s",
                                            values.size(), progress.step,
@@ -230,11 +239,29 @@ class WorkerRuntime final : public Runtime {
 
   void Rewind(const JobProgress& progress) override { coordinator_.Rewind(ToProto(progress)); }
 
+  bool KeepsSameBits() const override { return coordinator_.same_bits_ended_by().empty(); }
+
+  void RollBack(const Rollback& rollback) override {
+    coordinator_.RollBack(ToProto(rollback), rollback.message);
+  }
+
   void Close() override { coordinator_.Close(); }
 
   std::string LocalFailure() const override { return local_ != nullptr ? local_->failure() : ""; }
 
  private:
+  void CompareWithParent(const v1::Point& point) {
+    const v1::Parent& parent = membership_.generation.parent();
+    if (point.step() != parent.step() || parent.fingerprint().empty() ||
+        point.fingerprint() == parent.fingerprint()) {
+      return;
+    }
+    coordinator_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
+                        absl::StrFormat("the fork reached step %d with other bits than its parent "
+                                        "did. `ballast diff` shows where they part",
+                                        parent.step()));
+  }
+
   const LocalCoordinator* local_;
   CoordinatorClient coordinator_;
   v1::JoinResponse job_;

@@ -2,8 +2,6 @@ import argparse
 import dataclasses
 import json
 import os
-import signal
-import sys
 import time
 import traceback
 from collections import Counter
@@ -96,21 +94,9 @@ def selftest(as_json: bool, timing: bool = False) -> bool:
     return not counts["failed"]
 
 
-def interrupt(*_: object) -> None:
-    _scratch_cluster.interrupted.set()
-    raise KeyboardInterrupt
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--speed", action="store_true")
     arguments = parser.parse_args()
-    for each in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(each, interrupt)
-    try:
-        sys.exit(0 if selftest(arguments.json, arguments.speed) else 1)
-    except Error as error:
-        sys.exit(f"ballast: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    _scratch_cluster.run_command(lambda: selftest(arguments.json, arguments.speed))

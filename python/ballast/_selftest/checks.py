@@ -85,6 +85,7 @@ def _expect_same_bits(cluster: ScratchCluster, job: str, reference: str) -> str:
     for status in statuses:
         ended = cluster.events(status["id"], "SAME_BITS_ENDED")
         _expect(status["same_bits"], "the promise ended: " + "; ".join(ended))
+        _expect(status["verified_step"] == status["step"], "its last step was not audited")
     # A step that is skipped has no norm. Two runs that skipped them all would prove nothing.
     _expect(any("grad_norm" in point["values"] for point in ours), "no step was finite")
     return digest(statuses[0])
@@ -163,6 +164,22 @@ def stock_worker(machine: Machine) -> str:
             (cluster.folder / f"train-{name}-ubyte").write_bytes(contents)
         jobs = [cluster.submit(_spec(machine, [], n, **training) | command) for n in (2, 1)]
         return f"{_expect_same_bits(cluster, *jobs)[:12]} on 1 and 2 workers"
+
+
+def audits(machine: Machine) -> str:
+    training = {"steps": 24, "audit_every_steps": 8}
+    with machine.cluster() as cluster:
+        spec = _spec(machine, ["cnn", "--flip=1", "--wrong=2"], "1:3", **training)
+        job = cluster.submit(spec | {"checkpoint": {"every_steps": 4}})
+        reference = cluster.submit(_spec(machine, ["cnn"], 1, **training))
+        final = _expect_same_bits(cluster, job, reference)
+        found = [*cluster.events(job, "REPAIR"), *cluster.events(job, "ROLLBACK")]
+        _expect(
+            len(found) == 2 and "on worker 1 differs" in found[0] and "worker 2 comp" in found[1],
+            f"it should have repaired worker 1 and found worker 2 faulty: {found}",
+        )
+        cluster.run("diff", job, reference)
+    return f"{final[:12]} through a flipped bit and a slot that computes wrongly"
 
 
 def _count_like_gpus(machine: Machine) -> int:
@@ -326,6 +343,7 @@ CHECKS = [
         for precision in ("float32", "bfloat16", "float16")
     ),
     Check("stock worker", stock_worker),
+    Check("audits", audits),
     Check("all GPUs", all_gpus),
     Check("sharding, deaths", sharded_deaths),
     Check("sharding, changes", sharded_changes),

@@ -1,6 +1,7 @@
 """The command of the self-test's jobs: ordinary uses of ballast.fit, on data that it makes up."""
 
 import argparse
+import os
 import time
 from typing import Any
 
@@ -82,6 +83,21 @@ def mlp(width: int, depth: int, memory_limit: int | None) -> dict[str, Any]:
     }
 
 
+def with_faults(flip: int | None, wrong: int | None) -> Any:
+    """As a GPU might: one worker has a bit flipped in step 4, and one is wrong from step 13 on."""
+    worker = int(os.environ.get("BALLAST_WORKER_ID", -1))
+
+    def loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+        nonlocal flip
+        done = ballast.context().step
+        if worker == flip and done == 3:
+            flip = None
+            next(model.parameters()).data.view(torch.int32).view(-1)[0] ^= 1
+        return classify(model, batch) * (1.001 if worker == wrong and done >= 12 else 1)
+
+    return loss
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=["cnn", "transformer", "mlp"])
@@ -89,13 +105,16 @@ def main() -> None:
     parser.add_argument("--depth", type=int)
     parser.add_argument("--memory-limit", type=int, help="in bytes, for PyTorch's GPU allocator")
     parser.add_argument("--rest", type=float, default=0, help="seconds after each step")
+    parser.add_argument("--flip", type=int, help="a worker's id")
+    parser.add_argument("--wrong", type=int, help="a worker's id")
     args = parser.parse_args()
     torch.manual_seed(0)
     if args.model == "mlp":
         task = mlp(args.width, args.depth, args.memory_limit)
     else:
         task = cnn() if args.model == "cnn" else transformer()
-    ballast.fit(loss=classify, on_step=lambda: time.sleep(args.rest), **task)
+    loss = with_faults(args.flip, args.wrong)
+    ballast.fit(loss=loss, on_step=lambda: time.sleep(args.rest), **task)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,11 @@
 
 namespace ballast {
 
-void RunProgram(const WorkerSetup& setup, ModuleState& modules,
+void RunProgram(WorkerSetup setup, ModuleState& modules,
                 const std::function<void(Worker&)>& program) {
-  if (GetEnv(kWorkerVariable).empty()) {
+  if (!GetEnv(kReplayVariable).empty()) {
+    setup.lone_command.emplace();
+  } else if (GetEnv(kWorkerVariable).empty()) {
     std::cerr
         << "This program is a Ballast worker. Name it in a job's `command`, and start the job "
            "with `ballast run`.\n";

@@ -16,7 +16,7 @@ namespace ballast {
 [[noreturn]] void RunOwnLoop(const std::function<void(Run&)>& program, const WorkerSetup& setup);
 
 // Runs `program` in the worker that an agent started this process to be, and exits.
-[[noreturn]] void RunProgram(const WorkerSetup& setup, ModuleState& modules,
+[[noreturn]] void RunProgram(WorkerSetup setup, ModuleState& modules,
                              const std::function<void(Worker&)>& program);
 
 // For a C++ model's forward pass, which this lets offload its activations.

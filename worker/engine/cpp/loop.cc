@@ -50,7 +50,7 @@ double Step::Backward(const std::function<Loss(const Batch&)>& loss, const std::
     return session.Backward(
         AsLossFunction([&](const Batch& batch, int /*slot*/) { return loss(batch); }), name);
   });
-  skipped_ = skipped_ || !result.finite;
+  skipped_ = skipped_ || result.skipped;
   return result.loss();
 }
 

@@ -11,6 +11,7 @@
 #include <format>
 
 #include "common/library_env.h"
+#include "worker/engine/cuda/hash.h"
 #include "worker/engine/cuda/hidden_oom.h"
 #include "worker/engine/cuda/nccl.h"
 #include "worker/engine/cuda/versions.h"
@@ -36,8 +37,9 @@ class GroupOfOne final : public Group {
 class Gpu final : public Device {
  public:
   Gpu() {
-    // Starts CUDA and its allocator, so that a GPU that cannot be used fails here.
-    at::zeros({1}, id()).cpu();
+    // Starts CUDA and its allocator, and loads the kernel, so that a GPU that cannot be used fails
+    // here.
+    HashOnGpu({at::zeros({1}, id())}, id()).cpu();
   }
 
   at::Device id() const override { return {at::kCUDA, kOwn}; }
@@ -86,6 +88,10 @@ class Gpu final : public Device {
     // Or a later upload could take the memory while kernels are still to read it.
     for (const at::Tensor& tensor : tensors) tensor.record_stream(compute.unwrap());
     return tensors;
+  }
+
+  at::Tensor Hash(const std::vector<at::Tensor>& tensors) const override {
+    return HashOnGpu(tensors, id());
   }
 
   std::optional<at::Generator> Generator() const override {

@@ -56,7 +56,7 @@ void Loader::Expect(const std::vector<MicroBatch>& batches) {
   std::map<Key, std::future<Inputs>> earlier = std::exchange(expected_, {});
   const std::scoped_lock lock(mutex_);
   for (const MicroBatch& batch : batches) {
-    const Key key(batch.positions.begin, batch.positions.end);
+    const Key key = KeyOf(batch);
     if (batch.positions.size() == 0 || expected_.insert(earlier.extract(key)).inserted) continue;
     queue_.emplace_back(key, [this, batch] { return Load(batch); });
     expected_[key] = queue_.back().second.get_future();
@@ -66,15 +66,18 @@ void Loader::Expect(const std::vector<MicroBatch>& batches) {
 }
 
 Inputs Loader::Take(const MicroBatch& batch) {
-  auto started = expected_.extract({batch.positions.begin, batch.positions.end});
+  auto started = expected_.extract(KeyOf(batch));
   if (!started.empty()) return started.mapped().get();
   if (std::exchange(checked_, true)) return Load(batch);
   Inputs inputs = LoadChecked(batch);
-  std::erase_if(held_back_, [&](const MicroBatch& each) {
-    return each.positions.begin == batch.positions.begin;
-  });
+  std::erase_if(held_back_, [&](const MicroBatch& each) { return KeyOf(each) == KeyOf(batch); });
   Expect(std::exchange(held_back_, {}));
   return inputs;
+}
+
+std::vector<int64_t> Loader::Indices(const MicroBatch& batch) const {
+  if (source_.streams() != nullptr || batch.positions.size() == 0) return {};
+  return source_.Indices(batch, stream_.Samples(batch.positions));
 }
 
 Inputs CopyTo(const Device& device, Inputs inputs) {

@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 #include "worker/engine/data/sample_stream.h"
@@ -32,9 +33,15 @@ class Loader {
   // The batch, on the host and only to be read. Throws what the dataset threw.
   Inputs Take(const MicroBatch& batch);
 
- private:
-  using Key = std::pair<int64_t, int64_t>;
+  // See Source::Indices.
+  std::vector<int64_t> Indices(const MicroBatch& batch) const;
 
+ private:
+  using Key = std::tuple<int64_t, int64_t, bool>;
+
+  static Key KeyOf(const MicroBatch& batch) {
+    return {batch.positions.begin, batch.positions.end, batch.again};
+  }
   Inputs Load(const MicroBatch& batch) const;
   Inputs LoadChecked(const MicroBatch& batch) const;
   void Work(const std::stop_token& stop);

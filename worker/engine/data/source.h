@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <vector>
@@ -21,6 +22,8 @@ struct MicroBatch {
   int replicas = 1;
   int pass = 0;
   int passes = 1;
+  // For an audit, which must not share the step's own load.
+  bool again = false;
 };
 
 struct Inputs {
@@ -74,6 +77,14 @@ class Source {
 
   // False if it is read in order whatever the settings say.
   virtual bool shuffles() const { return true; }
+
+  // Which of the dataset's samples Load reads for these. Empty if they have no indices.
+  virtual std::vector<int64_t> Indices(const MicroBatch& /*batch*/,
+                                       std::span<const Sample> samples) const {
+    std::vector<int64_t> indices(samples.size());
+    std::ranges::transform(samples, indices.begin(), &Sample::index);
+    return indices;
+  }
 
   // As Dataset::Load.
   virtual Inputs Load(const MicroBatch& batch, std::span<const Sample> samples) const = 0;

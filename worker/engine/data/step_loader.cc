@@ -25,7 +25,7 @@ StepLoader::StepLoader(const Source& source, const Settings& settings, const Dev
       epochs_(source.epochs()),
       loader_(source, settings, settings.shuffle, device) {}
 
-void StepLoader::Seek(const Progress& progress) {
+void StepLoader::Seek(const Progress& progress, const Audited& audited) {
   if (progress.step == at_.step) return;
   at_ = {.step = progress.step,
          .position = progress.position,
@@ -36,6 +36,10 @@ void StepLoader::Seek(const Progress& progress) {
   const int64_t end = std::min(at_.step + steps, TotalSteps(settings_, at_, epochs_));
   std::vector<MicroBatch> batches;
   for (Progress next = at_; next.step < end; ++next.step) {
+    const std::optional<int> again = audited ? audited(next.step) : std::nullopt;
+    for (int pass = 0; again && pass < settings_.accumulation; ++pass) {
+      batches.emplace_back(MicroBatchOf(settings_, next, epochs_, *again, pass)).again = true;
+    }
     for (auto replica = static_cast<int>(replicas_.begin); replica < replicas_.end; ++replica) {
       for (int pass = 0; pass < settings_.accumulation; ++pass) {
         batches.push_back(MicroBatchOf(settings_, next, epochs_, replica, pass));
@@ -46,15 +50,34 @@ void StepLoader::Seek(const Progress& progress) {
   loader_.Expect(batches);
 }
 
-Inputs StepLoader::Take(int replica, int pass) {
-  const auto start = std::chrono::steady_clock::now();
+const Inputs& StepLoader::Peek(int replica, int pass) {
   const std::pair key(replica, pass);
   if (!loaded_.contains(key)) {
     loaded_.emplace(key, loader_.Take(MicroBatchOf(settings_, at_, epochs_, replica, pass)));
   }
-  Inputs inputs = CopyTo(device_, loaded_.at(key));
+  return loaded_.at(key);
+}
+
+Inputs StepLoader::Take(int replica, int pass) {
+  const auto start = std::chrono::steady_clock::now();
+  Inputs inputs = CopyTo(device_, Peek(replica, pass));
   time_ += std::chrono::steady_clock::now() - start;
   return inputs;
+}
+
+Inputs StepLoader::Reload(int replica, int pass) {
+  MicroBatch batch = MicroBatchOf(settings_, at_, epochs_, replica, pass);
+  batch.again = true;
+  return loader_.Take(batch);
+}
+
+std::vector<int64_t> StepLoader::Indices(int replica) const {
+  std::vector<int64_t> indices;
+  for (int pass = 0; pass < settings_.accumulation; ++pass) {
+    std::ranges::copy(loader_.Indices(MicroBatchOf(settings_, at_, epochs_, replica, pass)),
+                      std::back_inserter(indices));
+  }
+  return indices;
 }
 
 }  // namespace ballast

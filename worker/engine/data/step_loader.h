@@ -1,7 +1,9 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <map>
+#include <optional>
 
 #include "worker/engine/data/loader.h"
 #include "worker/interface/progress.h"
@@ -21,10 +23,23 @@ class StepLoader {
 
   // Moves to the step that follows `progress`, and starts loading it and those after it: one, or
   // as many as it takes to keep all loaders at work.
-  void Seek(const Progress& progress);
+  // `audited` gives the replica, if any, that Reload will be asked for in a step.
+  using Audited = std::function<std::optional<int>(int64_t step)>;
+  void Seek(const Progress& progress, const Audited& audited = {});
 
   // On the device, and the caller's own: it may write to the tensors.
   Inputs Take(int replica, int pass);
+
+  // On the host, and only to be read.
+  const Inputs& Peek(int replica, int pass);
+
+  // The same for any replica, read from the dataset anew. Streams cannot do that.
+  bool can_reload() const { return !epochs_.streamed(); }
+  Inputs Reload(int replica, int pass);
+  // The step's batches will be read anew too, if they can be.
+  void Forget() { loaded_.clear(); }
+
+  std::vector<int64_t> Indices(int replica) const;
 
   // How long Take has taken since the last call.
   double TakeSeconds() { return std::exchange(time_, {}).count(); }

@@ -6,9 +6,11 @@
 
 #include <fstream>
 
+#include "worker/engine/data/seeds.h"
 #include "worker/engine/device/device.h"
 #include "worker/engine/device/gloo.h"
 #include "worker/engine/device/shared_memory.h"
+#include "worker/interface/runtime.h"
 
 namespace ballast {
 namespace {
@@ -65,6 +67,21 @@ std::vector<at::Tensor> Device::Upload(std::vector<at::Tensor> tensors) const {
     tensor = tensor.to(id(), tensor.scalar_type(), /*non_blocking=*/true, /*copy=*/true);
   }
   return tensors;
+}
+
+std::vector<uint64_t> HashOnHost(const std::vector<at::Tensor>& tensors) {
+  std::vector<uint64_t> hashes;
+  hashes.reserve(tensors.size());
+  for (const at::Tensor& each : tensors) {
+    const std::string_view bytes(static_cast<const char*>(each.const_data_ptr()), each.nbytes());
+    hashes.push_back(Scramble(runtime::Hash(bytes) + Scramble(hashes.size())));
+  }
+  return hashes;
+}
+
+at::Tensor Device::Hash(const std::vector<at::Tensor>& tensors) const {
+  std::vector<uint64_t> hashes = HashOnHost(tensors);
+  return Upload({at::from_blob(hashes.data(), {std::ssize(hashes)}, at::kLong)})[0];
 }
 
 std::unique_ptr<Device> OpenCpu() { return std::make_unique<Cpu>(); }

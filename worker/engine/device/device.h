@@ -46,6 +46,11 @@ class Device {
   // under way, beside its earlier work, so the originals may be freed but not changed.
   virtual std::vector<at::Tensor> Upload(std::vector<at::Tensor> tensors) const;
 
+  // An int64 for each tensor, on the device, that follows every bit of its memory, their order and
+  // its place in the list. It does not wait. The tensors are on the device, and have no gaps.
+  // Fingerprints are made of it, so it must never change.
+  virtual at::Tensor Hash(const std::vector<at::Tensor>& tensors) const;
+
   // The generator that the device's own kernels draw from, if it is not the CPU's.
   virtual std::optional<at::Generator> Generator() const { return std::nullopt; }
 
@@ -59,6 +64,9 @@ class Device {
   // Blocks until all the workers have connected, or throws GroupBroken.
   virtual std::unique_ptr<Group> Connect(const GroupOptions& options) const = 0;
 };
+
+// Device::Hash for tensors in the host's memory.
+std::vector<uint64_t> HashOnHost(const std::vector<at::Tensor>& tensors);
 
 std::unique_ptr<Device> OpenCpu();
 

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "worker/engine/device/bytes.h"
+
 namespace ballast {
 namespace {
 
@@ -160,6 +162,41 @@ std::function<std::vector<std::string>()> Group::GatherEqual(const std::string& 
     }
     return texts;
   };
+}
+
+std::vector<int64_t> Group::GatherLengths(const std::string& bytes) {
+  return DecodeEach<int64_t>(GatherEqual(Encode<int64_t>(std::ssize(bytes)))());
+}
+
+at::Tensor Group::ToDevice(const std::string& bytes) const {
+  const at::Tensor host = at::empty({std::ssize(bytes)}, at::kByte);
+  bytes.copy(static_cast<char*>(host.data_ptr()), bytes.size());
+  return host.to(device_);
+}
+
+std::string Group::Receive(const Pending& pending, const at::Tensor& bytes) {
+  pending();
+  Confirm();
+  const at::Tensor host = ToHost(bytes);
+  return {static_cast<const char*>(host.const_data_ptr()), host.nbytes()};
+}
+
+std::string Group::PassBytesOn(const std::string& bytes) {
+  if (size() == 1) return bytes;
+  const int previous = (rank() + size() - 1) % size();
+  std::vector<int64_t> coming(size());
+  std::vector<int64_t> going(size());
+  coming[previous] = GatherLengths(bytes)[previous];
+  going[(rank() + 1) % size()] = std::ssize(bytes);
+  const at::Tensor out = at::empty({coming[previous]}, at::TensorOptions(device_).dtype(at::kByte));
+  return Receive(AllToAll(out, ToDevice(bytes), coming, going), out);
+}
+
+std::string Group::BroadcastBytes(const std::string& bytes, int root) {
+  if (size() == 1) return bytes;
+  const int64_t length = GatherLengths(bytes)[root];
+  const at::Tensor buffer = ToDevice(rank() == root ? bytes : std::string(length, '\0'));
+  return Receive(Broadcast(buffer, root), buffer);
 }
 
 std::string MessageOf(const std::exception& error) {

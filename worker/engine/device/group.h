@@ -81,6 +81,11 @@ class Group {
   // the device's other work, and does not wait for that.
   std::function<std::vector<std::string>()> GatherEqual(const std::string& bytes);
 
+  // For texts too large to give to all. The first sends one to the next rank, round a ring, and
+  // returns the previous rank's. The second returns the root's. Both confirm.
+  std::string PassBytesOn(const std::string& bytes);
+  std::string BroadcastBytes(const std::string& bytes, int root);
+
   // Runs `check` once, before the next collective is issued.
   void BeforeNext(std::function<void()> check) { before_next_ = std::move(check); }
 
@@ -112,6 +117,9 @@ class Group {
 
  private:
   Pending Issue(std::vector<at::Tensor> tensors, const std::function<Work()>& collective);
+  std::vector<int64_t> GatherLengths(const std::string& bytes);
+  at::Tensor ToDevice(const std::string& bytes) const;
+  std::string Receive(const Pending& pending, const at::Tensor& bytes);
   at::Tensor AsReal(const at::Tensor& tensor) const;
   void Guard(const std::function<void()>& action) const;
 

@@ -105,6 +105,9 @@ class ReplicaExchange::Seat final : public BatchNormPeers, public GatherPeers {
     value = posted;
     shares_worker_ ? PassTurn() : exchange_.scheduler_.Yield();
     tag = Rounds::kClosing;
+    exchange_.has_exchanged_ = true;
+    ExchangeTape* tape = exchange_.tapes_[exchange_.replicas_.current()];
+    if (tape != nullptr && !is_padding()) tape->Add(posted, value);
     return std::move(value);
   }
 
@@ -136,7 +139,8 @@ ReplicaExchange::ReplicaExchange(Replicas& replicas, const Layout& layout, Group
       generators_(generators),
       single_rows_(single_rows),
       may_fuse_(may_fuse),
-      padding_(layout.hosted().size()) {}
+      padding_(layout.hosted().size()),
+      tapes_(layout.hosted().size()) {}
 
 Route ReplicaExchange::FirstRoute() const {
   const MergeTree tree(layout_, layout_.Waves().back());

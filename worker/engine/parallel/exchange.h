@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "worker/engine/device/generators.h"
+#include "worker/engine/parallel/exchange_tape.h"
 #include "worker/engine/parallel/layout.h"
 #include "worker/engine/parallel/replica_scheduler.h"
 #include "worker/engine/parallel/replicas.h"
@@ -38,6 +39,11 @@ class ReplicaExchange {
   // gather.
   void BeginPadding() { padding_[replicas_.current()] = true; }
 
+  // Before Run: records what the replica in that slot gets from the others.
+  void Record(int slot, ExchangeTape& tape) { tapes_[slot] = &tape; }
+
+  // Whether a replica has waited for others.
+  bool has_exchanged() const { return has_exchanged_; }
   bool has_gathered() const { return has_gathered_; }
 
   PermanentError Explain(const Rounds::Mismatch& mismatch) const;
@@ -62,6 +68,8 @@ class ReplicaExchange {
   const bool may_fuse_;
   // By slot.
   std::vector<bool> padding_;
+  std::vector<ExchangeTape*> tapes_;
+  bool has_exchanged_ = false;
   bool has_gathered_ = false;
 };
 

@@ -51,8 +51,9 @@ at::Tensor Reducer::ViewOf(const at::Tensor& buffer, int64_t offset, int paramet
   return buffer.as_strided(like.sizes(), like.strides(), offset);
 }
 
-void Reducer::Begin(Replicas& replicas) {
+void Reducer::Begin(Replicas& replicas, Observer observe) {
   replicas_ = &replicas;
+  observe_ = std::move(observe);
   replicas.OnGradient([this](int parameter) { OnGradient(parameter); });
   const size_t hosted = layout_.hosted().size();
   flights_.clear();
@@ -137,6 +138,7 @@ at::Tensor Reducer::TakeGradients(int bucket) {
   for (const int parameter : buckets_.list[bucket].parameters) {
     at::Tensor& gradient = replicas_->model().parameters[parameter].tensor.mutable_grad();
     if (!gradient.defined()) continue;
+    if (observe_) observe_(parameter, gradient);
     NoteEntries(parameter, gradient);
     used_[parameter] = true;
     const int64_t offset = buckets_.places[parameter].offset;

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
@@ -77,8 +78,10 @@ class Reducer {
   const std::vector<int>& planned() const { return planned_; }
   const Options& options() const { return options_; }
 
-  // Starts a call, and frees everything of the last, finished or not.
-  void Begin(Replicas& replicas);
+  // Starts a call, and frees everything of the last, finished or not. `observe` is shown each whole
+  // gradient of the replica whose turn it is.
+  using Observer = std::function<void(int parameter, const at::Tensor& gradient)>;
+  void Begin(Replicas& replicas, Observer observe = {});
 
   // Before and after the backward pass that completes a replica's gradients.
   void BeginLastPass(int replica);
@@ -142,6 +145,7 @@ class Reducer {
   bool trust_graph_;
 
   Replicas* replicas_ = nullptr;
+  Observer observe_;
   std::vector<Flight> flights_;
   std::vector<bool> in_last_pass_;
   // By hosted replica and parameter.

@@ -16,13 +16,13 @@ constexpr size_t kLargestUnregistered = 256 << 10;
 
 class GradientHook final : public torch::autograd::PostAccumulateGradHook {
  public:
-  GradientHook(std::function<void(int)> hook, int parameter)
-      : hook_(std::move(hook)), parameter_(parameter) {}
+  GradientHook(const std::function<void(int)>& hook, int parameter)
+      : hook_(hook), parameter_(parameter) {}
 
   void operator()(const at::Tensor& /*tensor*/) override { hook_(parameter_); }
 
  private:
-  std::function<void(int)> hook_;
+  const std::function<void(int)>& hook_;
   int parameter_;
 };
 
@@ -52,7 +52,7 @@ std::vector<at::Tensor> Clones(const std::vector<at::Tensor>& tensors) {
 
 Replicas::Replicas(const Model& model, TrackedModules& tracked, int count,
                    std::span<const Model> copies)
-    : model_(model), copies_(copies), attributes_(tracked.WatchAttributes()), turns_(count) {
+    : model_(model), copies_(copies), attributes_(tracked.WatchAttributes()), turns_(count + 1) {
   std::unordered_set<const c10::TensorImpl*> seen;
   for (const NamedTensors* registered : {&model.parameters, &model.buffers}) {
     for (const NamedTensor& each : *registered) seen.insert(each.tensor.unsafeGetTensorImpl());
@@ -72,14 +72,18 @@ void Replicas::Reset() {
   if (!std::exchange(start_.begun, false)) return;
   for (const Model& model : copies_.empty() ? std::span(&model_, 1) : copies_) {
     for (const NamedTensor& each : model.parameters) {
-      if (hooked_) torch::autograd::impl::set_post_acc_grad_hooks(each.tensor, nullptr);
+      if (hook_) torch::autograd::impl::set_post_acc_grad_hooks(each.tensor, nullptr);
       each.tensor.mutable_grad().reset();
     }
   }
   Write(model_, start_);
 }
 
-void Replicas::OnGradient(const std::function<void(int)>& hook) {
+void Replicas::OnGradient(std::function<void(int)> hook) {
+  if (hook_) {
+    hook_ = std::move(hook);
+    return;
+  }
   const std::span<const Model> models = copies_.empty() ? std::span(&model_, 1) : copies_;
   for (const auto& [name, tensor] : models[0].parameters) {
     if (torch::autograd::impl::post_acc_grad_hooks(tensor) == nullptr) continue;
@@ -87,11 +91,11 @@ void Replicas::OnGradient(const std::function<void(int)>& hook) {
                          " has a post-accumulate hook, which would see one replica's gradient. Use "
                          "the optimizer's register_step_pre_hook, which sees the step's");
   }
-  hooked_ = true;
+  hook_ = std::move(hook);
   for (const Model& model : models) {
     for (int i = 0; i < std::ssize(model.parameters); ++i) {
       torch::autograd::impl::set_post_acc_grad_hooks(model.parameters[i].tensor,
-                                                     std::make_unique<GradientHook>(hook, i));
+                                                     std::make_unique<GradientHook>(hook_, i));
     }
   }
 }
@@ -131,6 +135,7 @@ void Replicas::BeginTurn(int slot) {
   } else {
     turn = {true, std::vector<at::Tensor>(start_.trainable.size()), start_.trainable,
             Clones(start_.values)};
+    for (const at::Tensor& each : turn.values) turn.versions.push_back(each._version());
   }
   Write(model(), turn);
 }
@@ -184,6 +189,8 @@ void Replicas::Commit(const std::vector<at::Tensor>& buffers, const std::vector<
     const at::Tensor& own = Handle(model_, i);
     const at::Tensor& value = i < buffers.size() ? buffers[i] : turns_[0].values[i];
     if (own.is_alias_of(value)) continue;
+    if (i >= buffers.size() && value._version() != turns_[0].versions[i])
+      attributes_->NoteWrite(own);
     if (own.sizes() == value.sizes() && own.dtype() == value.dtype() && IsWritable(own)) {
       targets.push_back(own);
       values.push_back(value);

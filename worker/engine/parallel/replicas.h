@@ -28,8 +28,15 @@ class Replicas {
   const Model& model() const { return ModelOf(current_); }
   int current() const { return current_; }
 
-  // From now on, calls `hook` with a parameter's index whenever its gradient has been added to.
-  void OnGradient(const std::function<void(int)>& hook);
+  // A slot beyond the replicas', for one that is computed again. With copies it has the first's.
+  int spare() const { return static_cast<int>(turns_.size()) - 1; }
+
+  // Calls `hook` with a parameter's index whenever its gradient has been added to, until it is
+  // given another.
+  void OnGradient(std::function<void(int)> hook);
+
+  // See Attributes::Forget.
+  std::vector<std::string> ForgetAttributes() { return attributes_->Forget(unregistered_); }
 
   void BeginTurn(int slot);
   void EndTurn();
@@ -57,9 +64,13 @@ class Replicas {
     std::vector<bool> trainable;
     // The buffers, and then `unregistered_`.
     std::vector<at::Tensor> values;
+    // Of those, as the turn began.
+    std::vector<int64_t> versions;
   };
 
-  const Model& ModelOf(int slot) const { return copies_.empty() ? model_ : copies_[slot]; }
+  const Model& ModelOf(int slot) const {
+    return copies_.empty() ? model_ : copies_[slot % spare()];
+  }
   const at::Tensor& Handle(const Model& model, size_t index) const;
   void Read(const Model& model, Turn& turn) const;
   void Write(const Model& model, Turn& turn) const;
@@ -73,7 +84,7 @@ class Replicas {
   Turn start_;
   std::vector<Turn> turns_;
   int current_ = 0;
-  bool hooked_ = false;
+  std::function<void(int)> hook_;
 };
 
 }  // namespace ballast

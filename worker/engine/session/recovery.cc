@@ -89,6 +89,15 @@ void Recovery::HandleOutOfMemory(const std::string& cause, const Circumstances& 
   workarounds_.fresh_threads = true;
   const std::string problem =
       std::format("step {} does not fit in memory ({})", now.step, cause.substr(0, 200));
+  if (now.auditing && !std::exchange(workarounds_.no_audits, true)) {
+    runtime_.Notify(
+        EventKind::kWarning,
+        std::format(
+            "worker {} has no memory for an audit, so there are none while it is in the job",
+            runtime_.worker()));
+    runtime_.ReportBroken(BreakKind::kRetry, cause);
+    return;
+  }
   if (AskForSharding(problem)) return;
   if (now.changing || !now.has_waiting_replicas || std::exchange(workarounds_.offloading, true)) {
     if (group_.is_detour()) throw Orphaned(problem + ", so this worker cannot end it");

@@ -19,6 +19,8 @@ class Recovery {
     // The state is half changed.
     bool changing = false;
     bool has_waiting_replicas = false;
+    // See AuditOwner::needs_more_memory.
+    bool auditing = false;
   };
 
   // `on_nondeterminism` is given the name of an operator that has no deterministic kernel.

@@ -9,6 +9,7 @@ void Reporter::Begin(double stall) {
   start_ = std::chrono::steady_clock::now();
   metrics_.clear();
   seconds_per_replica_.clear();
+  fingerprint_.reset();
   time_ = {.waiting = std::exchange(boundary_seconds_, 0), .saving = stall};
   before_start_ = time_.waiting;
 }
@@ -21,6 +22,7 @@ void Reporter::AddBackward(const BackwardResult& result, const std::string& name
       Set(std::format("{}_{}", name, key), value);
     }
   }
+  if (!fingerprint_) fingerprint_ = result.fingerprint;
   time_.data += result.data_seconds;
   seconds_per_replica_.resize(result.pace.size());
   for (size_t i = 0; i < result.pace.size(); ++i) seconds_per_replica_[i] += result.pace[i];
@@ -53,7 +55,9 @@ void Reporter::EndStep(Progress& progress, int64_t total_steps, double stall) {
   if (seconds_per_replica_.size() != members.size()) seconds_per_replica_.clear();
   const auto straggler = pace_.AddStep(took, seconds_per_replica_);
   for (const auto& [name, value] : metrics_) progress.metrics[name] = value;
-  runtime_.Record(Summarize(progress, total_steps), metrics_, time_);
+  runtime_.Record(
+      Summarize(progress, total_steps), metrics_,
+      StepRecord{time_, fingerprint_, /*audited=*/progress.verified_step == progress.step});
   step_metrics_ = metrics_;
   if (straggler) {
     Warn(std::format("worker {} is a straggler: it takes {:.1f} times as long as its peers",
@@ -74,7 +78,8 @@ JobProgress Reporter::Summarize(const Progress& progress, int64_t total_steps) c
   return {.step = progress.step,
           .total_steps = total_steps,
           .samples_per_second = pace_.steps_per_second() * group_.settings().global_batch,
-          .metrics = progress.metrics};
+          .metrics = progress.metrics,
+          .verified_step = progress.verified_step};
 }
 
 void Reporter::Warn(const std::string& message) {

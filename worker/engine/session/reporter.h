@@ -25,6 +25,8 @@ class Reporter {
   // The metrics of a call with a `name` have that before theirs. Otherwise an earlier call's stand.
   void AddBackward(const BackwardResult& result, const std::string& name, int64_t step);
   void Set(const std::string& name, double value) { metrics_[name] = value; }
+  // From one worker.
+  void Warn(const std::string& message);
   // The first value stands, and a clash is warned of.
   void AddEvaluation(const std::string& name, double value);
 
@@ -44,8 +46,6 @@ class Reporter {
   void ForgetPace() { pace_ = {}; }
 
  private:
-  void Warn(const std::string& message);
-
   Runtime& runtime_;
   const ElasticGroup& group_;
   Pace pace_;
@@ -57,6 +57,7 @@ class Reporter {
   std::chrono::steady_clock::time_point start_;
   Metrics metrics_;
   StepTime time_;
+  std::optional<uint64_t> fingerprint_;
   double before_start_ = 0;
   std::vector<double> seconds_per_replica_;
 };

@@ -5,6 +5,8 @@
 #include "worker/engine/data/seeds.h"
 #include "worker/engine/device/bytes.h"
 #include "worker/engine/parallel/gather.h"
+#include "worker/engine/train/loss_spikes.h"
+#include "worker/engine/train/parameter_watch.h"
 #include "worker/engine/train/predict.h"
 #include "worker/engine/train/warm_up.h"
 
@@ -38,6 +40,8 @@ Session::Session(const Device& device, Runtime& runtime, JobInfo job, TrackedMod
       recovery_(device, runtime, group_, state_,
                 [this](const std::string& name) { OnNondeterminism(name); }),
       reporter_(runtime, group_),
+      auditor_(runtime, group_, state_.progress, job_),
+      trace_(Trace::Open(runtime.worker())),
       nondeterminism_([this](const std::string& name) { OnNondeterminism(name); }) {}
 
 void Session::SeedForModel() { generators_.Seed(SeedFor(settings().seed, Purpose::kModel)); }
@@ -62,6 +66,8 @@ int64_t Session::total_steps() const { return TotalSteps(settings(), state_.prog
 
 void Session::Start(const LoopOptions& options) {
   options_ = options;
+  // A front end's own loop runs nothing that asks before it, so its first rank will do.
+  if (options.evaluations) group_.MakeFirstRankMain();
   state_.Refresh();
   if (state_.has_average() && state_.ParametersOf(kMainModule).empty()) {
     throw PermanentError("training.ema_decay averages the module that is tracked as `model`");
@@ -124,7 +130,8 @@ void Session::Recover() {
   recovery_.Handle(std::current_exception(),
                    {.step = state_.progress.step + 1,
                     .changing = state_.changing,
-                    .has_waiting_replicas = trainer_ && trainer_->has_waiting_replicas()});
+                    .has_waiting_replicas = trainer_ && trainer_->has_waiting_replicas(),
+                    .auditing = std::exchange(auditor_.needs_more_memory, false)});
   keeper_->Interrupt();
   group_.Leave();
 }
@@ -167,6 +174,7 @@ StepInfo Session::BeginStage() {
   if (!options_.restartable || info.is_evaluation) keeper_->checkpoints().AwaitCopy();
   if (!options_.restartable)
     generators_.Seed(SeedFor(settings().seed, Purpose::kStep, info.number));
+  if (info.number == 0) TraceState();
   stage_ = {.info = info};
   reporter_.Begin(keeper_->checkpoints().TakeStall());
   if (settings().precision == Precision::kFloat16 && !info.is_evaluation) {
@@ -216,7 +224,14 @@ void Session::EndStep(const Stage& stage) {
   Progress& progress = state_.progress;
   if (stage.info) Consume(*stage.info, epochs_, progress);
   if (Streams* streams = data_->streams()) streams->Advance();
+  if (stage.level) RememberStep(settings(), stage.level->first, stage.level->second, progress);
   Advance(settings(), stage.finite, progress);
+  if (stage.audited && stage.backward_calls > 0) progress.verified_step = progress.step;
+  if (!stage.spike.empty()) {
+    ++progress.spikes_in_a_row;
+    reporter_.Warn(std::format("skipped step {}: {}", progress.step, stage.spike));
+  }
+  TraceState();
   if (!options_.evaluations) {
     progress.evaluated = stage.predicted;
     for (const auto& [name, value] : reporter_.metrics()) {
@@ -273,9 +288,11 @@ auto Session::Call(CallHeader header, const Action& action) {
   RefuseInsidePass();
   header.step = state_.progress.step;
   header.calls = stage_.calls;
+  was_false_alarm_ = false;
   return Guarded([&] {
-    while (true) {
+    for (bool differ = false;;) {
       try {
+        if (std::exchange(differ, false)) Reconcile();
         Group& group = *group_.Acquire();
         const double waited = group.seconds_waited();
         // The back end's own sum follows the workers, so a call that is made again differs.
@@ -290,6 +307,8 @@ auto Session::Call(CallHeader header, const Action& action) {
         reporter_.AddWaiting(group.seconds_waited() - waited);
         ++stage_.calls;
         return result;
+      } catch (const ParametersDiffer&) {
+        differ = true;
       } catch (const ShardsLost& lost) {
         // A checkpoint cannot be restored in the middle of the user's loop.
         if (!options_.restartable) throw Orphaned(lost.what());
@@ -360,7 +379,11 @@ BackwardResult Session::Backward(const LossFunction& loss, const std::string& na
   // Votes would not outlive a fault in the calls that sharding adds.
   const bool carries_votes = options_.uniform && !is_sharded();
   Trainer::Call call{.index = stage_.backward_calls,
-                     .discard = !stage_.finite,
+                     .accept = [this](double loss, double norm) { return Accept(loss, norm); },
+                     .auditor = &auditor_,
+                     .trace = trace_ != nullptr && trace_->Covers(state_.progress.step + 1)
+                                  ? trace_.get()
+                                  : nullptr,
                      .inspect = !options_.restartable,
                      .votes = carries_votes ? boundary_->VoteDuring(*stage_.info) : Votes(),
                      .before_change = [this] { keeper_->checkpoints().AwaitCopy(); }};
@@ -369,7 +392,9 @@ BackwardResult Session::Backward(const LossFunction& loss, const std::string& na
       call.holders = keeper_->shards().HoldersAmong(group_.current_ranks(),
                                                     TensorsOf(state_.model().parameters));
     }
+    call.kernels = kernels();
     if (trainer_ != nullptr) return trainer_->Backward(loss, call);
+    auditor_.BeginGroup(total_steps());
     trainer_ = std::make_unique<Trainer>(settings(), device_, group, state_, generators_, *data_,
                                          recovery_.workarounds());
     BackwardResult first = trainer_->Backward(loss, call);
@@ -380,6 +405,8 @@ BackwardResult Session::Backward(const LossFunction& loss, const std::string& na
   generators_.Seed(
       SeedFor(settings().seed, Purpose::kUpdate, state_.progress.step, stage_.backward_calls++));
   stage_.finite = stage_.finite && result.finite;
+  stage_.skipped = stage_.skipped || result.skipped;
+  stage_.audited = stage_.audited && result.audited;
   stage_.applied = stage_.applied || result.applied;
   if (carries_votes) boundary_->TakeVotes(result.votes);
   reporter_.AddBackward(result, name, state_.progress.step + 1);
@@ -400,6 +427,7 @@ std::vector<std::string> Session::Predict(const Source& source, const PredictFun
                                 .workarounds = workarounds,
                                 .call = options_.evaluations ? 0 : stage_.calls,
                                 .epoch = stage_.info ? stage_.info->epoch : 0,
+                                .kernels = stage_.info ? kernels() : 0,
                                 .on_progress = std::move(on_progress)};
     std::vector<std::string> results = prediction.Run(source, predict);
     generators_.Seed(prediction.SeedAt(source.size()));

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "worker/engine/session/auditor.h"
 #include "worker/engine/session/boundary.h"
 #include "worker/engine/session/call_header.h"
 #include "worker/engine/session/recovery.h"
@@ -41,10 +42,7 @@ class Session {
           TrackedState& rest, Generators::Others generators);
 
   const Settings& settings() const { return group_.settings(); }
-  // A front end's own loop runs nothing that asks before it, so its first rank will do.
-  bool is_main() const {
-    return options_.evaluations ? group_.generation().rank == 0 : group_.is_main();
-  }
+  bool is_main() const { return group_.is_main(); }
   ModelState& state() { return state_; }
 
   // The generators are seeded for each step and after each call. These two are for making a model,
@@ -72,7 +70,7 @@ class Session {
   // the loop is restartable, faults are instead dealt with inside the calls.
   void Attempt(const std::function<void()>& work);
 
-  // See Trainer::Backward. Once one is not finite, the step's later ones give no gradient either.
+  // See Trainer::Backward. Once one is skipped, the step's later ones give no gradient either.
   BackwardResult Backward(const LossFunction& loss, const std::string& name = "");
 
   // See Prediction. Before the first stage and after the last, each worker does it all by itself.
@@ -131,7 +129,13 @@ class Session {
     // The calls that were made before the loop was given the stage.
     int own_calls = 0;
     bool finite = true;
+    bool skipped = false;
     bool applied = false;
+    // Whether every `backward` has passed an audit.
+    bool audited = true;
+    // The first one's loss and gradient norm, or why those are a spike.
+    std::optional<std::pair<double, double>> level;
+    std::string spike;
     bool averaged = false;
     bool predicted = false;
     bool stop = false;
@@ -143,6 +147,10 @@ class Session {
   auto Guarded(const Action& action);
   void Exchange(int64_t subject, const std::function<void(Group&)>& exchange);
   void Recover();
+  bool Accept(double loss, double norm);
+  void Reconcile();
+  uint64_t kernels() const;
+  void TraceState();
   bool CanRestartStage(const CallHeader& header) const;
   StepInfo PassBoundary();
   StepInfo BeginStage();
@@ -161,6 +169,8 @@ class Session {
   ElasticGroup group_;
   Recovery recovery_;
   Reporter reporter_;
+  Auditor auditor_;
+  const std::unique_ptr<Trace> trace_;
   const NondeterminismWatch nondeterminism_;
   std::set<std::string> nondeterministic_;
 
@@ -172,6 +182,8 @@ class Session {
   // For the group that the last call was made with.
   std::unique_ptr<Trainer> trainer_;
   Stage stage_;
+  // The workers' fingerprints differed in the call in hand, and their states did not.
+  bool was_false_alarm_ = false;
   // What ended an earlier call. Its peers have not made that call, so it can make no other.
   std::optional<std::string> failure_;
 };

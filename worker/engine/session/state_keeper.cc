@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <format>
 
+#include "common/contains.h"
 #include "worker/engine/state/init_from.h"
 
 namespace ballast {
@@ -146,6 +147,17 @@ void StateKeeper::CopyFirstWorkersState() {
   shards_.DropSecondCopies();
   Reshard();
   ListShards();
+}
+
+bool StateKeeper::Repair(const std::vector<Outvoted>& tensors) {
+  state_.changing = std::ranges::any_of(tensors, [this](const Outvoted& each) {
+    return Contains(each.receivers, group_.generation().rank);
+  });
+  const bool is_accident = repairer_.Repair(
+      tensors, group_.is_main(), group_.all(), state_,
+      [this] { runtime_.SetActivity("repairing the state", job_.startup_seconds); });
+  state_.changing = false;
+  return is_accident;
 }
 
 void StateKeeper::ListShards() {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "worker/engine/session/elastic_group.h"
+#include "worker/engine/state/repair.h"
 #include "worker/engine/state/state_adapter.h"
 #include "worker/engine/state/state_copy.h"
 
@@ -49,12 +50,13 @@ class StateKeeper final : private Peers {
 
   // The worker has computed something that may vary from run to run.
   void NoteNondeterminism() { met_nondeterminism_ = true; }
+  bool deterministic() const override;
 
  private:
   std::vector<std::string> Gather(const std::string& mine) override;
   void CopyFirstWorkersState() override;
+  bool Repair(const std::vector<Outvoted>& tensors) override;
   void ListShards() override;
-  bool deterministic() const override;
 
   void SettleWhole(int source, bool cold, bool behind, bool level);
   void SettleSharded(int source, bool cold, bool behind, bool level);
@@ -70,6 +72,7 @@ class StateKeeper final : private Peers {
   const Epochs epochs_;
   Shards shards_;
   StateAdapter adapter_;
+  Repairer repairer_;
   const uint64_t shape_;
   Holding holding_ = Holding::kInitialState;
   bool met_nondeterminism_ = false;

@@ -37,7 +37,8 @@ std::string TorchBuild() {
 
 std::unique_ptr<Device> OpenDevice(const WorkerSetup& setup) {
   if (setup.open_device) return setup.open_device();
-  const bool gpu = setup.lone_command ? at::hasCUDA() : GetEnv(kDeviceVariable) == "gpu";
+  const std::string assigned = GetEnv(kDeviceVariable);
+  const bool gpu = setup.lone_command && assigned.empty() ? at::hasCUDA() : assigned == "gpu";
   return gpu ? OpenGpu() : OpenCpu();
 }
 
@@ -75,7 +76,8 @@ class Worker::LeaveOnSignal {
 Worker::Worker(const WorkerSetup& setup, TrackedModules& modules, TrackedState& rest,
                Generators::Others generators)
     : alone_(setup.lone_command.has_value()),
-      save_on_interrupt_(setup.save_on_interrupt),
+      replaying_(alone_ && !GetEnv(kReplayVariable).empty()),
+      save_on_interrupt_(setup.save_on_interrupt && !replaying_),
       signal_(alone_ ? nullptr : std::make_unique<LeaveOnSignal>(SIGTERM, /*once=*/false)),
       device_(OpenDevice(setup)),
       sampler_([this](const std::stop_token& stop) { SampleMemory(stop); }) {
@@ -147,6 +149,8 @@ std::optional<StepInfo> Worker::Next() {
 void Worker::ThrowIfEndedEarly(bool finished) const {
   const std::string failure = runtime_->LocalFailure();
   if (!failure.empty()) throw std::runtime_error(failure);
+  // The rest of the program is for the end of the real run, and may overwrite its results.
+  if (replaying_) ExitAtOnce(0);
   if (asked_to_leave || !finished) throw Interrupted();
 }
 

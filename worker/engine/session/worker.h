@@ -57,6 +57,7 @@ class Worker {
   void ThrowIfEndedEarly(bool finished) const;
 
   const bool alone_;
+  const bool replaying_;
   const bool save_on_interrupt_;
   std::unique_ptr<LeaveOnSignal> signal_;
   const std::unique_ptr<Device> device_;

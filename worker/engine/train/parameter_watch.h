@@ -1,45 +1,69 @@
 #pragma once
 
+#include <cstdint>
+#include <exception>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "worker/engine/device/device.h"
 #include "worker/engine/tensors.h"
 
 namespace ballast {
 
-// Replicas share their parameters' storage, so one that changed a parameter in its forward pass
-// would change it for those on its own worker only.
+// Thrown on all workers of a group alike, before the call has changed anything.
+class ParametersDiffer : public std::exception {};
+
+// Hashes the parameters before and after a call's passes. That shows a pass that changes one, even
+// through `.data`. The second hash is the step's fingerprint, and the workers compare it before any
+// of them uses the others' results.
 class ParameterWatch {
  public:
-  // `models` are what the replicas compute with. A version counter misses a write through `.data`,
-  // so the values are read too: off the CPU only their norms, unless `thorough`.
-  ParameterWatch(const NamedTensors& parameters, std::span<const Model> models, bool thorough);
+  static constexpr int64_t kNone = -1;
 
-  // Throws PermanentError, naming a parameter that has changed since the constructor.
-  void Check() const;
-
-  // The same without a wait for the device. It checks what the host can tell, and returns a float64
-  // vector of one value on the device, or nothing. Any worker's value is for Finish.
-  std::optional<at::Tensor> Begin() const;
-  void Finish(double value) const;
-
- private:
+  // What a worker tells the others.
   struct Reading {
-    // By parameter.
-    std::vector<uint64_t> checksums;
-    // For each of `by_norm_`. They stay on the device until they are compared.
-    at::Tensor norms;
+    // Takes the values of End's vectors off the front.
+    void AddDevicePart(std::span<const double>& values);
+
+    uint64_t fingerprint = 0;
+    // See Trainer::Call.
+    uint64_t kernels = 0;
+    // The first that a pass has changed: among all, and among those on the device.
+    int64_t changed = kNone;
+    int64_t changed_on_device = kNone;
+    int64_t count_on_device = 0;
   };
 
-  Reading Read() const;
-  [[noreturn]] void Refuse(size_t parameter) const;
+  // `models` are the replicas', which share the parameters' storage.
+  ParameterWatch(const Device& device, const NamedTensors& parameters,
+                 std::span<const Model> models);
 
+  // It does not wait. Any part that is on the device is added to `values`, as float64 vectors.
+  Reading End(uint64_t kernels, std::vector<at::Tensor>& values) const;
+
+  // Given every worker's. Throws ParametersDiffer, or PermanentError if the program is to blame.
+  void Judge(const std::vector<Reading>& readings) const;
+
+  // Those two, with a collective between them.
+  void Compare(uint64_t kernels, Group& group) const;
+
+ private:
+  struct Hashes {
+    // By parameter, of its version and its address, and of its bytes if the host holds those.
+    std::vector<uint64_t> identities;
+    uint64_t host_sum = 0;
+    at::Tensor on_device;
+  };
+
+  Hashes Read() const;
+
+  const Device& device_;
   const NamedTensors& parameters_;
   const std::span<const Model> models_;
-  const bool thorough_;
-  std::vector<size_t> by_norm_;
-  Reading before_;
+  std::vector<size_t> on_host_;
+  std::vector<size_t> on_device_;
+  Hashes before_;
 };
 
 }  // namespace ballast

@@ -31,6 +31,8 @@ struct Workarounds {
   bool relaxed_determinism = false;
   // Short of memory, cuDNN takes another algorithm, and its thread remembers that choice.
   bool fresh_threads = false;
+  // A replica that is computed again did not fit beside the step's gradient.
+  bool no_audits = false;
 };
 
 }  // namespace ballast

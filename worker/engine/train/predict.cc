@@ -51,7 +51,7 @@ std::vector<std::string> Prediction::Run(const Source& source,
   const Model& model = state.model();
   Loader loader(source, settings, /*shuffle=*/false, device);
   const DeterminismScope determinism(settings, workarounds.relaxed_determinism);
-  const ParameterWatch watch(model.parameters, {&model, 1}, /*thorough=*/false);
+  const ParameterWatch watch(device, model.parameters, {&model, 1});
   Replicas replica(model, state.modules(), 1);
   const auto run_one = [&](std::vector<MicroBatch>::iterator batch) {
     group.cancellation().ThrowIfCancelled();
@@ -76,7 +76,7 @@ std::vector<std::string> Prediction::Run(const Source& source,
     for (int64_t turn = 0; turn < turns; ++turn) {
       if (turn < std::ssize(batches)) mine.push_back(run_one(batches.begin() + turn));
       if (turn + 1 < turns && (turn + 1) % kTurnsPerGather != 0) continue;
-      if (turn + 1 == turns) watch.Check();
+      if (turn + 1 == turns) watch.Compare(kernels, group);
       GatherInTurns(std::exchange(mine, {}), group, results);
     }
   };

@@ -24,6 +24,8 @@ struct Prediction {
   // Its place among the step's calls, and the epoch that the step is in.
   int call = 0;
   int64_t epoch = 0;
+  // See Trainer::Call.
+  uint64_t kernels = 0;
   // Called for each batch.
   std::function<void()> on_progress = [] {};
 

@@ -7,11 +7,9 @@
 #include <cmath>
 #include <set>
 
-#include "worker/engine/data/seeds.h"
 #include "worker/engine/device/bytes.h"
 #include "worker/engine/parallel/exchange.h"
 #include "worker/engine/parallel/norms.h"
-#include "worker/engine/parallel/offloading.h"
 #include "worker/engine/train/buffer_broadcast.h"
 #include "worker/engine/train/gradients.h"
 #include "worker/engine/train/loss_graph.h"
@@ -71,26 +69,27 @@ struct Trainer::Summary {
   BufferBroadcast::Shapes resized;
   // By replica and pass.
   std::vector<std::vector<std::string>> outputs;
-  bool is_watching = false;
+  ParameterWatch::Reading parameters;
+  bool has_exchanged = false;
   // It had sent all buckets. That is the same on every worker.
   bool has_norms = false;
 
   template <typename Io>
   void Fields(Io& io) {
-    io(votes, pace, metrics, report, toggled, resized, outputs, is_watching, has_norms);
+    io(votes, pace, metrics, report, toggled, resized, outputs, parameters, has_exchanged,
+       has_norms);
   }
 
   // The rest comes from the worker's device, in the order of Summarize.
   void TakeValues(std::span<const double> values) {
     const auto take = [&] { return std::exchange(values, values.subspan(1)).front(); };
     sums = metrics.Sum(values);
-    if (is_watching) watched = take();
+    parameters.AddDevicePart(values);
     statistics_are_finite = std::isfinite(take());
     norms.assign(values.begin(), values.end());
   }
 
   std::vector<MetricSums> sums;
-  std::optional<double> watched;
   // Its first replica's.
   bool statistics_are_finite = true;
   // See Reducer::AwaitMeasured.
@@ -99,7 +98,7 @@ struct Trainer::Summary {
 
 // One try at a call.
 struct Trainer::Attempt {
-  const LossFunction& loss;
+  const Passes& passes;
   const Call& call;
   Plan& plan;
   Replicas& replicas;
@@ -110,6 +109,14 @@ struct Trainer::Attempt {
   int other_leaves = 0;
   // Set if the buffers were sent before the closing round.
   std::optional<BufferBroadcast> broadcast;
+  std::optional<Audit> audit;
+  // By slot, for the audit and the trace.
+  std::map<int, ReplicaLog> logs;
+
+  ReplicaLog* current_log() {
+    const auto found = logs.find(replicas.current());
+    return found != logs.end() ? &found->second : nullptr;
+  }
 };
 
 Trainer::Trainer(const Settings& settings, const Device& device, Group& group, ModelState& state,
@@ -125,7 +132,10 @@ Trainer::Trainer(const Settings& settings, const Device& device, Group& group, M
       loader_(data, settings, device, layout_.hosted()) {}
 
 BackwardResult Trainer::Backward(const LossFunction& loss, const Call& call) {
-  loader_.Seek(state_.progress);
+  loader_.Seek(state_.progress, [&](int64_t step) {
+    const bool is_due = call.auditor != nullptr && call.auditor->IsDue(step);
+    return is_due ? std::optional(RecomputedReplica(layout_, step)) : std::nullopt;
+  });
   Plan& plan = plans_[call.index];
   while (true) {
     try {
@@ -192,9 +202,11 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   std::optional<SingleRows> single_rows;
   if (workarounds_.single_rows && layout_.group_size > 1) single_rows.emplace(models);
   const std::vector<int> trainable = Planned(model.parameters, {});
-  const ParameterWatch watch(model.parameters, models, /*thorough=*/!plan.checked);
+  const ParameterWatch watch(device_, model.parameters, models);
   Replicas replicas(model, state_.modules(), hosted, copies);
-  Attempt attempt{loss,
+  const Passes passes{settings_,    device_, generators_, state_.progress,
+                      workarounds_, loss,    call.index};
+  Attempt attempt{passes,
                   call,
                   plan,
                   replicas,
@@ -204,12 +216,14 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
                   std::vector<std::vector<std::string>>(loss.take_output ? hosted : 0)};
 
   BackwardResult result;
+  BeginLogs(attempt);
   const std::vector<Summary> summaries = RunReplicas(attempt, result.gathered);
+  std::vector<ParameterWatch::Reading> readings;
   MetricSums total;
   std::vector<Reducer::Report> reports;
   std::set<int> used;
   for (const Summary& summary : summaries) {
-    if (summary.watched) watch.Finish(*summary.watched);
+    readings.push_back(summary.parameters);
     for (const MetricSums& replica : summary.sums) total += replica;
     result.votes |= summary.votes;
     result.pace.push_back(summary.pace);
@@ -226,8 +240,12 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
     attempt.broadcast.emplace(group_, replicas.first_buffers(), replicas.start_buffers(),
                               summaries[0].resized);
   }
-  const Reducer::Sum sum = plan.reducer->Finish();
+  Reducer::Sum sum = plan.reducer->Finish();
   const std::vector<at::Tensor>& buffers = attempt.broadcast->Await();
+  // Only now, so that no collective is left half issued.
+  watch.Judge(readings);
+  result.fingerprint = readings[0].fingerprint;
+  plan.exchanges = std::ranges::any_of(summaries, &Summary::has_exchanged);
 
   // In numerics 1 the norm's bits follow the buckets, so they must hold just what this call trains,
   // whatever earlier ones did.
@@ -239,26 +257,77 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   if (!complete || !std::ranges::equal(used, plan.reducer->planned())) return std::nullopt;
 
   group_.Confirm();
+  if (attempt.audit && !EndAudit(attempt, sum, result)) return std::nullopt;
+  double factor = 1 / (total.weight * LossScale(settings_, state_.progress));
+  if (call.trace != nullptr) WriteTrace(attempt, summaries[layout_.rank], sum, factor);
   call.before_change();
   result.finite = std::isfinite(sum_norm) && summaries[0].statistics_are_finite &&
                   std::isfinite(total.sums.at("loss")) && std::isfinite(total.weight);
-  // With no weight at all there is no mean to descend.
-  result.applied = result.finite && !call.discard && total.weight > 0;
   result.metrics = total.Means();
+  // With no weight at all there is no mean to descend.
+  result.skipped =
+      !result.finite || (total.weight > 0 && !call.accept(result.loss(), sum_norm * factor));
+  result.applied = !result.skipped && total.weight > 0;
   result.data_seconds = loader_.TakeSeconds();
   state_.changing = true;
   replicas.Commit(result.applied ? buffers : replicas.start_buffers(), summaries[0].toggled);
   if (result.applied) {
-    double factor = 1 / (total.weight * LossScale(settings_, state_.progress));
     const double norm = result.metrics["grad_norm"] = sum_norm * factor;
     if (settings_.clip_grad_norm) factor *= ClipFactor(norm, *settings_.clip_grad_norm);
     AddToGradients(sum, factor, model.parameters);
     state_.MarkRemoteGradients(sum.used);
-  } else if (!result.finite) {
+  } else if (result.skipped) {
     DropGradients(model.parameters);
   }
   state_.changing = false;
   return result;
+}
+
+void Trainer::BeginLogs(Attempt& attempt) {
+  const Call& call = attempt.call;
+  for (int slot = 0; call.trace != nullptr && slot < layout_.hosted().size(); ++slot) {
+    attempt.logs.try_emplace(slot, device_);
+  }
+  if (call.auditor == nullptr || !call.auditor->IsDue(state_.progress.step)) return;
+  Audit& audit = attempt.audit.emplace(Audit::Parts{*call.auditor, attempt.passes, layout_, group_,
+                                                    loader_, scheduler_, attempt.replicas,
+                                                    attempt.single_rows, call.kernels});
+  attempt.logs.try_emplace(audit.slot(), device_);
+  if (!attempt.plan.exchanges) audit.RecomputeNeighbour();
+}
+
+// False if the call must be made again.
+bool Trainer::EndAudit(Attempt& attempt, Reducer::Sum& sum, BackwardResult& result) {
+  Audit& audit = attempt.audit.value();
+  const bool agrees =
+      audit.Compare(attempt.logs.at(audit.slot()).Read(group_), attempt.plan.exchanges);
+  if (!agrees) sum = {};  // The further runs need the room.
+  const Finding finding = audit.Conclude();
+  attempt.call.auditor->Act(finding);
+  result.audited = finding.verdict.kind == Verdict::Kind::kPassed;
+  if (!agrees) loader_.Forget();
+  return agrees;
+}
+
+void Trainer::WriteTrace(const Attempt& attempt, const Summary& own, const Reducer::Sum& sum,
+                         double factor) {
+  Trace& trace = *attempt.call.trace;
+  const int64_t step = state_.progress.step + 1;
+  for (const auto& [slot, log] : attempt.logs) {
+    const auto replica = static_cast<int>(layout_.hosted().begin + slot);
+    Metrics means = own.sums[slot].Means();
+    trace.AddReplica(step, attempt.call.index, replica, loader_.Indices(replica), log.Read(group_),
+                     means["loss"]);
+  }
+  std::map<int, at::Tensor> gradients;
+  for (const int parameter : sum.used) {
+    if (sum.gradients[parameter].defined())
+      gradients[parameter] = ValuesOf(sum.gradients[parameter]);
+  }
+  for (const auto& [parameter, norm] : NormsOnHost(gradients)) {
+    trace.AddNorm(step, attempt.call.index, state_.model().parameters[parameter].name,
+                  norm * factor);
+  }
 }
 
 std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathered) {
@@ -266,10 +335,15 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
   group_.cancellation().ThrowIfCancelled();
   Reducer& reducer = *attempt.plan.reducer;
   Replicas& replicas = attempt.replicas;
-  reducer.Begin(replicas);
+  reducer.Begin(replicas, [&attempt](int parameter, const at::Tensor& gradient) {
+    if (ReplicaLog* log = attempt.current_log()) {
+      log->AddGradient(parameter, attempt.replicas.model().parameters[parameter].name, gradient);
+    }
+  });
   const DeterminismScope determinism(settings_, workarounds_.relaxed_determinism);
   ReplicaExchange exchange(replicas, layout_, group_, scheduler_, generators_, attempt.single_rows,
                            /*may_fuse=*/settings_.numerics > 1);
+  if (attempt.audit) exchange.Record(attempt.audit->slot(), attempt.audit->tape());
   bool closing = false;
   Rounds rounds(group_, exchange.FirstRoute(), attempt.plan.round_sizes, [&] {
     reducer.BeforeRound();
@@ -289,15 +363,18 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
     });
     gathered = exchange.has_gathered();
     Plan& plan = attempt.plan;
-    const std::optional<at::Tensor> watched = attempt.watch.Begin();
+    std::vector<at::Tensor> watched;
+    Summary mine{.parameters = attempt.watch.End(attempt.call.kernels, watched),
+                 .has_exchanged = exchange.has_exchanged()};
     plan.checked = !plan.checked || attempt.other_leaves <= plan.other_leaves;
     plan.other_leaves = std::max(plan.other_leaves, attempt.other_leaves);
     const std::chrono::duration<double> busy =
         Cancellation::Clock::now() - group_.cancellation().waits().total - start;
+    mine.pace = busy.count() / static_cast<double>(layout_.hosted().size());
     closing = true;
     std::vector<Summary> summaries;
-    for (Rounds::Received& each : rounds.Share(
-             Rounds::kClosing, [&] { return Summarize(attempt, watched, busy.count()); })) {
+    for (Rounds::Received& each :
+         rounds.Share(Rounds::kClosing, [&] { return Summarize(attempt, mine, watched); })) {
       summaries.push_back(ByteReader(each.bytes).Get<Summary>());
       summaries.back().TakeValues(each.values);
     }
@@ -307,24 +384,22 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
   }
 }
 
-Rounds::Message Trainer::Summarize(Attempt& attempt, const std::optional<at::Tensor>& watched,
-                                   double busy_seconds) const {
+Rounds::Message Trainer::Summarize(Attempt& attempt, Summary mine,
+                                   std::vector<at::Tensor> watched) const {
   const at::NoGradGuard no_grad;
   Reducer& reducer = *attempt.plan.reducer;
   const std::vector<at::Tensor> buffers = attempt.replicas.first_buffers();
   std::vector<at::Tensor> values = attempt.metrics.on_device();
-  if (watched) values.push_back(*watched);
+  std::ranges::move(watched, std::back_inserter(values));
   values.push_back(SumOfStatistics(state_.model(), buffers, group_.device()));
   if (reducer.has_sent_all()) std::ranges::move(MeasuredNorms(reducer), std::back_inserter(values));
-  const Summary mine{.votes = attempt.call.votes,
-                     .pace = busy_seconds / static_cast<double>(layout_.hosted().size()),
-                     .metrics = attempt.metrics.entries(),
-                     .report = reducer.report(),
-                     .toggled = attempt.replicas.first_toggled(),
-                     .resized = BufferBroadcast::Resized(buffers, attempt.replicas.start_buffers()),
-                     .outputs = std::move(attempt.outputs),
-                     .is_watching = watched.has_value(),
-                     .has_norms = reducer.has_sent_all()};
+  mine.votes = attempt.call.votes;
+  mine.metrics = attempt.metrics.entries();
+  mine.report = reducer.report();
+  mine.toggled = attempt.replicas.first_toggled();
+  mine.resized = BufferBroadcast::Resized(buffers, attempt.replicas.start_buffers());
+  mine.outputs = std::move(attempt.outputs);
+  mine.has_norms = reducer.has_sent_all();
   return {Encode(mine), std::move(values)};
 }
 
@@ -332,10 +407,10 @@ void Trainer::RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchang
   const at::AutoGradMode with_gradients(true);
   const int slot = attempt.replicas.current();
   const Model& model = attempt.replicas.model();
-  const double scale = LossScale(settings_, state_.progress);
-  generators_.Seed(
-      SeedForCall(SeedFor(settings_.seed, Purpose::kTraining, state_.progress.step, replica),
-                  attempt.call.index));
+  const Passes& passes = attempt.passes;
+  ReplicaLog* log = attempt.current_log();
+  const ReplicaLog::Scope logging(log);
+  passes.Seed(replica);
 
   Reducer& reducer = *attempt.plan.reducer;
   // Padding comes last, and runs only because the others wait for this replica at each exchange.
@@ -345,29 +420,26 @@ void Trainer::RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchang
     const LossGraph graph;
     Loss loss;
     const auto forward = [&] {
-      std::optional<OffloadScope> offloading;
-      if (workarounds_.offloading) offloading.emplace(device_, model);
       const Inputs inputs = loader_.Take(replica, pass);
       if (inputs.samples == 0 && !std::exchange(padding, true)) {
         reducer.EndLastPass(replica);
         exchange.BeginPadding();
       }
-      const AutocastScope autocast(group_.device(), settings_.precision);
-      loss = attempt.loss.forward(inputs, slot);
+      if (log != nullptr && !padding) log->AddSamples(inputs);
+      loss = passes.Forward(model, inputs, slot);
       if (padding) return;
       attempt.metrics.Add(slot, loss, inputs.samples);
-      if (attempt.loss.take_output) attempt.outputs[slot].push_back(attempt.loss.take_output());
+      if (log != nullptr) log->AddLoss(loss);
+      if (passes.loss.take_output) attempt.outputs[slot].push_back(passes.loss.take_output());
     };
     attempt.plan.checked ? forward() : RefuseStrayLayers(model.parameters, forward);
     if (pass == settings_.accumulation - 1 && !padding) reducer.BeginLastPass(replica);
-    if (!loss.total.defined() || !loss.total.requires_grad()) continue;
+    if (!HasGradient(loss)) continue;
     if (attempt.call.inspect) {
       attempt.other_leaves =
           std::max(attempt.other_leaves, graph.CountOtherLeaves(loss.total, model.parameters));
     }
-    // The caller may have turned it on.
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    attempt.loss.backward(scale == 1 ? loss.total : loss.total * scale);
+    passes.Backward(loss);
   }
   if (!padding) reducer.EndLastPass(replica);
 }

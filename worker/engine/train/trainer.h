@@ -4,6 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "worker/engine/audit/audit.h"
+#include "worker/engine/audit/trace.h"
 #include "worker/engine/data/step_loader.h"
 #include "worker/engine/device/generators.h"
 #include "worker/engine/parallel/reducer.h"
@@ -23,6 +25,12 @@ struct BackwardResult {
   bool finite = true;
   // The gradient and the buffers have been handed over.
   bool applied = false;
+  // It was not finite or was turned down, and no parameter has a gradient.
+  bool skipped = false;
+  // An audit of it has passed.
+  bool audited = false;
+  // See ParameterWatch.
+  uint64_t fingerprint = 0;
   bool has_gradient = false;
   bool gathered = false;
   // True where any worker's was.
@@ -46,8 +54,14 @@ class Trainer {
   struct Call {
     // Its place among the step's calls.
     int index = 0;
-    // Computes the loss, and hands over nothing.
-    bool discard = false;
+    // Given the mean loss and its gradient's norm, which are finite. If it returns false, nothing
+    // is handed over.
+    std::function<bool(double loss, double norm)> accept = [](double, double) { return true; };
+    // Workers with the same number must compute the same bits. It is 0 if this one need not.
+    uint64_t kernels = 0;
+    // These may be null.
+    AuditOwner* auditor = nullptr;
+    Trace* trace = nullptr;
     // See LossGraph.
     bool inspect = false;
     // Goes to every worker with the losses, at no cost in exchanges.
@@ -62,7 +76,8 @@ class Trainer {
           Generators& generators, const Source& data, Workarounds workarounds = {});
 
   // Adds the gradient of the step that follows the state's progress to the parameters', and takes
-  // over replica 0's buffers. If that is not finite, it drops all gradients instead.
+  // over replica 0's buffers. If that is not finite or not accepted, it drops all gradients
+  // instead.
   //
   // Every worker of the group must call it. If it throws, the state is as it was, or is marked as
   // `changing`.
@@ -86,6 +101,8 @@ class Trainer {
     bool checked = false;
     // The most that its loss has had. A new one may be a layer that is not tracked.
     int other_leaves = 0;
+    // False once a call has had no BatchNorm or gather to wait at, on any worker.
+    bool exchanges = true;
   };
   struct Summary;
   struct Attempt;
@@ -94,9 +111,12 @@ class Trainer {
   static std::vector<at::Tensor> MeasuredNorms(Reducer& reducer);
   double NormOf(Reducer& reducer, const std::vector<Summary>& summaries) const;
   std::optional<BackwardResult> Try(const LossFunction& loss, const Call& call, Plan& plan);
+  void BeginLogs(Attempt& attempt);
   std::vector<Summary> RunReplicas(Attempt& attempt, bool& gathered);
-  Rounds::Message Summarize(Attempt& attempt, const std::optional<at::Tensor>& watched,
-                            double busy_seconds) const;
+  Rounds::Message Summarize(Attempt& attempt, Summary mine, std::vector<at::Tensor> watched) const;
+  bool EndAudit(Attempt& attempt, Reducer::Sum& sum, BackwardResult& result);
+  void WriteTrace(const Attempt& attempt, const Summary& own, const Reducer::Sum& sum,
+                  double factor);
   void RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchange);
 
   const Settings settings_;

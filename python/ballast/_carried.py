@@ -1,0 +1,108 @@
+"""What forward passes carry from step to step in plain attributes, which no checkpoint holds.
+
+A cache there does no harm, and a counter that the loss reads does. An audit tells them apart: it
+computes a replica as a new worker would, with the values from before any pass.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_ABSENT = object()
+# In place of a key, for a list, a set or a deque.
+_WHOLE = object()
+
+
+class _Change(NamedTuple):
+    first: Any
+    # What the last pass left. If it is there no more, the loop has set the value, on every worker.
+    left: object
+
+
+def _mark(value: object) -> object:
+    """Stands for the value, without keeping a tensor alive."""
+    return value if isinstance(value, int | float | str) else id(value)
+
+
+def _read(container: Any, key: object) -> object:
+    return list(map(_mark, container)) if key is _WHOLE else _mark(container.get(key, _ABSENT))
+
+
+def _write(container: Any, key: object, value: Any) -> None:
+    if key is _WHOLE:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(value)
+    elif value is _ABSENT:
+        del container[key]
+    else:
+        container[key] = value
+
+
+def _names(layers: Mapping[str, nn.Module], changed: list[tuple[Any, object]]) -> Iterator[str]:
+    for path, layer in layers.items():
+        own = vars(layer)
+        for target, key in changed:
+            if target is own:
+                yield f"{path}.{key}"
+            for name, value in own.items():
+                if target is value or target is getattr(value, "__dict__", None):
+                    yield f"{path}.{name}"
+
+
+class CarriedValues:
+    """python/binding calls these."""
+
+    def __init__(self) -> None:
+        # By the container's id, and then by key.
+        self._changes: dict[int, dict[object, _Change]] = {}
+        self._first_tensors = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+
+    def note_pass(self, container: Any, before: list[Any]) -> None:
+        """`before` has the items from before a pass changed them; of a dict, keys and values."""
+        changes = self._changes.setdefault(id(container), {})
+        old: dict[object, Any] = {_WHOLE: before}
+        if isinstance(container, dict):
+            whole = dict(zip(before[::2], before[1::2], strict=True))
+            old = {
+                key: whole.get(key, _ABSENT)
+                for key in itertools.chain(whole, container)
+                if whole.get(key, _ABSENT) is not container.get(key, _ABSENT)
+            }
+        for key, value in old.items():
+            found = _read(before, key) if key is _WHOLE else _mark(value)
+            is_carried = key in changes and changes[key].left == found
+            first = changes[key].first if is_carried else value
+            if first is _ABSENT and key not in container:
+                del changes[key]
+            else:
+                changes[key] = _Change(first, _read(container, key))
+
+    def note_write(self, tensor: torch.Tensor) -> None:
+        """Before the tensor gets what a pass wrote to it."""
+        if tensor not in self._first_tensors:
+            self._first_tensors[tensor] = tensor.detach().clone()
+
+    def forget(
+        self, containers: list[Any], tensors: list[torch.Tensor], layers: Mapping[str, nn.Module]
+    ) -> list[str]:
+        """Puts back the first values, and returns their names. The engine undoes that."""
+        known = {id(each): each for each in containers if id(each) in self._changes}
+        self._changes = {identity: self._changes[identity] for identity in known}
+        changed: list[tuple[Any, object]] = [
+            (container, key)
+            for identity, container in known.items()
+            for key, change in self._changes[identity].items()
+            if (key is _WHOLE) != isinstance(container, dict)
+            if change.left == _read(container, key)
+        ]
+        written = [each for each in tensors if each in self._first_tensors]
+        names = sorted(set(_names(layers, changed + [(each, _WHOLE) for each in written])))
+        for container, key in changed:
+            _write(container, key, self._changes[id(container)][key].first)
+        for tensor in written:
+            tensor.data = self._first_tensors[tensor].clone()
+        return names or ["deep inside a module"] * bool(changed or written)
