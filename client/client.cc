@@ -167,6 +167,14 @@ absl::StatusOr<v1::ListMetricsResponse> Client::Metrics(const std::string& job) 
   return AllPages(&Stub::ListMetrics, About<v1::ListMetricsRequest>(job));
 }
 
+absl::StatusOr<v1::ListMetricsResponse> Client::Metrics(const std::string& job, int64_t first_step,
+                                                        int64_t last_step) const {
+  auto request = About<v1::ListMetricsRequest>(job);
+  request.mutable_steps()->set_first(first_step);
+  request.mutable_steps()->set_last(last_step);
+  return AllPages(&Stub::ListMetrics, request);
+}
+
 absl::StatusOr<v1::ListCheckpointsResponse> Client::Checkpoints(const std::string& job) const {
   return AllPages(&Stub::ListCheckpoints, About<v1::ListCheckpointsRequest>(job));
 }

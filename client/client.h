@@ -50,6 +50,8 @@ class Client {
   absl::StatusOr<v1::ListJobsResponse> PageOfJobs(const v1::ListJobsRequest& request) const;
   absl::StatusOr<v1::ListEventsResponse> Events(const std::string& job) const;
   absl::StatusOr<v1::ListMetricsResponse> Metrics(const std::string& job) const;
+  absl::StatusOr<v1::ListMetricsResponse> Metrics(const std::string& job, int64_t first_step,
+                                                  int64_t last_step) const;
   absl::StatusOr<v1::ListCheckpointsResponse> Checkpoints(const std::string& job) const;
   absl::StatusOr<v1::ListNodesResponse> Nodes() const;
 

@@ -1,7 +1,8 @@
 ballast_library(ballast_cli
-  SOURCES checkpoint_commands.cc cluster_commands.cc doctor.cc follow.cc job_commands.cc
-          list_command.cc metrics_command.cc output.cc python_commands.cc report_commands.cc
-          setup_commands.cc status_line.cc token_commands.cc
+  SOURCES checkpoint_commands.cc cluster_commands.cc doctor.cc follow.cc history_commands.cc
+          job_commands.cc job_requests.cc list_command.cc metrics_command.cc output.cc
+          python_commands.cc replay_command.cc replay_report.cc report_commands.cc setup_commands.cc
+          status_line.cc token_commands.cc
   DEPS ballast_client ballast_import ballast_agent
   HEADERS_OF ballast_rpc_headers)
 

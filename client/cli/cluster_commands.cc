@@ -64,8 +64,13 @@ absl::Status Drain(const Arguments& arguments) {
   v1::DrainNodeRequest request;
   request.set_node(arguments.node);
   request.set_undo(arguments.undo);
+  request.set_slot(arguments.slot);
   ASSIGN_OR_RETURN(const v1::Node node, Client::FromEnvironment().Drain(request));
   if (arguments.json) return PrintJson(node);
+  if (!arguments.slot.empty()) {
+    Print(absl::StrFormat("slot %s of %s is back in service", arguments.slot, node.name()));
+    return absl::OkStatus();
+  }
   Print(absl::StrFormat(
       "%s is %s", node.name(),
       arguments.undo ? ShortName(node.state()) : "empty, and stays so until `drain --undo`"));

@@ -3,6 +3,7 @@
 
 #include <absl/status/status.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +24,7 @@ struct Arguments {
   std::string second;
   std::string key;
   std::string node;
+  std::string slot;
   std::string name;
   std::string owner;
   std::string role = "user";
@@ -35,6 +37,7 @@ struct Arguments {
   std::optional<int> max_priority;
   std::optional<int> cpu_slots;
   std::optional<int> worker;
+  int64_t step = 0;
   bool follow = false;
   bool ema = false;
   bool with_optimizer = false;
@@ -67,6 +70,11 @@ absl::Status Status(const Arguments& arguments);
 absl::Status Events(const Arguments& arguments);
 absl::Status Logs(const Arguments& arguments);
 
+// history_commands.cc and replay_command.cc
+absl::Status DiffRuns(const Arguments& arguments);
+absl::Status Fork(const Arguments& arguments);
+absl::Status Replay(const Arguments& arguments);
+
 // list_command.cc, metrics_command.cc and doctor.cc
 absl::Status List(const Arguments& arguments);
 absl::Status Metrics(const Arguments& arguments);
@@ -86,6 +94,7 @@ absl::Status RevokeToken(const Arguments& arguments);
 absl::Status Dashboard(const Arguments& arguments);
 
 // python_commands.cc
+absl::Status Check(const Arguments& arguments);
 absl::Status Demo(const Arguments& arguments);
 absl::Status SelfTest(const Arguments& arguments);
 

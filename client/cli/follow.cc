@@ -84,6 +84,8 @@ void PauseOnInterrupt(const std::stop_token& stop, const Client& client, const s
 bool IsWorthALine(const v1::Event& event) {
   switch (event.kind()) {
     case v1::EVENT_KIND_RESTORE:
+    case v1::EVENT_KIND_REPAIR:
+    case v1::EVENT_KIND_ROLLBACK:
     case v1::EVENT_KIND_WORKER_LOST:
     case v1::EVENT_KIND_FAILURE:
     case v1::EVENT_KIND_PREEMPTION:

@@ -2,58 +2,20 @@
 
 #include <absl/strings/str_format.h>
 
-#include <filesystem>
-
 #include "checkpoint/catalog.h"
 #include "client/cli/commands.h"
 #include "client/cli/follow.h"
+#include "client/cli/job_requests.h"
 #include "client/cli/output.h"
 #include "client/job_file.h"
-#include "client/local_cluster.h"
 #include "client/submission.h"
-#include "common/get_env.h"
 #include "common/proto.h"
 #include "common/text.h"
-#include "common/worker_env.h"
 #include "spec/defaults.h"
 #include "workdir/archive.h"
 
 namespace ballast::cli {
 namespace {
-
-namespace fs = std::filesystem;
-
-absl::StatusOr<v1::JobSpec> WithOverrides(JobFile& file, const Arguments& arguments) {
-  for (const std::string& each : arguments.sets) RETURN_IF_ERROR(AsUsageError(file.Set(each)));
-  if (!arguments.workers.empty()) {
-    RETURN_IF_ERROR(AsUsageError(file.Set("workers=" + arguments.workers, "--workers")));
-  }
-  if (!arguments.workdir.empty()) {
-    RETURN_IF_ERROR(AsUsageError(file.Set("workdir=" + arguments.workdir, "--workdir")));
-  }
-  return file.Validated();
-}
-
-absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments) {
-  if (arguments.file.empty() == arguments.command.empty()) {
-    return AsUsageError(absl::InvalidArgumentError("give a job file, or a command after --"));
-  }
-  v1::JobSpec spec;
-  spec.set_name(ValidUtf8(fs::path(arguments.file).stem().string()));
-  for (const std::string& word : arguments.command) {
-    if (word != ValidUtf8(word)) return absl::InvalidArgumentError("the command is not UTF-8");
-    spec.add_command(word);
-  }
-  JobFile file(spec);
-  if (!arguments.file.empty()) RETURN_IF_ERROR(file.Load(arguments.file));
-  v1::SubmitJobRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(file, arguments));
-  std::error_code error;
-  request.set_directory(fs::current_path(error));
-  if (error) return absl::ErrnoToStatus(error.value(), "cannot find the current folder");
-  request.set_request_id(arguments.request_id);
-  return request;
-}
 
 absl::StatusOr<v1::SubmitJobRequest> JobFromCheckpoint(const Arguments& arguments) {
   ASSIGN_OR_RETURN(v1::SubmitJobRequest request, RequestFromCheckpoint(arguments.uri));
@@ -62,23 +24,10 @@ absl::StatusOr<v1::SubmitJobRequest> JobFromCheckpoint(const Arguments& argument
   return request;
 }
 
-template <typename Response>
-absl::StatusOr<v1::Job> WithNotesSaid(const absl::StatusOr<Response>& response) {
-  if (!response.ok()) return response.status();
-  for (const std::string& note : response->notes()) Say("note: " + note);
-  return response->job();
-}
-
 absl::StatusOr<v1::Job> SubmitTo(const Client& client, v1::SubmitJobRequest request) {
   ASSIGN_OR_RETURN(std::string archive, OriginalWorkdir(request));
   RETURN_IF_ERROR(client.SendWorkdir(*request.mutable_spec(), std::move(archive)));
   return WithNotesSaid(client.Submit(std::move(request)));
-}
-
-absl::Status PrintId(const v1::Job& job, const Arguments& arguments) {
-  if (arguments.json) return PrintJson(job);
-  Print(job.id());
-  return absl::OkStatus();
 }
 
 std::string StateAndStep(const v1::Job& job) {
@@ -111,16 +60,6 @@ absl::Status Conclude(const v1::Job& job, const Arguments& arguments) {
   table.Add({"digest", job.latest_checkpoint().digest()});
   table.Print();
   return absl::OkStatus();
-}
-
-// Runs `body` against the user's cluster, or against a local one that lasts as long as it does.
-absl::Status WithCluster(int cpu_slots, absl::FunctionRef<absl::Status(const Client&)> body) {
-  if (!GetEnv(kServerVariable).empty()) return body(Client::FromEnvironment());
-  const LocalCluster cluster;
-  ASSIGN_OR_RETURN(Descriptor loan, cluster.Borrow(cpu_slots));
-  absl::Status status = body(Client(cluster.Connect()));
-  status.Update(cluster.GiveBack(std::move(loan)));
-  return status;
 }
 
 absl::Status SubmitAndFollow(const v1::SubmitJobRequest& request, const Arguments& arguments) {

@@ -5,6 +5,7 @@
 #include <absl/log/initialize.h>
 
 #include <algorithm>
+#include <array>
 #include <iostream>
 #include <span>
 
@@ -15,6 +16,8 @@
 
 namespace ballast::cli {
 namespace {
+
+constexpr int64_t kMostSteps = 100'000'000'000;
 
 using Command = absl::Status (*)(const Arguments&);
 
@@ -30,6 +33,7 @@ class Grammar {
     DeclareStarting();
     DeclareSteering();
     DeclareReports();
+    DeclareHistory();
     DeclareCluster();
     DeclareCheckpoints();
     DeclareAccess();
@@ -41,7 +45,8 @@ class Grammar {
       return Complete({words.begin() + 1, words.end()});
     // CLI11 would hand what follows -- to the positional FILE.
     const auto dashes = std::ranges::find(words, "--");
-    if (dashes != words.end() && (words[0] == "run" || words[0] == "submit")) {
+    if (dashes != words.end() &&
+        Contains(std::array{"run", "submit", "check", "replay"}, words[0])) {
       arguments_.command.assign(dashes + 1, words.end());
       words.erase(dashes, words.end());
     }
@@ -149,6 +154,10 @@ class Grammar {
   void AddOverrides(CLI::App* app) {
     app->add_option("--workers", arguments_.workers, "N or MIN:MAX");
     app->add_option("--workdir", arguments_.workdir, "A folder of code to pack and send");
+    AddSet(app);
+  }
+
+  void AddSet(CLI::App* app) {
     app->add_option("--set", arguments_.sets, "FIELD=VALUE, such as training.optimizer.lr=0.1")
         ->allow_extra_args(false);
   }
@@ -207,6 +216,32 @@ class Grammar {
     logs->add_option("--worker", arguments_.worker, "Only this worker's");
   }
 
+  void DeclareHistory() {
+    CLI::App* check = Add(&app_, "check", Check, "Find out whether a program keeps its bits",
+                          "check -- python train.py");
+    check->add_option("FILE", arguments_.file, "A job in YAML or JSON; or give -- COMMAND...");
+    AddSet(check);
+    AddForJob("diff", DiffRuns, "Find the first step at which two jobs part", " fashion-2")
+        ->add_option("OTHER", arguments_.second, "The other job's id or name")
+        ->required();
+    CLI::App* replay =
+        AddForJob("replay", Replay,
+                  "Take a job's step again here, and show it; -- COMMAND... runs another command",
+                  " --step 80000 -- python -m pdb train.py");
+    replay->add_option("--step", arguments_.step, "Which; the first is 1")
+        ->required()
+        ->check(CLI::Range(int64_t{1}, kMostSteps));
+    replay->add_option("--keep", arguments_.uri, "Save the state after it under this folder");
+    CLI::App* fork =
+        AddForJob("fork", Fork, "Start a new job from one of a job's steps, and print its id",
+                  " --step 300 --set training.optimizer.lr=0.001");
+    fork->add_option("--step", arguments_.step, "The last step that both jobs share")
+        ->required()
+        ->check(CLI::Range(int64_t{0}, kMostSteps));
+    fork->add_option("--name", arguments_.name, "The new job's (default: JOB-at-STEP)");
+    AddOverrides(fork);
+  }
+
   void DeclareCluster() {
     Add(&app_, "up", Up, "Start a local cluster under $BALLAST_HOME", "up --cpu-slots 4")
         ->add_option("--cpu-slots", arguments_.cpu_slots,
@@ -216,7 +251,9 @@ class Grammar {
     Add(&app_, "nodes", Nodes, "List the nodes, their slots and the jobs on them", "nodes");
     CLI::App* drain = Add(&app_, "drain", Drain, "Move the workers off a node", "drain node-b");
     drain->add_option("NODE", arguments_.node, "The node's name")->required();
-    drain->add_flag("--undo", arguments_.undo, "Put the node back in service");
+    CLI::Option* undo = drain->add_flag("--undo", arguments_.undo, "Put the node back in service");
+    drain->add_option("--slot", arguments_.slot, "Put back only this slot, which an audit withdrew")
+        ->needs(undo);
   }
 
   void DeclareCheckpoints() {

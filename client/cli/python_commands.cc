@@ -2,9 +2,11 @@
 
 #include <unistd.h>
 
-#include "client/cli/commands.h"
+#include "client/cli/job_requests.h"
 #include "common/files.h"
 #include "common/get_env.h"
+#include "common/proto.h"
+#include "spec/defaults.h"
 
 namespace ballast::cli {
 namespace {
@@ -27,6 +29,19 @@ absl::Status BecomePython(std::vector<std::string> words) {
 }
 
 }  // namespace
+
+absl::Status Check(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, NewJob(arguments));
+  if (IsPlainScript(request.spec())) {
+    return absl::FailedPreconditionError(
+        "a plain script runs its own loop, which Ballast cannot check");
+  }
+  // Not as an argument, where other users could read its `env`.
+  setenv("BALLAST_CHECK_SPEC", ToJson(request.spec(), /*all_fields=*/false).c_str(),
+         /*overwrite=*/1);
+  if (arguments.json) return BecomePython({"ballast._check", "--json"});
+  return BecomePython({"ballast._check"});
+}
 
 absl::Status Demo(const Arguments& arguments) {
   if (arguments.data.empty()) return BecomePython({"ballast._demo"});

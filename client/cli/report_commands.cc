@@ -18,6 +18,10 @@ void PrintSummary(const v1::Job& job) {
   Table table;
   table.Add({"job", absl::StrFormat("%s (%s), submitted %s by %s", job.name(), job.id(),
                                     AgeText(job.create_time()), job.owner())});
+  if (job.has_parent()) {
+    table.Add(
+        {"fork of", absl::StrFormat("%s at step %d", job.parent().job_id(), job.parent().step())});
+  }
   table.Add({"state", StateCell(job.state(), job.message().empty() ? "" : ": " + job.message())});
   table.Add(
       {"step", StepText(job) + (job.samples_per_second() > 0
@@ -40,6 +44,11 @@ void PrintSummary(const v1::Job& job) {
                                            copies == 1 ? "copy" : "copies")});
   }
   if (job.same_bits()) table.Add({"same bits", "yes"});
+  if (job.same_bits() && job.has_training()) {
+    const std::string none = AuditInterval(job.training()) > 0 ? "no audit yet" : "audits are off";
+    table.Add({"verified",
+               job.verified_step() > 0 ? absl::StrCat("up to step ", job.verified_step()) : none});
+  }
   for (const std::string& reason : job.same_bits_ended_by())
     table.Add({"same bits", {"no: " + reason, Style::kYellow}});
   table.Print();
@@ -75,6 +84,8 @@ Style StyleOf(v1::EventKind kind) {
     case v1::EVENT_KIND_WORKER_LOST:
       return Style::kRed;
     case v1::EVENT_KIND_WARNING:
+    case v1::EVENT_KIND_REPAIR:
+    case v1::EVENT_KIND_ROLLBACK:
     case v1::EVENT_KIND_SAME_BITS_ENDED:
       return Style::kYellow;
     default:

@@ -1,0 +1,70 @@
+#include "client/cli/job_requests.h"
+
+#include <filesystem>
+
+#include "client/local_cluster.h"
+#include "common/get_env.h"
+#include "common/text.h"
+#include "common/worker_env.h"
+#include "spec/defaults.h"
+
+namespace ballast::cli {
+
+namespace fs = std::filesystem;
+
+absl::StatusOr<v1::JobSpec> WithOverrides(JobFile& file, const Arguments& arguments) {
+  for (const std::string& each : arguments.sets) RETURN_IF_ERROR(AsUsageError(file.Set(each)));
+  if (!arguments.workers.empty()) {
+    RETURN_IF_ERROR(AsUsageError(file.Set("workers=" + arguments.workers, "--workers")));
+  }
+  if (!arguments.workdir.empty()) {
+    RETURN_IF_ERROR(AsUsageError(file.Set("workdir=" + arguments.workdir, "--workdir")));
+  }
+  return file.Validated();
+}
+
+absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments) {
+  if (arguments.file.empty() == arguments.command.empty()) {
+    return AsUsageError(absl::InvalidArgumentError("give a job file, or a command after --"));
+  }
+  v1::JobSpec spec;
+  spec.set_name(ValidUtf8(fs::path(arguments.file).stem().string()));
+  for (const std::string& word : arguments.command) {
+    if (word != ValidUtf8(word)) return absl::InvalidArgumentError("the command is not UTF-8");
+    spec.add_command(word);
+  }
+  JobFile file(spec);
+  if (!arguments.file.empty()) RETURN_IF_ERROR(file.Load(arguments.file));
+  v1::SubmitJobRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(file, arguments));
+  std::error_code error;
+  request.set_directory(fs::current_path(error));
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot find the current folder");
+  request.set_request_id(arguments.request_id);
+  return request;
+}
+
+void DropHiddenValues(v1::JobSpec& spec) {
+  for (const auto& [name, value] : std::map(spec.env().begin(), spec.env().end())) {
+    if (value != kHidden) continue;
+    Say("note: env." + name + " is hidden from you, and is left out");
+    spec.mutable_env()->erase(name);
+  }
+}
+
+absl::Status PrintId(const v1::Job& job, const Arguments& arguments) {
+  if (arguments.json) return PrintJson(job);
+  Print(job.id());
+  return absl::OkStatus();
+}
+
+absl::Status WithCluster(int cpu_slots, absl::FunctionRef<absl::Status(const Client&)> body) {
+  if (!GetEnv(kServerVariable).empty()) return body(Client::FromEnvironment());
+  const LocalCluster cluster;
+  ASSIGN_OR_RETURN(Descriptor loan, cluster.Borrow(cpu_slots));
+  absl::Status status = body(Client(cluster.Connect()));
+  status.Update(cluster.GiveBack(std::move(loan)));
+  return status;
+}
+
+}  // namespace ballast::cli

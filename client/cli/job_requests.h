@@ -1,0 +1,34 @@
+// What the commands that make jobs have in common.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "client/client.h"
+#include "client/job_file.h"
+
+namespace ballast::cli {
+
+// With --set, --workers and --workdir.
+absl::StatusOr<v1::JobSpec> WithOverrides(JobFile& file, const Arguments& arguments);
+
+// From the job file or the command, and those.
+absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments);
+
+// Another owner's job does not show its environment's values. Says which it has left out.
+void DropHiddenValues(v1::JobSpec& spec);
+
+template <typename Response>
+absl::StatusOr<v1::Job> WithNotesSaid(const absl::StatusOr<Response>& response) {
+  if (!response.ok()) return response.status();
+  for (const std::string& note : response->notes()) Say("note: " + note);
+  return response->job();
+}
+
+absl::Status PrintId(const v1::Job& job, const Arguments& arguments);
+
+// Runs `body` against the user's cluster, or against a local one that lasts as long as it does.
+absl::Status WithCluster(int cpu_slots, absl::FunctionRef<absl::Status(const Client&)> body);
+
+}  // namespace ballast::cli

@@ -1,0 +1,1 @@
+"""`ballast check`: does a program keep its bits?"""
