@@ -97,7 +97,7 @@ def test_a_job_that_is_killed_and_resized(cluster, faults, visit):
     saved = cluster.json("checkpoint", "list", job)["checkpoints"]
     assert sorted(step for step, _ in shown["checkpoint"]) == [each["step"] for each in saved]
     expect(region(page, "Checkpoints")).to_contain_text(digest(status))
-    expect(figure(page, "Same bits")).to_have_text("yes")
+    expect(figure(page, "Same bits")).to_have_text(re.compile(r"^yesverified up to step \d+"))
     expect(figure(page, "Time training")).to_have_text(re.compile(r"^[1-9]\d%of"))
     # The fault makes each forward pass slow.
     phases = region(page, "Where a step's time goes")
@@ -183,3 +183,36 @@ def test_signing_in_and_out_and_losing_the_coordinator(new_cluster, visit):
     expect(page.get_by_role("alert")).to_contain_text("Cannot reach the coordinator")
     page.get_by_role("button", name="Sign out").click()
     expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+
+
+def test_a_fork_is_drawn_from_its_parent_with_audits_repairs_and_rollbacks(cluster, faults, visit):
+    faults.clear()
+    faults.set("parameter.flip.1")
+    spec = probe(faults.option, steps=30, workers=3, audit_every_steps=10, spec={"name": HTML})
+    parent = cluster.train(spec)["id"]
+    page = visit(cluster)
+    page.get_by_role("link", name=HTML).click()
+    until(lambda: "repair" in traces(page), "the marks")
+    assert [step for step, _ in traces(page)["audit"]] == [2, 10, 20, 30]
+    assert [step for step, _ in traces(page)["repair"]] == [0]
+    expect(figure(page, "Same bits")).to_have_text("yesverified up to step 30")
+
+    faults.set("parameter.flip.1")
+    words = ["--step", 12, "--workers", 2, "--name", "child", "--set", "training.optimizer.lr=0.01"]
+    fork = cluster.wait(cluster.cli("fork", parent, *words).stdout.strip())["id"]
+    page.goto(page.url.replace(parent, fork))
+    expect(page.locator("main")).to_contain_text(f"A fork of {HTML} at step 12")
+    until(lambda: "fork" in traces(page), "the fork's curves")
+    shown = traces(page)
+    script = "document.querySelector('.js-plotly-plot').data.find(t => t.legendgroup === 'parent')"
+    first = page.evaluate(script)
+    inherited = list(zip(first["x"], first["y"], strict=True))
+    assert inherited == [(step, values["loss"]) for step, values in cluster.values(parent)]
+    assert shown["loss"][:12] == inherited[:12]
+    assert shown["loss"][13] != inherited[13]
+    assert [step for step, _ in shown["fork"] + shown["rollback"]] == [12, 0]
+    expect(region(page, "Events")).to_contain_text("The job goes back to step 0")
+    photograph(page, "fork")
+
+    cluster.cli("delete", parent)
+    expect(page.locator("main")).to_contain_text(f"A fork of the deleted job {parent}")

@@ -30,11 +30,15 @@ const rowOf = (metric, all) => (metric.startsWith("eval_") && all.includes(metri
 
 function marks(page, curves) {
   const { x, y } = curves.workers;
-  const failures = page.events.filter((event) => ["failure", "worker_lost"].includes(word(event.kind)));
+  const events = (...kinds) => page.events.filter((event) => kinds.includes(word(event.kind))).map((event) => [event.step, event.message.slice(0, 120)]);
   return [
     ["checkpoint", "triangle-up", "green", page.checkpoints.map((saved) => [saved.step, "saved"])],
+    ["audit", "line-ns-open", "blue", curves.audits.map((step) => [step, "audited"])],
+    ["repair", "cross", "amber", events("repair")],
+    ["rollback", "triangle-left", "red", events("rollback")],
+    ["fork", "star", "violet", page.job.parent ? [[page.job.parent.step, "forked"]] : []],
     ["resize", "diamond", "amber", x.flatMap((step, i) => (i > 0 && y[i] !== y[i - 1] ? [[step, `${y[i - 1]} to ${y[i]} workers`]] : []))],
-    ["failure", "x", "red", failures.map((event) => [event.step, event.message.slice(0, 120)])],
+    ["failure", "x", "red", events("failure", "worker_lost")],
     ["not finite", "circle-open", "violet", curves.not_finite.map(([name, step]) => [step, name])],
   ].filter(([, , , points]) => points.length > 0);
 }
@@ -52,10 +56,10 @@ function stripTraces(page, curves) {
     fillcolor: colour("line"),
     showlegend: false,
   };
-  const markers = marks(page, curves).map(([name, symbol, tone, points], level) => ({
+  const markers = marks(page, curves).map(([name, symbol, tone, points], level, all) => ({
     name,
     x: points.map(([step]) => Number(step)),
-    y: points.map(() => top * 0.25 * (level + 0.6)),
+    y: points.map(() => (top * (level + 0.6)) / Math.max(4, all.length)),
     text: points.map(([, text]) => plain(text)),
     hovertemplate: "step %{x}: %{text}<extra></extra>",
     mode: "markers",
@@ -77,6 +81,7 @@ export class Curves {
   #requests = 0;
   #page;
   #curves;
+  #parent;
   #shown;
 
   constructor(job) {
@@ -102,9 +107,13 @@ export class Curves {
 
   async #fetch() {
     const request = (this.#requests += 1);
-    const [curves] = await Promise.all([get("curves", { job: this.#job, ...this.#range }), loadPlotly()]);
+    const { job, parent_name: parentName } = this.#page;
+    const fetchCurves = (id) => get("curves", { job: id, ...this.#range });
+    // The parent may be deleted at any time.
+    const [curves, parent] = await Promise.all([fetchCurves(this.#job), parentName && fetchCurves(job.parent.job_id).catch(() => undefined), loadPlotly()]);
     if (request !== this.#requests) return;
     this.#curves = curves;
+    this.#parent = parent;
     const names = Object.keys(curves.metrics);
     for (const row of names.map((name) => rowOf(name, names))) {
       if (this.#rows.has(row)) continue;
@@ -163,6 +172,11 @@ export class Curves {
       layout.annotations.push(label(members.join(" and ") || row, top));
       for (const name of members) {
         const sparse = name.startsWith("eval_");
+        const inherited = this.#parent?.metrics[name];
+        if (inherited) {
+          const style = { line: { width: 1, color: colour("faint") }, legendgroup: "parent", showlegend: !traces.some((each) => each.legendgroup) };
+          traces.push({ ...inherited, ...style, name: plain(`parent ${this.#page.parent_name}`), yaxis: `y${i + 2}`, mode: "lines" });
+        }
         const line = { width: 1.3, color: colour(sparse ? "violet" : "blue") };
         traces.push({ ...this.#curves.metrics[name], name: plain(name), yaxis: `y${i + 2}`, mode: sparse ? "lines+markers" : "lines", line, showlegend: false });
       }

@@ -1,6 +1,6 @@
 import { get } from "./api.js";
 import { Curves } from "./curves.js";
-import { badge, bar, card, figure, fill, h, table } from "./dom.js";
+import { badge, bar, card, figure, fill, h, jobLink, table } from "./dom.js";
 import { age, bytes, clock, count, duration, number, percent, printable, word } from "./format.js";
 
 const MOST_LOG_LINES = 2000;
@@ -8,13 +8,14 @@ const PHASES = { data: "Data", compute: "Compute", waiting: "Waiting for peers",
 
 const total = (time) => time.data + time.compute + time.waiting + time.saving;
 
-function heading(job) {
+function heading({ job, parent_name: parentName }) {
   const facts = [job.id, `submitted ${age(job.create_time)} by ${job.owner}`];
   const tail = job.failure?.log_tail ?? [];
   return [
     h("div", { class: "row" }, h("h1", {}, job.name), badge(word(job.state)), h("span", { class: "faint" }, facts.join(" · "))),
     h("p", { class: word(job.state) === "failed" && "failed" }, printable(job.message)),
     h("p", { class: "faint" }, h("code", {}, printable(job.spec.command.join(" ")))),
+    job.parent && h("p", {}, "A fork of ", parentName ? jobLink(job.parent.job_id, parentName) : `the deleted job ${job.parent.job_id}`, ` at step ${count(job.parent.step)}`),
     job.same_bits_ended_by.map((reason) => h("p", { class: "warning" }, `Same bits ended: ${printable(reason)}`)),
     job.missed_checkpoints.map(({ step, cause }) => h("p", { class: "warning" }, `Step ${step} was not kept: ${printable(cause)}`)),
     word(job.state) === "failed" && h("pre", {}, printable(tail.join("\n"))),
@@ -32,7 +33,7 @@ function figures({ job, all_steps: steps, running_seconds: held }) {
     figure("Samples/s", speed > 0 ? count(Math.round(speed)) : "–", left),
     figure("Workers", job.workers.length, job.training && `for ${job.training.replicas} replicas`),
     figure("Time training", steps.steps > 0 ? percent(training) : "–", held > 0 && `of ${duration(held)} with slots`),
-    figure("Same bits", job.training ? h("span", { class: bits }, bits) : "–"),
+    figure("Same bits", job.training ? h("span", { class: bits }, bits) : "–", job.same_bits && job.verified_step > 0 && `verified up to step ${count(job.verified_step)}`),
   ];
 }
 
@@ -102,7 +103,7 @@ export function jobPage(query) {
     const [page, { lines }] = await Promise.all([get("job", query), get("logs", { ...query, after })]);
     if (closed) return;
     document.title = `${page.job.name} · Ballast`;
-    fill(head, ...heading(page.job));
+    fill(head, ...heading(page));
     fill(numbers, ...figures(page));
     fill(memory.body, workers(page.job));
     fill(time.body, ...stepTime(page.recent_steps));
