@@ -10,6 +10,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import audits
 import checkpoints
 import coordinator
 import figures
@@ -37,6 +38,7 @@ PAIRED = {
 }
 MEASURES = {
     **PAIRED,
+    "audits": audits.audits,
     "hosts": hosts.hosts,
     "start": training.start,
     "kill": training.kill,
@@ -54,7 +56,7 @@ MEASURES = {
     "soak": soak.soak,
 }
 # They take minutes, and are an average in themselves.
-ONCE = {"hosts", "faults", "scale", "history", "soak"}
+ONCE = {"audits", "hosts", "faults", "scale", "history", "soak"}
 # Only when named: conda-forge has no torchft, and its servers listen on every interface.
 OPTIONAL = {"kill-torchft"}
 

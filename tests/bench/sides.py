@@ -81,6 +81,10 @@ class Ours:
     def optimizer(self):
         return {"kind": "sgd", "lr": 0.01, "momentum": 0.9}
 
+    def settings(self):
+        """Further `training` fields."""
+        return {}
+
     @contextlib.contextmanager
     def training(self):
         model, workers, shares, save_every, *_ = self.work
@@ -99,6 +103,7 @@ class Ours:
             # Every core computes, so neither side has processes that load.
             loader_workers=0,
             optimizer=self.optimizer(),
+            **self.settings(),
         )
         with self.cluster.client() as self.client:
             job = self.client.submit(spec)
