@@ -18,6 +18,7 @@ namespace ballast {
 namespace {
 
 constexpr std::string_view kStoreProbePrefix = ".witness-";
+constexpr std::string_view kRollbackPrefix = ".rollback-g";
 
 std::string NameOf(const SaveId& id) {
   return absl::StrFormat("step-%09d-g%d%s", id.step, id.generation,
@@ -71,6 +72,17 @@ absl::StatusOr<std::vector<SaveId>> ListSaves(const std::string& folder) {
 
 std::string StoreProbeName(int worker) { return absl::StrCat(kStoreProbePrefix, worker); }
 
+std::string RollbackNoteName(int64_t generation) {
+  return absl::StrCat(kRollbackPrefix, generation);
+}
+
+std::optional<int64_t> RollbackNoteGeneration(std::string_view name) {
+  int64_t generation = 0;
+  if (!absl::ConsumePrefix(&name, kRollbackPrefix) || !absl::SimpleAtoi(name, &generation))
+    return std::nullopt;
+  return generation;
+}
+
 std::string ProgressMarkName(int rank, int count) {
   return absl::StrCat(".writing-", rank, "-", count);
 }
@@ -99,7 +111,10 @@ absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std
   }
   // Last, because a folder goes with its last object.
   for (const std::string& name : names) {
-    if (name.starts_with(kStoreProbePrefix) && unwanted(name)) RETURN_IF_ERROR(store->Delete(name));
+    if ((name.starts_with(kStoreProbePrefix) && unwanted(name)) ||
+        RollbackNoteGeneration(name).value_or(newest.generation) < newest.generation) {
+      RETURN_IF_ERROR(store->Delete(name));
+    }
   }
   return store->AbortUploads([&](const std::string& path) {
     const std::optional<SaveId> id = Parse(path.substr(0, path.find('/')));

@@ -5,6 +5,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -33,6 +34,10 @@ absl::Status DeleteSave(const std::string& uri);
 // An empty file by which nodes find out whether they share the folder.
 std::string StoreProbeName(int worker);
 
+// A file in which the workers of a generation ask for a rollback while the coordinator is away.
+std::string RollbackNoteName(int64_t generation);
+std::optional<int64_t> RollbackNoteGeneration(std::string_view name);
+
 // An empty file in a save's folder, by which a slow writer shows that it is still at work.
 std::string ProgressMarkName(int rank, int count);
 
@@ -40,7 +45,7 @@ std::string ProgressMarkName(int rank, int count);
 absl::Status DeleteSaves(const std::string& folder, std::span<const std::string> keep);
 
 // Deletes the saves before `newest`, whole or abandoned, and the store probes, whose URIs are not
-// in `keep`.
+// in `keep`. Rollback notes of earlier generations go too.
 absl::Status Sweep(const std::string& folder, SaveId newest, std::span<const std::string> keep);
 
 }  // namespace ballast

@@ -1,6 +1,7 @@
 #include "client/history.h"
 
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
 
 #include "client/submission.h"
 #include "common/points.h"
@@ -68,24 +69,33 @@ absl::StatusOr<v1::Origin> OriginOfStep(const Client& client, const v1::Job& job
   for (const v1::Checkpoint& each : kept.checkpoints()) {
     if (each.step() <= newest_start) *origin.mutable_checkpoint() = each;
   }
-  if (origin.checkpoint().step() >= job.settings_step()) {
+  // The steps from there on had the settings that end at the next change, if there is one.
+  const auto& changes = job.settings_steps();
+  const auto next = std::ranges::upper_bound(changes, origin.checkpoint().step());
+  if (next == changes.end()) {
     *origin.mutable_spec() = AppliedSpec(job);
     origin.set_platform(job.platform());
     *origin.mutable_same_bits_ended_by() = job.same_bits_ended_by();
     return origin;
   }
-  if (!origin.has_checkpoint() || step > job.settings_step()) {
+  const int64_t previous = next == changes.begin() ? -1 : *(next - 1);
+  std::string saved_with_them;
+  for (const v1::Checkpoint& each : kept.checkpoints()) {
+    if (each.step() > previous && each.step() <= *next) saved_with_them = each.uri();
+  }
+  if (!origin.has_checkpoint() || step > *next || saved_with_them.empty()) {
     return absl::FailedPreconditionError(absl::StrFormat(
-        "job %s has no checkpoint from which it reached step %d: its settings begin after step %d. "
-        "%s",
-        job.name(), step, job.settings_step(),
+        "job %s has no checkpoint from which it reached step %d under one set of settings: they "
+        "changed after step %s. %s",
+        job.name(), step, absl::StrJoin(changes, ", "),
         job.has_parent() && step <= job.parent().step()
             ? "Use its parent, " + job.parent().job_id()
             : "See `ballast checkpoint list`; checkpoint.keep_every_steps keeps more"));
   }
-  ASSIGN_OR_RETURN(const v1::SubmitJobRequest saved,
-                   RequestFromCheckpoint(origin.checkpoint().uri()));
+  ASSIGN_OR_RETURN(const v1::SubmitJobRequest saved, RequestFromCheckpoint(saved_with_them));
+  const v1::Checkpoint start = origin.checkpoint();
   origin = saved.origin();
+  *origin.mutable_checkpoint() = start;
   *origin.mutable_spec()->mutable_env() = job.spec().env();
   return origin;
 }

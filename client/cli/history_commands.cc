@@ -62,7 +62,7 @@ absl::Status Fork(const Arguments& arguments) {
   v1::Origin& origin = *request.mutable_origin();
   ASSIGN_OR_RETURN(origin, OriginOfStep(client, job, arguments.step, arguments.step));
   ASSIGN_OR_RETURN(*origin.mutable_parent(), ParentAt(client, job, arguments.step));
-  DropHiddenValues(*origin.mutable_spec());
+  DropHiddenValues(origin);
 
   v1::JobSpec spec = origin.spec();
   spec.clear_pause_at_step();

@@ -44,10 +44,12 @@ absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments) {
   return request;
 }
 
-void DropHiddenValues(v1::JobSpec& spec) {
+void DropHiddenValues(v1::Origin& origin) {
+  v1::JobSpec& spec = *origin.mutable_spec();
   for (const auto& [name, value] : std::map(spec.env().begin(), spec.env().end())) {
     if (value != kHidden) continue;
-    Say("note: env." + name + " is hidden from you, and is left out");
+    origin.add_same_bits_ended_by("env." + name + " is another owner's, and was left out");
+    Say("note: " + *origin.same_bits_ended_by().rbegin());
     spec.mutable_env()->erase(name);
   }
 }

@@ -17,7 +17,7 @@ absl::StatusOr<v1::JobSpec> WithOverrides(JobFile& file, const Arguments& argume
 absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments);
 
 // Another owner's job does not show its environment's values. Says which it has left out.
-void DropHiddenValues(v1::JobSpec& spec);
+void DropHiddenValues(v1::Origin& origin);
 
 template <typename Response>
 absl::StatusOr<v1::Job> WithNotesSaid(const absl::StatusOr<Response>& response) {

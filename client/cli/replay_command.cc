@@ -49,6 +49,33 @@ absl::StatusOr<v1::Replay> PlanReplay(const Client& client, const v1::Job& job,
   return replay;
 }
 
+// Only agents and admins may download it, so the copies beside the checkpoints come first.
+absl::StatusOr<std::string> FetchWorkdir(const Client& client, const v1::Job& job,
+                                         const v1::Origin& origin) {
+  v1::SubmitJobRequest request;
+  *request.mutable_spec() = *request.mutable_origin()->mutable_spec() = origin.spec();
+  for (const v1::Checkpoint& each : {origin.checkpoint(), job.latest_checkpoint()}) {
+    if (each.uri().empty()) continue;
+    *request.mutable_origin()->mutable_checkpoint() = each;
+    if (absl::StatusOr<std::string> archive = OriginalWorkdir(request); archive.ok())
+      return archive;
+  }
+  absl::StatusOr<std::string> archive =
+      DownloadWorkdir(client.connection(), origin.spec().workdir_digest());
+  RETURN_IF_ERROR(Annotate(archive.status(), "the job's code is not beside its checkpoints"));
+  return archive;
+}
+
+std::string WhyBitsDiffer(const v1::ReplayReport& report, const v1::Origin& origin) {
+  if (report.platform() != origin.platform()) {
+    return absl::StrFormat("It ran on %s, and the job on %s", report.platform(), origin.platform());
+  }
+  if (!origin.same_bits_ended_by().empty())
+    return "The job's promise had ended: " + origin.same_bits_ended_by(0);
+  return "Either the program does not keep them, which `ballast check` shows, or a device computed "
+         "wrongly";
+}
+
 // Returns the folder to run in.
 absl::StatusOr<fs::path> PrepareCode(const Client& client, const v1::Job& job,
                                      const v1::Origin& origin, const fs::path& scratch,
@@ -58,14 +85,7 @@ absl::StatusOr<fs::path> PrepareCode(const Client& client, const v1::Job& job,
     return fs::is_directory(job.directory(), ignored) ? fs::path(job.directory())
                                                       : fs::current_path();
   }
-  v1::SubmitJobRequest request;
-  *request.mutable_spec() = *request.mutable_origin()->mutable_spec() = origin.spec();
-  *request.mutable_origin()->mutable_checkpoint() =
-      origin.has_checkpoint() ? origin.checkpoint() : job.latest_checkpoint();
-  ASSIGN_OR_RETURN(const std::string archive,
-                   job.has_latest_checkpoint()
-                       ? OriginalWorkdir(request)
-                       : DownloadWorkdir(client.connection(), origin.spec().workdir_digest()));
+  ASSIGN_OR_RETURN(const std::string archive, FetchWorkdir(client, job, origin));
   environment[kWorkdirArchiveVariable] = scratch / "workdir.tar.gz";
   RETURN_IF_ERROR(WriteFileAtomically(environment[kWorkdirArchiveVariable], archive));
   RETURN_IF_ERROR(MakeFolders(scratch / "workdir"));
@@ -115,7 +135,7 @@ absl::Status ReplayIn(const Client& client, const Arguments& arguments, const fs
   ASSIGN_OR_RETURN(const v1::Job job, client.Get(arguments.job));
   ASSIGN_OR_RETURN(v1::Origin origin,
                    OriginOfStep(client, job, arguments.step, arguments.step - 1));
-  DropHiddenValues(*origin.mutable_spec());
+  DropHiddenValues(origin);
   ASSIGN_OR_RETURN(const v1::ReplayReport report,
                    RunWorker(client, job, origin, arguments, scratch));
   if (arguments.json) {
@@ -129,12 +149,7 @@ absl::Status ReplayIn(const Client& client, const Arguments& arguments, const fs
   if (!arguments.uri.empty() && !report.has_checkpoint())
     return absl::AbortedError("the state was not saved");
   if (!report.has_first_differing_step()) return absl::OkStatus();
-  return absl::AbortedError(
-      report.platform() == origin.platform()
-          ? "the replay left the run's bits. Either the program does not keep them, which `ballast "
-            "check` shows, or a device computed wrongly"
-          : absl::StrFormat("the replay left the run's bits. It ran on %s, and the job on %s",
-                            report.platform(), origin.platform()));
+  return absl::AbortedError("the replay left the run's bits. " + WhyBitsDiffer(report, origin));
 }
 
 }  // namespace

@@ -4,13 +4,14 @@ A cache there does no harm, and a counter that the loss reads does. An audit tel
 computes a replica as a new worker would, with the values from before any pass.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from ballast import _context
 
 _ABSENT = object()
 # In place of a key, for a list, a set or a deque.
@@ -21,6 +22,18 @@ class _Change(NamedTuple):
     first: Any
     # What the last pass left. If it is there no more, the loop has set the value, on every worker.
     left: object
+    # A later call of that step may read it, which a new worker could do too.
+    step: int
+
+
+def _follow(last: _Change | None, found: object, value: Any, left: object) -> _Change:
+    """A pass has found `value`, for which `found` stands."""
+    first = last.first if last is not None and last.left == found else value
+    return _Change(first, left, _context.context().step)
+
+
+def _is_carried(change: _Change, found: object) -> bool:
+    return change.left == found and change.step != _context.context().step
 
 
 def _mark(value: object) -> object:
@@ -59,7 +72,7 @@ class CarriedValues:
     def __init__(self) -> None:
         # By the container's id, and then by key.
         self._changes: dict[int, dict[object, _Change]] = {}
-        self._first_tensors = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+        self._tensors = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
 
     def note_pass(self, container: Any, before: list[Any]) -> None:
         """`before` has the items from before a pass changed them; of a dict, keys and values."""
@@ -67,27 +80,27 @@ class CarriedValues:
         old: dict[object, Any] = {_WHOLE: before}
         if isinstance(container, dict):
             whole = dict(zip(before[::2], before[1::2], strict=True))
+            for key in whole.keys() - container.keys():
+                changes.pop(key, None)
             old = {
                 key: whole.get(key, _ABSENT)
-                for key in itertools.chain(whole, container)
-                if whole.get(key, _ABSENT) is not container.get(key, _ABSENT)
+                for key, value in container.items()
+                if whole.get(key, _ABSENT) is not value
             }
         for key, value in old.items():
             found = _read(before, key) if key is _WHOLE else _mark(value)
-            is_carried = key in changes and changes[key].left == found
-            first = changes[key].first if is_carried else value
-            if first is _ABSENT and key not in container:
-                del changes[key]
-            else:
-                changes[key] = _Change(first, _read(container, key))
+            changes[key] = _follow(changes.get(key), found, value, _read(container, key))
 
     def note_write(self, tensor: torch.Tensor) -> None:
-        """Before the tensor gets what a pass wrote to it."""
-        if tensor not in self._first_tensors:
-            self._first_tensors[tensor] = tensor.detach().clone()
+        """Before the tensor gets what a pass wrote to it, which leaves its version as it is."""
+        last, version = self._tensors.get(tensor), tensor._version  # type: ignore[no-untyped-call]
+        self._tensors[tensor] = _follow(last, version, tensor.detach().clone(), version)
 
     def forget(
-        self, containers: list[Any], tensors: list[torch.Tensor], layers: Mapping[str, nn.Module]
+        self,
+        containers: list[Any],
+        tensors: list[tuple[torch.Tensor, int]],
+        layers: Mapping[str, nn.Module],
     ) -> list[str]:
         """Puts back the first values, and returns their names. The engine undoes that."""
         known = {id(each): each for each in containers if id(each) in self._changes}
@@ -97,12 +110,16 @@ class CarriedValues:
             for identity, container in known.items()
             for key, change in self._changes[identity].items()
             if (key is _WHOLE) != isinstance(container, dict)
-            if change.left == _read(container, key)
+            if _is_carried(change, _read(container, key))
         ]
-        written = [each for each in tensors if each in self._first_tensors]
+        written = [
+            tensor
+            for tensor, version in tensors
+            if tensor in self._tensors and _is_carried(self._tensors[tensor], version)
+        ]
         names = sorted(set(_names(layers, changed + [(each, _WHOLE) for each in written])))
         for container, key in changed:
             _write(container, key, self._changes[id(container)][key].first)
         for tensor in written:
-            tensor.data = self._first_tensors[tensor].clone()
+            tensor.data = self._tensors[tensor].first.clone()
         return names or ["deep inside a module"] * bool(changed or written)

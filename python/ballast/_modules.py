@@ -85,6 +85,8 @@ class Modules:
         self.parameter_names: dict[int, str] = {}
         self._slots: list[_Buffer] = []
         self._caches: set[str] = set()
+        # Layers whose attributes their own or an outer layer's extra state may save.
+        self._under_extra_state: set[nn.Module] = set()
         self._tables: list[Any] = []
         self._members: list[int] | None = None
         self._engine_is_behind = True
@@ -122,6 +124,12 @@ class Modules:
         self._hold_to_fixed_names()
         self.parameter_names = {id(each.tensor): each.name for each in reversed(self.parameters)}
         self._slots = list(self._buffer_slots())
+        self._under_extra_state = {
+            inner
+            for layer in self.layers.values()
+            if type(layer).get_extra_state is not nn.Module.get_extra_state
+            for inner in layer.modules()
+        }
         self._tables = [
             table
             for layer in self.layers.values()
@@ -186,8 +194,7 @@ class Modules:
         scripted = [each._buffers for each in watched if not isinstance(each._buffers, dict)]
         saved, unsaved = [*scripted, *self.containers], []
         for layer in watched:
-            saves_itself = type(layer).get_extra_state is not nn.Module.get_extra_state
-            (saved if saves_itself else unsaved).append(vars(layer))
+            (saved if layer in self._under_extra_state else unsaved).append(vars(layer))
         return saved, unsaved
 
     @staticmethod

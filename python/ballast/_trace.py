@@ -40,7 +40,9 @@ def _plain(value: object, depth: int = 2) -> object:
         return value.get_state()[1].tolist(), value.get_state()[2]  # type: ignore[index]
     if depth == 0:
         return None
-    if Modules.is_followed(type(value)):  # type: ignore[arg-type]
+    if isinstance(value, nn.Module):
+        value = [each.detach() for each in (*value.parameters(), *value.buffers())]
+    elif Modules.is_followed(type(value)):  # type: ignore[arg-type]
         value = getattr(value, "__dict__", None)
     items = list(value.values()) if isinstance(value, dict) else value
     if isinstance(items, list | tuple):
@@ -53,7 +55,8 @@ def _is_users_own(namespace: dict[str, object]) -> bool:
 
 
 def _variables(modules: Modules) -> Iterator[tuple[str, object]]:
-    for module in list(sys.modules.values()):
+    # The script is there under two names.
+    for module in {id(each): each for each in list(sys.modules.values())}.values():
         if type(module) is types.ModuleType and _is_users_own(vars(module)):
             prefix = "" if module.__name__ == "__main__" else f"{module.__name__}."
             yield from ((f"the global `{prefix}{k}`", v) for k, v in list(vars(module).items()))
@@ -72,7 +75,7 @@ def _variables(modules: Modules) -> Iterator[tuple[str, object]]:
 class Trace:
     @staticmethod
     def open(modules: Modules, stack: contextlib.ExitStack) -> "Trace | None":
-        """A replay has no use for it."""
+        """None unless this is a worker of `ballast check`. The stack undoes its hook."""
         folder, worker = os.environ.get("BALLAST_TRACE"), os.environ.get("BALLAST_WORKER_ID")
         if not folder or not worker:
             return None
@@ -102,7 +105,7 @@ class Trace:
         self._step = step
         with self._path.open("a") as file:
             for name, value in _variables(self._modules):
-                if (plain := _plain(value)) is not None:
+                if id(value) not in self._names and (plain := _plain(value)) is not None:
                     digest = hashlib.blake2b(repr(plain).encode(), digest_size=8).hexdigest()
                     print(
                         step,

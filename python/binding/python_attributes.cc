@@ -127,7 +127,7 @@ class Containers {
     }
   }
 
-  std::vector<std::string> Forget(const std::vector<at::Tensor>& tensors) const {
+  std::vector<std::string> Forget(const Attributes::Versioned& tensors) const {
     py::list containers;
     for (const Cell& cell : std::span(cells_).subspan(saved_cells_))
       containers.append(cell.container);
@@ -216,7 +216,7 @@ class PythonAttributes final : public Attributes {
   void NoteWrite(const at::Tensor& tensor) override {
     InPython([&] { containers_->NoteWrite(tensor); });
   }
-  std::vector<std::string> Forget(const std::vector<at::Tensor>& tensors) override {
+  std::vector<std::string> Forget(const Attributes::Versioned& tensors) override {
     return InPython([&] { return containers_->Forget(tensors); });
   }
 

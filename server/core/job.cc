@@ -64,6 +64,15 @@ int64_t SavedStep(const JobRecord& job) {
   return job.checkpoints().empty() ? 0 : job.checkpoints().rbegin()->step();
 }
 
+int64_t SettingsStep(const JobRecord& job) {
+  return job.settings_steps().empty() ? 0 : *job.settings_steps().rbegin();
+}
+
+void NoteNewSettings(JobRecord& job) {
+  if (SavedStep(job) > SettingsStep(job)) job.add_settings_steps(SavedStep(job));
+  job.set_trusted_step(SavedStep(job));
+}
+
 int FewestWorkers(const JobRecord& job) {
   return std::max(MinWorkers(job.spec()), job.memory_floor());
 }

@@ -35,6 +35,11 @@ int Replicas(const JobRecord& job);
 // That of its newest checkpoint, or 0.
 int64_t SavedStep(const JobRecord& job);
 
+// The step after which its present settings began.
+int64_t SettingsStep(const JobRecord& job);
+// They begin after its newest checkpoint. Earlier steps could not be taken again as they were.
+void NoteNewSettings(JobRecord& job);
+
 // The range that the job can really use, given its replicas and what fits in memory.
 int FewestWorkers(const JobRecord& job);
 int MostWorkers(const JobRecord& job);

@@ -139,6 +139,11 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   draft.Record(*job, v1::EVENT_KIND_REQUEST, "resumed");
   // Saves that the coordinator never heard of count only for the training that made them.
   const bool retrained = request.has_spec() && !HaveSameRecipe(request.spec(), job->spec());
+  if (retrained && job->has_own_recipe()) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "job %s has its parent's settings up to step %d. Resume it as it is, or make another fork",
+        job->spec().name(), job->parent().step()));
+  }
   if (retrained) job->set_adopt_from(job->generation().number() + 1);
   // With no checkpoint to go on from, nothing about it is fixed yet.
   if (retrained && job->checkpoints().empty()) {

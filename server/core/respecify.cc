@@ -16,9 +16,11 @@
 namespace ballast {
 namespace {
 
+// With its environment too.
 v1::JobSpec WithRecipeOf(const v1::JobSpec& source, v1::JobSpec spec = {}) {
   *spec.mutable_command() = source.command();
   *spec.mutable_training() = source.training();
+  *spec.mutable_env() = source.env();
   spec.set_workdir(source.workdir());
   spec.set_workdir_digest(source.workdir_digest());
   return spec;
@@ -152,20 +154,21 @@ absl::Status StartFrom(JobRecord& job, const v1::Origin& origin, Draft& draft) {
   draft.Record(job, v1::EVENT_KIND_REQUEST, request);
   const v1::JobSpec spec = std::exchange(*job.mutable_spec(), origin.spec());
   job.mutable_spec()->set_name(spec.name());
-  *job.mutable_spec()->mutable_env() = spec.env();  // A checkpoint does not hold it.
+  // A checkpoint does not hold it.
+  if (!origin.has_parent()) *job.mutable_spec()->mutable_env() = spec.env();
   *job.mutable_training() =
       ResolveTraining(origin.spec().training(), {}, job.default_replicas(), kFirstNumerics);
   job.set_platform(origin.platform());
   job.set_just_resumed(true);
   for (const std::string& reason : origin.same_bits_ended_by()) draft.EndSameBits(job, reason);
   if (origin.has_checkpoint() || !origin.has_parent()) {
-    *job.add_checkpoints() = origin.checkpoint();
+    *job.add_checkpoints() = *job.mutable_origin() = origin.checkpoint();
     *job.mutable_checkpoints(0)->mutable_time() = job.create_time();
   }
-  job.set_settings_step(SavedStep(job));
-  job.set_trusted_step(SavedStep(job));
+  NoteNewSettings(job);
   if (job.pause_at_step() <= SavedStep(job)) job.clear_pause_at_step();
-  if (job.parent().step() <= SavedStep(job) || HaveSameRecipe(spec, origin.spec())) {
+  if (job.parent().step() <= SavedStep(job) ||
+      CanonicalBytes(WithRecipeOf(spec)) == CanonicalBytes(WithRecipeOf(origin.spec()))) {
     return ReplaceSpec(job, spec, draft);
   }
   RETURN_IF_ERROR(CheckRecipeCanFollow(job, spec, draft));
@@ -187,11 +190,11 @@ std::optional<int64_t> NextStop(const JobRecord& job) {
 }
 
 void ReachStop(JobRecord& job, Draft& draft) {
-  if (job.has_pause_at_step() && job.pause_at_step() == SavedStep(job)) {
+  if (job.has_pause_at_step() && job.pause_at_step() <= SavedStep(job)) {
     job.clear_pause_at_step();
     if (job.target() == v1::JOB_STATE_RUNNING) job.set_target(v1::JOB_STATE_PAUSED);
   }
-  if (job.has_own_recipe() && job.parent().step() == SavedStep(job)) LeaveParent(job, draft);
+  if (job.has_own_recipe() && job.parent().step() <= SavedStep(job)) LeaveParent(job, draft);
 }
 
 }  // namespace ballast

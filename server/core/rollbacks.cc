@@ -1,5 +1,6 @@
 #include "server/core/rollbacks.h"
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
 
 #include "common/loss_spikes.h"
@@ -48,7 +49,7 @@ void Withdraw(const JobRecord& job, const WorkerRecord& worker, int64_t step, Dr
 
 // Returns the last step that stays.
 int64_t LeaveOutSteps(JobRecord& job, const v1::Rollback& rollback, Draft& draft) {
-  const int64_t good = std::max(rollback.good_step(), job.settings_step());
+  const int64_t good = std::max(rollback.good_step(), SettingsStep(job));
   if (good > rollback.good_step()) {
     draft.EndSameBits(job, absl::StrFormat("a rollback could not go back past step %d, where the "
                                            "job's settings begin",
@@ -59,6 +60,17 @@ int64_t LeaveOutSteps(JobRecord& job, const v1::Rollback& rollback, Draft& draft
   range.set_last(std::max(good + 1, rollback.step()));
   *job.mutable_spec()->mutable_training()->mutable_skip_steps() = job.training().skip_steps();
   return good;
+}
+
+// For the jobs that began from one of its checkpoints after that step.
+void EndPromiseOfBorrowers(const JobRecord& job, int64_t step, Draft& draft) {
+  for (const auto& [serial, other] : draft.cluster().jobs()) {
+    if (other->origin().step() > step &&
+        absl::StrContains(other->origin().uri(), "/" + job.id() + "/")) {
+      draft.EndSameBits(draft.Edit(*other), "it began from a checkpoint that an audit of job " +
+                                                job.id() + " has since put in doubt");
+    }
+  }
 }
 
 // The oldest stays in any case, unless the job can start over.
@@ -79,7 +91,8 @@ void RollBack(JobRecord& job, const v1::Rollback& rollback, const std::string& c
   const bool is_spike = rollback.cause() == v1::ROLLBACK_CAUSE_LOSS_SPIKE;
   const int64_t good = is_spike ? LeaveOutSteps(job, rollback, draft)
                                 : std::max(rollback.good_step(), TrustedStep(job));
-  ForgetCheckpointsAfter(job, good, /*can_start_over=*/job.settings_step() == 0);
+  ForgetCheckpointsAfter(job, good, /*can_start_over=*/SettingsStep(job) == 0);
+  if (!is_spike) EndPromiseOfBorrowers(job, good, draft);
   if (fails) {
     job.mutable_failure()->set_cause(cause + kLikelyCauses);
     EndJob(job, v1::JOB_STATE_FAILED, job.failure().cause(), draft.now());
@@ -115,7 +128,7 @@ void NoteSaveForRollbacks(JobRecord& job, const v1::CommitCheckpointRequest& req
 int64_t EarliestRollbackStep(const JobRecord& job) {
   if (job.training().on_loss_spike() != v1::LOSS_SPIKE_POLICY_ROLLBACK) return TrustedStep(job);
   // A rollback for one cause may be followed by one for the other.
-  return std::max(job.settings_step(), TrustedStep(job) - kStepsLeftOutForSpike);
+  return std::max(SettingsStep(job), TrustedStep(job) - kStepsLeftOutForSpike);
 }
 
 void MarkWithdrawnSlots(const NodeRecord& record, v1::Node& node) {

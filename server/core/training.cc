@@ -94,9 +94,7 @@ absl::Status RecordChanges(JobRecord& job, const v1::JobSpec& before, const v1::
   for (const SettingChange& change : ListChanges(before, after)) {
     if (change.alters_result && !job.checkpoints().empty()) {
       draft.EndSameBits(job, change.description);
-      // Earlier steps could not be taken again as they were.
-      job.set_settings_step(reached);
-      job.set_trusted_step(reached);
+      NoteNewSettings(job);
     } else {
       draft.Record(job, v1::EVENT_KIND_NOTE, change.description);
     }
@@ -124,6 +122,7 @@ absl::Status FitReplicasToWorkers(JobRecord& job, Draft& draft) {
   }
   job.mutable_spec()->mutable_training()->set_replicas(wanted);
   if (job.has_training()) job.mutable_training()->set_replicas(wanted);
+  NoteNewSettings(job);
   draft.EndSameBits(job, absl::StrFormat("cut from %d into %d replicas, to run on %d workers",
                                          replicas, wanted, wanted));
   return absl::OkStatus();

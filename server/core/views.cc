@@ -93,7 +93,7 @@ v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string&
   *view.mutable_missed_checkpoints() = job.missed_checkpoints();
   if (job.has_parent()) *view.mutable_parent() = job.parent();
   view.set_platform(job.platform());
-  view.set_settings_step(job.settings_step());
+  *view.mutable_settings_steps() = job.settings_steps();
   if (job.has_failure()) *view.mutable_failure() = job.failure();
   *view.mutable_create_time() = job.create_time();
   *view.mutable_update_time() = job.update_time();

@@ -215,12 +215,17 @@ absl::Status Handle(const v1::CommitCheckpointRequest& request, Draft& draft) {
   const bool intact = request.generation() == job.generation().number() &&
                       request.generation() > job.broken_through();
   const bool outlives = FindWorker(job, request.key().worker())->outlives_training();
-  if (request.finished() && (intact || !outlives)) {
+  if (request.finished() && job.has_own_recipe()) {
+    EndJob(job, v1::JOB_STATE_FAILED,
+           "it finished under its parent's settings, before it could take its own. Fork at an "
+           "earlier step",
+           draft.now());
+  } else if (request.finished() && (intact || !outlives)) {
     job.clear_failure();
     EndJob(job, v1::JOB_STATE_SUCCEEDED, "", draft.now());
   } else if (request.parked() && request.generation() == job.generation().number()) {
     job.set_parked(true);
-    if (request.checkpoint().step() == NextStop(job)) ReachStop(job, draft);
+    if (request.checkpoint().step() >= NextStop(job).value_or(INT64_MAX)) ReachStop(job, draft);
   }
   return absl::OkStatus();
 }

@@ -1,10 +1,15 @@
 """Audits tell a slot that computes wrongly from a program that is not deterministic."""
 
+import os
+import signal
+
 import pytest
 from support import web
-from support.cluster import digest, probe
+from support.cluster import digest, probe, until
+from support.elastic import pids
+from support.kept import saved_steps
 from support.marks import long_except
-from support.scripts import audit_probe, tiny_script
+from support.scripts import audit_probe, script, tiny_script
 
 
 def audited(cluster, job):
@@ -91,6 +96,28 @@ def test_a_slot_that_computes_wrongly_is_withdrawn_and_its_steps_redone(new_clus
     cluster.cli("drain", node, "--undo", "--slot", slot)
     cluster.wait(waiting)
     assert "withdrawn" not in cluster.cli("nodes").stdout
+
+
+def test_a_verdict_outlives_workers_that_could_not_tell_the_coordinator(new_cluster, faults):
+    cluster = new_cluster().up(3)
+    fields = {"steps": 120, "audit_every_steps": 100}
+    job = cluster.submit(
+        probe(faults.option, workers=3, checkpoint={"keep_every_steps": 10}, **fields)
+    )
+    status = cluster.await_job(job, lambda status: status["verified_step"] > 0, "an audit")
+    os.kill(cluster.info["server_pid"], signal.SIGKILL)
+    faults.set("loss.wrong.2")
+    folder = cluster.home / "checkpoints" / job
+    until(lambda: list(folder.glob(".rollback-*")), "the verdict")
+    assert 90 in saved_steps(cluster, job)
+    for pid in pids(status).values():
+        os.kill(pid, signal.SIGKILL)
+    faults.clear()
+    cluster.up(3)
+    final = cluster.wait(job)
+    assert "worker 2 computed" in cluster.events(job, "ROLLBACK")[0]
+    assert digest(final) == digest(cluster.train(probe(**fields)))
+    assert list(folder.glob(".rollback-*")) == []
 
 
 @pytest.mark.long
@@ -237,3 +264,45 @@ def test_caches_logs_and_saved_attributes_keep_the_promise(cluster, tmp_path):
     job = cluster.train(tiny_script(tmp_path, HARMLESS, **fields) | {"workers": 2})
     assert job["same_bits_ended_by"] == []
     assert job["verified_step"] == 5
+
+
+HANDED_OVER = """
+    class Inner(nn.Linear):
+        calls = 0
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Inner(1, 1)
+        def get_extra_state(self):
+            return self.inner.calls
+        def set_extra_state(self, calls):
+            self.inner.calls = calls
+
+    run = ballast.init(global_batch=4, replicas=2, steps=5, audit_every_steps=1)
+    model, other = Net(), nn.Linear(1, 1)
+    other.heat = torch.ones(())
+    run.track(model=model, other=other)
+
+    def first(batch):
+        model.inner.calls += 1
+        other.scale = other.weight.detach().abs().sum() + step.number
+        return model.inner(batch).mean() * model.inner.calls * other.heat.clamp_(min=0.1).item()
+
+    def second(batch):
+        out = other(batch)
+        if step.number >= 2:
+            out = ballast.gather(out).view(4)
+        return out.sum() * other.scale
+
+    for step in run.steps(torch.ones(8, 1)):
+        other.heat.fill_(1 + step.number)
+        step.backward(first)
+        step.backward(second)
+"""
+
+
+def test_values_that_a_step_makes_anew_and_a_late_gather_keep_the_promise(cluster, tmp_path):
+    job = cluster.train(script(tmp_path, HANDED_OVER) | {"workers": 2})
+    assert job["same_bits_ended_by"] == []
+    assert audited(cluster, job) == [1, 2, 3, 4, 5]

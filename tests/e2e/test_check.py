@@ -137,8 +137,8 @@ CASES = {
     ),
     "a teacher that is not tracked": Case(
         {
-            "before": "slow = model[2].bias.detach().clone()",
-            "update": "slow.lerp_(model[2].bias.data, 0.5); model[2].bias.data.lerp_(slow, 0.5)",
+            "before": "slow = nn.Linear(2, 1)",
+            "update": "bias = model[2].bias.data; bias.copy_(slow.bias.data.lerp_(bias, 0.5))",
         },
         "resumed",
         "step 3: model/2.bias, after the update",

@@ -77,14 +77,45 @@ def test_a_fork_changes_its_settings_at_its_step(cluster, parent, step):
     assert [each["step"] for each in saved(cluster, "p")] == [10, 20, 30]
 
 
-def test_steps_from_before_a_change_of_settings_keep_the_old_ones(cluster):
-    policy = {"keep_every_steps": 4}
-    first = cluster.train(probe(steps=8, checkpoint=policy))
-    job = cluster.resume(first, 1, "training.steps=12", LR)["id"]
-    assert cluster.json("replay", job, "--step", 7)["steps_matched"] == 3
-    assert cluster.json("replay", job, "--step", 11)["steps_matched"] == 3
+def test_each_step_has_the_settings_of_its_own_time(cluster):
+    first = cluster.train(probe(steps=8, checkpoint={"keep_every_steps": 4}))
+    second = cluster.resume(first, 1, "training.steps=12", LR)
+    job = cluster.resume(first, 1, "training.steps=16", "training.optimizer.lr=0.002")["id"]
+    for step in (7, 11, 15):
+        assert cluster.json("replay", job, "--step", step)["steps_matched"] == 3
     assert digest(fork(cluster, job, 6)) == digest(first)
-    assert "begin after step 8" in cluster.cli("fork", job, "--step", 2, status=1).stderr
+    assert digest(fork(cluster, job, 9)) == digest(second)
+    assert "changed after step 8, 12" in cluster.cli("fork", job, "--step", 2, status=1).stderr
+
+
+def test_steps_from_before_a_cut_into_more_replicas_keep_the_old_ones(cluster):
+    first = cluster.train(probe(steps=6, replicas=2, checkpoint={"keep_every_steps": 3}))
+    job = cluster.resume(first, 3, "training.steps=9")["id"]
+    for step, replicas in [(6, 2), (9, 3)]:
+        assert len(cluster.json("replay", job, "--step", step)["replicas"]) == replicas
+
+
+@pytest.mark.parametrize("step", [10, 12])
+def test_a_forks_other_environment_is_recorded(cluster, parent, step):
+    assert fork(cluster, "p", step, "--set", "env.X=1")["same_bits_ended_by"] == ["env changed"]
+
+
+def test_a_fork_that_still_follows_its_parent_takes_no_further_settings(cluster, parent):
+    job = cluster.cli("fork", "p", "--step", 7, "--set", LR, "--set", "pause_at_step=5").stdout
+    assert cluster.json("wait", job.strip(), status=1)["step"] == 5
+    done = cluster.cli("resume", job.strip(), "--set", "training.steps=20", status=1)
+    assert "its parent's settings up to step 7" in done.stderr
+    assert cluster.resume({"id": job.strip()}, 1)["metrics"]["lr"] == 0.01
+
+
+def test_a_fork_with_other_code_can_be_replayed(cluster, tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "file").write_text(name)
+    spec = probe(checkpoint={"keep_every_steps": 4}, spec={"workdir": str(tmp_path / "a")})
+    job = fork(cluster, cluster.train(spec)["id"], 4, "--workdir", tmp_path / "b")
+    viewer = cluster.using(cluster.new_token("reader", "--role", "viewer"))
+    assert viewer.json("replay", job["id"], "--step", 6)["steps_matched"] == 2
 
 
 def test_a_fork_that_cannot_follow_its_parent_says_so(cluster, faults):

@@ -25,7 +25,8 @@ def train_with_flips(cluster, reference, *flips, **fields):
 
 def test_the_majority_repairs_a_worker_wherever_its_bit_flips(cluster, reference):
     # Worker 0 is the main one. The last flip shows in no later step.
-    flips = ["parameter:3:1", "momentum:6:2", "gradient:9:0", "in-pass:13:1", "momentum:20:0"]
+    flips = ["parameter:3:1", "momentum:6:2", "gradient:9:0", "in-pass:13:1", "buffer:16:0"]
+    flips += ["momentum:20:0"]
     job = train_with_flips(cluster, reference, *flips, workers=3)
     repairs = cluster.events(job, "REPAIR")
     expected = [
@@ -33,6 +34,7 @@ def test_the_majority_repairs_a_worker_wherever_its_bit_flips(cluster, reference
         "after step 7: model/0.weight on worker 2 differs from the rest. Repaired 2 tensors ",
         "after step 9: model/0.weight on worker 0 differs from the rest. Repaired 2 tensors ",
         "after step 12: model/0.weight on worker 1 differs",
+        "after step 16: model/1.running_mean on worker 0 differs",
         "after step 20: optimizer/0.weight/momentum_buffer on worker 0 differs",
     ]
     assert len(repairs) == len(expected)

@@ -78,6 +78,25 @@ TEST_F(RollbackTest, AFaultySlotCostsTheCheckpointsSinceItsLastAuditAndNoRestart
   EXPECT_THAT(cluster_.node("a")->withdrawn(), SizeIs(1));
 }
 
+TEST_F(RollbackTest, AJobThatBeganFromACheckpointInDoubtLosesItsPromise) {
+  Start();
+  Save(10, 10);
+  Save(20, 15);
+  const JobRecord parent = job("j");
+  for (const v1::Checkpoint& start : parent.checkpoints()) {
+    Submit fork{.id = absl::StrCat("f", start.step())};
+    v1::Origin& origin = *fork.request.mutable_origin();
+    *origin.mutable_checkpoint() = start;
+    *origin.mutable_spec() = job("j").spec();
+    *origin.mutable_spec()->mutable_training() = job("j").training();
+    *fork.request.mutable_spec() = origin.spec();
+    Do(fork);
+  }
+  Ask("FAULTY_SLOT", 25, 15);
+  EXPECT_THAT(job("f10").same_bits_ended_by(), IsEmpty());
+  EXPECT_THAT(job("f20").same_bits_ended_by(), ElementsAre(HasSubstr("in doubt")));
+}
+
 TEST_F(RollbackTest, AJobThatBlamesSlotAfterSlotFails) {
   Start();
   for (int i = 0; i < 4; ++i) Ask("FAULTY_SLOT", 2, 0);

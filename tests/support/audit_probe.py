@@ -63,6 +63,8 @@ for step in run.steps(data):
     optimizer.step()
     optimizer.zero_grad()
     flip("parameter", model[0].weight)
+    if not args.no_batch_norm:
+        flip("buffer", norm.running_mean)
     if model[0].weight in optimizer.state:
         flip("momentum", optimizer.state[model[0].weight]["momentum_buffer"])
 print("the rest of the program")

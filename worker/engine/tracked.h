@@ -50,10 +50,11 @@ class Attributes {
   // One of those that is not registered is about to keep what a pass wrote to it.
   virtual void NoteWrite(const at::Tensor& /*tensor*/) {}
 
-  // In a turn: undoes what passes of earlier calls have left in attributes that are not saved, so
+  // In a turn: undoes what passes of earlier steps have left in attributes that are not saved, so
   // that the modules are as a new worker's would be. Returns their names. Of the tensors, it
-  // writes only to these, which follow the turn.
-  virtual std::vector<std::string> Forget(const std::vector<at::Tensor>& /*tensors*/) { return {}; }
+  // writes only to these, which follow the turn. Each comes with its version outside the turn.
+  using Versioned = std::vector<std::pair<at::Tensor, int64_t>>;
+  virtual std::vector<std::string> Forget(const Versioned& /*tensors*/) { return {}; }
 };
 
 class TrackedModules {

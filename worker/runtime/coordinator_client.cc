@@ -16,6 +16,7 @@ constexpr absl::Duration kHeartbeatPeriod = absl::Milliseconds(250);
 constexpr absl::Duration kRetryPeriod = absl::Milliseconds(100);
 // For a worker that has been asked to leave, which will be killed if it takes long.
 constexpr absl::Duration kLeaversPatience = absl::Seconds(3);
+constexpr absl::Duration kUsualAnswerTime = absl::Seconds(1);
 constexpr size_t kLongestNotice = 4000;
 
 }  // namespace
@@ -177,15 +178,28 @@ void CoordinatorClient::Rewind(v1::Standing standing) {
   Await([this] { return !outbox_.urgent(); }, absl::InfiniteDuration());
 }
 
-void CoordinatorClient::RollBack(const v1::Rollback& rollback, const std::string& cause) {
+void CoordinatorClient::RollBack(const v1::Rollback& rollback, const std::string& cause,
+                                 const std::function<void(const v1::Notice&)>& if_unheard) {
   SetActivity("waiting for the job to go back", absl::InfiniteDuration());
   v1::Notice notice;
   *notice.mutable_rollback() = rollback;
-  Notify(v1::EVENT_KIND_ROLLBACK, cause, notice);
+  notice.set_message(ValidUtf8(cause));
+  const auto await = [&](const auto& done) {
+    const auto within = [&](absl::Duration timeout) {
+      const absl::MutexLock lock(mutex_);
+      return Await(done, timeout);
+    };
+    if (within(kUsualAnswerTime)) return;
+    if (if_unheard) if_unheard(notice);
+    within(absl::InfiniteDuration());
+  };
   try {
-    const absl::MutexLock lock(mutex_);
-    Await([] { return false; }, absl::InfiniteDuration());
+    // Those may be of good checkpoints, which the coordinator would not adopt afterwards.
+    await([this] { return commits_.empty(); });
+    Notify(v1::EVENT_KIND_ROLLBACK, cause, notice);
+    await([] { return false; });
   } catch (const Orphaned&) {
+    if (if_unheard) if_unheard(notice);
     std::cerr << "error: " + cause + ", and the coordinator cannot be reached\n";
     _exit(1);
   } catch (const Dismissed&) {  // NOLINT(bugprone-empty-catch): it is what was awaited.

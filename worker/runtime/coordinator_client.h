@@ -75,7 +75,9 @@ class CoordinatorClient {
   void Rewind(v1::Standing standing);
 
   // Tells the coordinator, waits to be dismissed, and exits. Nothing more is saved or run.
-  [[noreturn]] void RollBack(const v1::Rollback& rollback, const std::string& cause);
+  // `if_unheard` may be called more than once.
+  [[noreturn]] void RollBack(const v1::Rollback& rollback, const std::string& cause,
+                             const std::function<void(const v1::Notice&)>& if_unheard = {});
 
   // Sent after the metrics so far. If it is accepted, `on_accepted` runs on the client's thread.
   using OnAccepted = std::function<void(const v1::CommitCheckpointResponse&)>;

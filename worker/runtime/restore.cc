@@ -95,6 +95,10 @@ std::vector<std::string> Restorer::AgreeOnCandidates(const std::string& folder) 
   const v1::Generation& generation = membership_.generation;
   std::vector<std::string> uris;
   if (membership_.rank == 0) {
+    const absl::StatusOr<std::optional<v1::Notice>> left = FindRollback(generation, folder);
+    if (!left.ok()) throw std::runtime_error(std::string(left.status().message()));
+    if (const std::optional<v1::Notice>& notice = *left)
+      coordinator_.RollBack(notice->rollback(), notice->message());
     for (const v1::Checkpoint& known : generation.checkpoints()) uris.push_back(known.uri());
     for (std::string& uri : FindUnrecorded(generation, folder)) uris.push_back(std::move(uri));
   }

@@ -2,6 +2,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,5 +15,12 @@ namespace ballast {
 // had recorded when it formed the generation. By step.
 absl::StatusOr<std::vector<SaveId>> ListUnrecorded(const v1::Generation& generation,
                                                    const std::string& folder);
+
+// For a rollback that the coordinator may never hear of. Without it, the job's next start would
+// restore a checkpoint that is known to be bad.
+void LeaveRollback(const v1::Notice& notice, const v1::Generation& generation,
+                   const std::string& folder);
+absl::StatusOr<std::optional<v1::Notice>> FindRollback(const v1::Generation& generation,
+                                                       const std::string& folder);
 
 }  // namespace ballast

@@ -18,6 +18,7 @@
 #include "worker/runtime/convert.h"
 #include "worker/runtime/local_coordinator.h"
 #include "worker/runtime/store_check.h"
+#include "worker/runtime/unrecorded.h"
 #include "worker/runtime/weights_file.h"
 
 namespace ballast {
@@ -242,7 +243,9 @@ class WorkerRuntime final : public Runtime {
   bool KeepsSameBits() const override { return coordinator_.same_bits_ended_by().empty(); }
 
   void RollBack(const Rollback& rollback) override {
-    coordinator_.RollBack(ToProto(rollback), rollback.message);
+    coordinator_.RollBack(ToProto(rollback), rollback.message, [this](const v1::Notice& notice) {
+      LeaveRollback(notice, membership_.generation, job_.checkpoint_folder());
+    });
   }
 
   void Close() override { coordinator_.Close(); }

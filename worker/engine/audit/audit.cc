@@ -160,9 +160,12 @@ ReplicaLog::Entries Audit::Recompute(int replica, const Evidence& evidence, bool
       if (as_new_worker) attributes_ = replicas.ForgetAttributes();
       try {
         is_whole = RunPasses(replica, evidence, log);
-      } catch (const ProgramError&) {
-        // It cannot do without what it has lost, and the log shows that as a difference.
-        if (!as_new_worker || attributes_.empty()) throw;
+      } catch (const std::exception& error) {
+        const bool misses_attribute = as_new_worker && !attributes_.empty() &&
+                                      dynamic_cast<const ProgramError*>(&error) != nullptr &&
+                                      !IsOutOfMemory(error, passes.device);
+        if (!misses_attribute && !others.is_off_tape()) throw;
+        // The log ends here, and so differs.
         is_whole = true;
       }
       replicas.Discard();

@@ -29,7 +29,7 @@ at::Tensor ReplicaLog::Hash(std::vector<at::Tensor> tensors) const {
   for (at::Tensor& each : tensors) {
     if (each.is_sparse()) each = each.coalesce().to_dense();
     if (!each.is_non_overlapping_and_dense()) each = each.contiguous();
-    each = each.to(device_.id());
+    if (each.device() != device_.id()) each = device_.Upload({each})[0];
   }
   return device_.Hash(tensors);
 }

@@ -22,9 +22,12 @@ std::vector<ExchangeTape::Entry> ExchangeTape::Read() const {
   return entries;
 }
 
-const ExchangeTape::Entry* TapePlayer::Next(const at::Tensor& posted) {
-  if (rest_.empty() || rest_.front().shape != PostedShape(posted)) return nullptr;
-  return std::exchange(rest_, rest_.subspan(1)).data();
+at::Tensor TapePlayer::Next(const at::Tensor& posted) {
+  if (rest_.empty() || rest_.front().shape != PostedShape(posted)) {
+    is_off_tape_ = true;
+    throw std::runtime_error("an audited replica has taken another path through the model");
+  }
+  return std::exchange(rest_, rest_.subspan(1)).front().result.ToHost().to(posted.device());
 }
 
 std::optional<double> TapePlayer::TrainAnyway(const at::Tensor& running_mean) const {
@@ -33,21 +36,7 @@ std::optional<double> TapePlayer::TrainAnyway(const at::Tensor& running_mean) co
 
 at::Tensor TapePlayer::Combine(int /*layer*/, Direction /*direction*/, const at::Tensor& row,
                                const MergeRows& merge) {
-  const ExchangeTape::Entry* entry = alone_ ? nullptr : Next(row);
-  if (entry == nullptr) return merge(row.unsqueeze(0), /*is_root=*/true);
-  return entry->result.ToHost().to(row.device());
-}
-
-at::Tensor TapePlayer::Join(const at::Tensor& mine, std::vector<int64_t>& rows) {
-  const ExchangeTape::Entry* entry = Next(mine);
-  rows = {mine.size(0)};  // Only Split reads them.
-  return entry != nullptr ? entry->result.ToHost().to(mine.device()) : mine.clone();
-}
-
-at::Tensor TapePlayer::Split(const at::Tensor& gradient, const std::vector<int64_t>& rows) {
-  const ExchangeTape::Entry* entry = Next(gradient);
-  if (entry == nullptr) return gradient.narrow(0, 0, rows[0]).clone();
-  return entry->result.ToHost().to(gradient.device());
+  return alone_ ? merge(row.unsqueeze(0), /*is_root=*/true) : Next(row);
 }
 
 }  // namespace ballast

@@ -35,8 +35,7 @@ class ExchangeTape {
   std::vector<at::Tensor> results_;
 };
 
-// Stands in for the other replicas. One that leaves its tape goes on as if it were the only one,
-// and so ends on another gradient.
+// Stands in for the other replicas.
 class TapePlayer final : public BatchNormPeers, public GatherPeers {
  public:
   // `single_rows` may be null. For the others, see BatchNormPeers.
@@ -52,17 +51,24 @@ class TapePlayer final : public BatchNormPeers, public GatherPeers {
   at::Tensor Combine(int layer, Direction direction, const at::Tensor& row,
                      const MergeRows& merge) override;
 
-  at::Tensor Join(const at::Tensor& mine, std::vector<int64_t>& rows) override;
-  at::Tensor Split(const at::Tensor& gradient, const std::vector<int64_t>& rows) override;
+  at::Tensor Join(const at::Tensor& mine, std::vector<int64_t>& /*rows*/) override {
+    return Next(mine);
+  }
+  at::Tensor Split(const at::Tensor& gradient, const std::vector<int64_t>& /*rows*/) override {
+    return Next(gradient);
+  }
+
+  // It has thrown, because the replica asked for something else than the tape has next.
+  bool is_off_tape() const { return is_off_tape_; }
 
  private:
-  // Null unless the tape goes on with such a tensor.
-  const ExchangeTape::Entry* Next(const at::Tensor& posted);
+  at::Tensor Next(const at::Tensor& posted);
 
   std::span<const ExchangeTape::Entry> rest_;
   const SingleRows* single_rows_;
   const bool alone_;
   const bool may_fuse_;
+  bool is_off_tape_ = false;
 };
 
 }  // namespace ballast

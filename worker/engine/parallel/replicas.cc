@@ -160,6 +160,14 @@ void Replicas::Discard() {
   attributes_->Stash(current_);  // Nothing has changed now, so this frees what it held.
 }
 
+std::vector<std::string> Replicas::ForgetAttributes() {
+  Attributes::Versioned tensors;
+  for (size_t i = 0; i < unregistered_.size(); ++i) {
+    tensors.emplace_back(unregistered_[i], start_.values[model_.buffers.size() + i]._version());
+  }
+  return attributes_->Forget(tensors);
+}
+
 std::vector<at::Tensor> Replicas::start_buffers() const {
   return {start_.values.begin(), start_.values.begin() + std::ssize(model_.buffers)};
 }
@@ -192,7 +200,8 @@ void Replicas::Commit(const std::vector<at::Tensor>& buffers, const std::vector<
     if (i >= buffers.size() && value._version() != turns_[0].versions[i])
       attributes_->NoteWrite(own);
     if (own.sizes() == value.sizes() && own.dtype() == value.dtype() && IsWritable(own)) {
-      targets.push_back(own);
+      // So an attribute's version counts only the loop's own writes.
+      targets.push_back(i < buffers.size() ? own : own.variable_data());
       values.push_back(value);
     } else {
       Point(own, value.to(own.device(), value.scalar_type(), false, /*copy=*/true));

@@ -36,7 +36,7 @@ class Replicas {
   void OnGradient(std::function<void(int)> hook);
 
   // See Attributes::Forget.
-  std::vector<std::string> ForgetAttributes() { return attributes_->Forget(unregistered_); }
+  std::vector<std::string> ForgetAttributes();
 
   void BeginTurn(int slot);
   void EndTurn();

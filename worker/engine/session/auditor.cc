@@ -85,7 +85,7 @@ void Auditor::Act(const Finding& finding) {
       names.resize(std::min(names.size(), kMostAttributesNamed));
       EndPromise(std::format(
           "an audit found that the result depends on what earlier forward passes left in an "
-          "attribute ({}), which is not saved. Make it a buffer, or keep it in tracked state",
+          "attribute ({}), which is not saved. Make it a buffer, or return it from get_extra_state",
           c10::Join(", ", names)));
       return;
     }

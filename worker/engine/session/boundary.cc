@@ -51,7 +51,8 @@ bool Boundary::Pass(const std::function<void()>& before_finishing) {
   const Votes votes = votes_ ? *votes_ : Agree();
   // One that only saves does not evaluate, which may be what has failed.
   if (IsEvaluationDue() && !suspended) return true;
-  if (!Finished() && !suspended && state_.progress.step != group_.generation().pause_at_step) {
+  if (!Finished() && !suspended &&
+      state_.progress.step < group_.generation().pause_at_step.value_or(INT64_MAX)) {
     keeper_.TendShards(/*after_step=*/std::exchange(vote_is_due_, false));
     votes_.reset();
     checkpoints.ActOn(votes);

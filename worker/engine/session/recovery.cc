@@ -6,21 +6,6 @@
 #include "worker/engine/train/pass_scope.h"
 
 namespace ballast {
-namespace {
-
-// What cuBLAS, cuDNN and the driver allocate for themselves fails with no type of its own.
-bool IsOutOfMemory(const std::exception& error, const Device& device) {
-  const std::string message = MessageOf(error);
-  // Later lines may be a traceback, which quotes the program.
-  const auto says = [headline = message.substr(0, message.find('\n'))](const char* text) {
-    return headline.find(text) != std::string::npos;
-  };
-  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
-         says("_STATUS_ALLOC_FAILED") || says("CUDA error: out of memory") ||
-         (says("unable to find an engine") && device.HasRunOutOfMemory());
-}
-
-}  // namespace
 
 Recovery::Recovery(const Device& device, Runtime& runtime, const ElasticGroup& group,
                    const ModelState& state,

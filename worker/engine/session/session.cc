@@ -393,6 +393,7 @@ BackwardResult Session::Backward(const LossFunction& loss, const std::string& na
                                                     TensorsOf(state_.model().parameters));
     }
     call.kernels = kernels();
+    call.compare = !was_false_alarm_;
     if (trainer_ != nullptr) return trainer_->Backward(loss, call);
     auditor_.BeginGroup(total_steps());
     trainer_ = std::make_unique<Trainer>(settings(), device_, group, state_, generators_, *data_,
@@ -427,7 +428,7 @@ std::vector<std::string> Session::Predict(const Source& source, const PredictFun
                                 .workarounds = workarounds,
                                 .call = options_.evaluations ? 0 : stage_.calls,
                                 .epoch = stage_.info ? stage_.info->epoch : 0,
-                                .kernels = stage_.info ? kernels() : 0,
+                                .kernels = stage_.info && !was_false_alarm_ ? kernels() : 0,
                                 .on_progress = std::move(on_progress)};
     std::vector<std::string> results = prediction.Run(source, predict);
     generators_.Seed(prediction.SeedAt(source.size()));

@@ -9,7 +9,7 @@
 namespace ballast {
 
 uint64_t Session::kernels() const {
-  return keeper_->deterministic() && !was_false_alarm_ ? runtime::Hash(job_.platform) : 0;
+  return keeper_->deterministic() ? runtime::Hash(job_.platform) : 0;
 }
 
 // The workers of the call in hand have found that their parameters differ.

@@ -9,23 +9,53 @@
 
 namespace ballast {
 
-void ParameterWatch::Reading::AddDevicePart(std::span<const double>& values) {
-  if (count_on_device == 0) return;
-  const auto half = [&](int index) {
-    return static_cast<uint32_t>(static_cast<int32_t>(values[index]));
-  };
-  if (half(0) < count_on_device) changed_on_device = half(0);
-  fingerprint += half(1) + (uint64_t{half(2)} << 32);
-  values = values.subspan(3);
+namespace {
+
+// As Device::Hash needs it.
+at::Tensor Plain(const at::Tensor& tensor, const Device& device) {
+  const at::Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
+  return dense.is_cpu() || dense.device() == device.id() ? dense : dense.to(device.id());
 }
 
-ParameterWatch::ParameterWatch(const Device& device, const NamedTensors& parameters,
+// The halves of the hashes' sum, each of which a float64 holds exactly.
+at::Tensor SumAsValues(const at::Tensor& hashes) {
+  return hashes.sum(0, /*keepdim=*/true).view(at::kInt).to(at::kDouble);
+}
+
+}  // namespace
+
+void ParameterWatch::Reading::AddDevicePart(std::span<const double>& values) {
+  const auto take = [&]() -> uint64_t {
+    return static_cast<uint32_t>(static_cast<int32_t>(std::exchange(values, values.subspan(1))[0]));
+  };
+  const auto take_sum = [&] {
+    const uint64_t low = take();
+    return low + (take() << 32);
+  };
+  if (has_buffers_on_device) buffers += take_sum();
+  if (count_on_device == 0) return;
+  if (const auto same = static_cast<int64_t>(take()); same < count_on_device)
+    changed_on_device = same;
+  fingerprint += take_sum();
+}
+
+ParameterWatch::ParameterWatch(const Device& device, const Model& model,
                                std::span<const Model> models)
-    : device_(device), parameters_(parameters), models_(models) {
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    (parameters[i].tensor.is_cpu() ? on_host_ : on_device_).push_back(i);
+    : device_(device), parameters_(model.parameters), models_(models) {
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    (parameters_[i].tensor.is_cpu() ? on_host_ : on_device_).push_back(i);
   }
   before_ = Read();
+
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> on_host;
+  std::vector<at::Tensor> on_device;
+  for (const auto& [name, tensor] : model.buffers) {
+    if (tensor.layout() != at::kStrided) continue;
+    (tensor.is_cpu() ? on_host : on_device).push_back(Plain(tensor, device));
+  }
+  for (const uint64_t hash : HashOnHost(on_host)) host_buffers_ += hash;
+  if (!on_device.empty()) device_buffers_ = device.Hash(on_device);
 }
 
 ParameterWatch::Hashes ParameterWatch::Read() const {
@@ -33,10 +63,7 @@ ParameterWatch::Hashes ParameterWatch::Read() const {
   const auto pick = [this](const std::vector<size_t>& indices) {
     std::vector<at::Tensor> tensors;
     tensors.reserve(indices.size());
-    for (const size_t i : indices) {
-      const at::Tensor& tensor = parameters_[i].tensor;
-      tensors.push_back(tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous());
-    }
+    for (const size_t i : indices) tensors.push_back(Plain(parameters_[i].tensor, device_));
     return tensors;
   };
   Hashes hashes{.identities = std::vector<uint64_t>(parameters_.size())};
@@ -57,15 +84,19 @@ ParameterWatch::Hashes ParameterWatch::Read() const {
 ParameterWatch::Reading ParameterWatch::End(uint64_t kernels,
                                             std::vector<at::Tensor>& values) const {
   const Hashes now = Read();
-  Reading reading{
-      .fingerprint = now.host_sum, .kernels = kernels, .count_on_device = std::ssize(on_device_)};
+  Reading reading{.fingerprint = now.host_sum,
+                  .buffers = host_buffers_,
+                  .kernels = kernels,
+                  .count_on_device = std::ssize(on_device_),
+                  .has_buffers_on_device = device_buffers_.defined()};
   const auto changed = std::ranges::mismatch(now.identities, before_.identities).in1;
   if (changed != now.identities.end()) reading.changed = changed - now.identities.begin();
+  if (device_buffers_.defined()) values.push_back(SumAsValues(device_buffers_));
   if (on_device_.empty()) return reading;
-  // How many are as they were, up to the first that is not. Then the halves of the sum.
+  // How many are as they were, up to the first that is not.
   values.push_back(
       now.on_device.eq(before_.on_device).cumprod(0).sum(0, /*keepdim=*/true, at::kDouble));
-  values.push_back(now.on_device.sum(0, /*keepdim=*/true).view(at::kInt).to(at::kDouble));
+  values.push_back(SumAsValues(now.on_device));
   return reading;
 }
 
@@ -77,7 +108,8 @@ void ParameterWatch::Judge(const std::vector<Reading>& readings) const {
     return std::ranges::count(readings, readings[0].*field, field) == std::ssize(readings);
   };
   // A change on some workers only may be a flipped bit.
-  if (readings[0].kernels != 0 && all_have(&Reading::kernels) && !all_have(&Reading::fingerprint) &&
+  if (readings[0].kernels != 0 && all_have(&Reading::kernels) &&
+      !(all_have(&Reading::fingerprint) && all_have(&Reading::buffers)) &&
       !std::ranges::all_of(readings, has_changed)) {
     throw ParametersDiffer();
   }

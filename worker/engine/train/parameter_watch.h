@@ -16,7 +16,8 @@ class ParametersDiffer : public std::exception {};
 
 // Hashes the parameters before and after a call's passes. That shows a pass that changes one, even
 // through `.data`. The second hash is the step's fingerprint, and the workers compare it before any
-// of them uses the others' results.
+// of them uses the others' results. With it they compare the buffers as the call found them, which
+// the call would replace by one worker's.
 class ParameterWatch {
  public:
   static constexpr int64_t kNone = -1;
@@ -27,17 +28,18 @@ class ParameterWatch {
     void AddDevicePart(std::span<const double>& values);
 
     uint64_t fingerprint = 0;
+    uint64_t buffers = 0;
     // See Trainer::Call.
     uint64_t kernels = 0;
     // The first that a pass has changed: among all, and among those on the device.
     int64_t changed = kNone;
     int64_t changed_on_device = kNone;
     int64_t count_on_device = 0;
+    bool has_buffers_on_device = false;
   };
 
   // `models` are the replicas', which share the parameters' storage.
-  ParameterWatch(const Device& device, const NamedTensors& parameters,
-                 std::span<const Model> models);
+  ParameterWatch(const Device& device, const Model& model, std::span<const Model> models);
 
   // It does not wait. Any part that is on the device is added to `values`, as float64 vectors.
   Reading End(uint64_t kernels, std::vector<at::Tensor>& values) const;
@@ -64,6 +66,8 @@ class ParameterWatch {
   std::vector<size_t> on_host_;
   std::vector<size_t> on_device_;
   Hashes before_;
+  uint64_t host_buffers_ = 0;
+  at::Tensor device_buffers_;
 };
 
 }  // namespace ballast

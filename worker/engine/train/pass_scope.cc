@@ -49,6 +49,18 @@ DeterminismScope::~DeterminismScope() {
   if (deterministic_) SetDeterminism(true, /*warn_only=*/true);
 }
 
+// What cuBLAS, cuDNN and the driver allocate for themselves fails with no type of its own.
+bool IsOutOfMemory(const std::exception& error, const Device& device) {
+  const std::string message = MessageOf(error);
+  // Later lines may be a traceback, which quotes the program.
+  const auto says = [headline = message.substr(0, message.find('\n'))](const char* text) {
+    return headline.find(text) != std::string::npos;
+  };
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         says("_STATUS_ALLOC_FAILED") || says("CUDA error: out of memory") ||
+         (says("unable to find an engine") && device.HasRunOutOfMemory());
+}
+
 // Torch gives these no type of their own.
 std::optional<std::string> NondeterministicOperator(std::string_view message) {
   size_t end = message.find(" does not have a deterministic implementation");

@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "worker/engine/device/device.h"
 #include "worker/interface/settings.h"
 
 namespace ballast {
@@ -33,6 +34,8 @@ class DeterminismScope {
 
 // The operator that an error or a warning of Torch's says has no deterministic kernel.
 std::optional<std::string> NondeterministicOperator(std::string_view message);
+
+bool IsOutOfMemory(const std::exception& error, const Device& device);
 
 // Mixed precision on this thread, for a forward pass.
 class AutocastScope {

@@ -51,7 +51,7 @@ std::vector<std::string> Prediction::Run(const Source& source,
   const Model& model = state.model();
   Loader loader(source, settings, /*shuffle=*/false, device);
   const DeterminismScope determinism(settings, workarounds.relaxed_determinism);
-  const ParameterWatch watch(device, model.parameters, {&model, 1});
+  const ParameterWatch watch(device, model, {&model, 1});
   Replicas replica(model, state.modules(), 1);
   const auto run_one = [&](std::vector<MicroBatch>::iterator batch) {
     group.cancellation().ThrowIfCancelled();

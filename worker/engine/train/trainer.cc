@@ -202,7 +202,7 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   std::optional<SingleRows> single_rows;
   if (workarounds_.single_rows && layout_.group_size > 1) single_rows.emplace(models);
   const std::vector<int> trainable = Planned(model.parameters, {});
-  const ParameterWatch watch(device_, model.parameters, models);
+  const ParameterWatch watch(device_, model, models);
   Replicas replicas(model, state_.modules(), hosted, copies);
   const Passes passes{settings_,    device_, generators_, state_.progress,
                       workarounds_, loss,    call.index};
@@ -364,8 +364,9 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
     gathered = exchange.has_gathered();
     Plan& plan = attempt.plan;
     std::vector<at::Tensor> watched;
-    Summary mine{.parameters = attempt.watch.End(attempt.call.kernels, watched),
-                 .has_exchanged = exchange.has_exchanged()};
+    Summary mine{
+        .parameters = attempt.watch.End(attempt.call.compare ? attempt.call.kernels : 0, watched),
+        .has_exchanged = exchange.has_exchanged()};
     plan.checked = !plan.checked || attempt.other_leaves <= plan.other_leaves;
     plan.other_leaves = std::max(plan.other_leaves, attempt.other_leaves);
     const std::chrono::duration<double> busy =

@@ -59,6 +59,8 @@ class Trainer {
     std::function<bool(double loss, double norm)> accept = [](double, double) { return true; };
     // Workers with the same number must compute the same bits. It is 0 if this one need not.
     uint64_t kernels = 0;
+    // Whether such workers' fingerprints must agree.
+    bool compare = true;
     // These may be null.
     AuditOwner* auditor = nullptr;
     Trace* trace = nullptr;
