@@ -167,10 +167,11 @@ def stock_worker(machine: Machine) -> str:
 
 
 def audits(machine: Machine) -> str:
-    training = {"steps": 24, "audit_every_steps": 8}
+    training = {"steps": 24, "audit_every_steps": 8, "replicas": 3}
     with machine.cluster() as cluster:
         spec = _spec(machine, ["cnn", "--flip=1", "--wrong=2"], "1:3", **training)
         job = cluster.submit(spec | {"checkpoint": {"every_steps": 4}})
+        cluster.run("wait", job)  # Or the other would take one of its slots.
         reference = cluster.submit(_spec(machine, ["cnn"], 1, **training))
         final = _expect_same_bits(cluster, job, reference)
         found = [*cluster.events(job, "REPAIR"), *cluster.events(job, "ROLLBACK")]
