@@ -72,7 +72,7 @@ class CarriedValues:
     def __init__(self) -> None:
         # By the container's id, and then by key.
         self._changes: dict[int, dict[object, _Change]] = {}
-        self._tensors = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+        self._tensors = WeakTensorKeyDictionary()
 
     def note_pass(self, container: Any, before: list[Any]) -> None:
         """`before` has the items from before a pass changed them; of a dict, keys and values."""
@@ -93,7 +93,7 @@ class CarriedValues:
 
     def note_write(self, tensor: torch.Tensor) -> None:
         """Before the tensor gets what a pass wrote to it, which leaves its version as it is."""
-        last, version = self._tensors.get(tensor), tensor._version  # type: ignore[no-untyped-call]
+        last, version = self._tensors.get(tensor), tensor._version
         self._tensors[tensor] = _follow(last, version, tensor.detach().clone(), version)
 
     def forget(

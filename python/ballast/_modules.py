@@ -192,7 +192,8 @@ class Modules:
         """
         watched = [each for each in self.layers.values() if each not in self.unwatched]
         scripted = [each._buffers for each in watched if not isinstance(each._buffers, dict)]
-        saved, unsaved = [*scripted, *self.containers], []
+        saved = [*scripted, *self.containers]
+        unsaved: list[object] = []
         for layer in watched:
             (saved if layer in self._under_extra_state else unsaved).append(vars(layer))
         return saved, unsaved

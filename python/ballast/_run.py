@@ -40,7 +40,7 @@ class Step:
         self.should_evaluate = info.evaluation_is_due
         """Whether the job's `eval_every_steps` or `eval_every_epochs` falls on it."""
         self.skipped = False
-        """Whether it was not finite, or is left out for a loss spike. Every `.grad` is then None."""
+        """Whether it was left out, as not finite or for a loss spike. Each `.grad` is None."""
 
     def _open_session(self) -> Session:
         if self._session is None:

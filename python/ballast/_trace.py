@@ -37,7 +37,7 @@ def _plain(value: object, depth: int = 2) -> object:
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
-        return value.get_state()[1].tolist(), value.get_state()[2]  # type: ignore[index]
+        return value.get_state()[1].tolist(), value.get_state()[2]
     if depth == 0:
         return None
     if isinstance(value, nn.Module):
@@ -92,8 +92,9 @@ class Trace:
 
     def _log_output(self, layer: nn.Module, _: object, output: object) -> None:
         for each in output if isinstance(output, tuple | list) else [output]:
-            is_plain = type(each) is torch.Tensor and each.layout == torch.strided
-            if is_plain and not each.is_nested and id(layer) in self._names:
+            if type(each) is not torch.Tensor or id(layer) not in self._names:
+                continue
+            if each.layout == torch.strided and not each.is_nested:
                 # Inside torch.func's transforms a tensor has no memory to hash.
                 with contextlib.suppress(RuntimeError):
                     _engine.log_output(f"{self._names[id(layer)]} ({type(layer).__name__})", each)

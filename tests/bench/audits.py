@@ -23,7 +23,7 @@ def step_times(points):
 
 
 def cost_in_percent(bench, work):
-    """Each audit, with the comparison of states that follows it, is set against the steps nearby."""
+    """Sets each audit, with the comparison of states that follows it, against nearby steps."""
     with OftenAudited(bench.cluster, bench.data, work).training() as run:
         while run.client.status(run.job).step < (bench.size(15, 1) + 1) * EVERY:
             run.check()

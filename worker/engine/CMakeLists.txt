@@ -30,7 +30,8 @@ ballast_configure(ballast_engine
           state/state_copy.cc state/tensor_infos.cc
           train/buffer_broadcast.cc train/gradients.cc train/loss_graph.cc train/loss_spikes.cc
           train/metric_sums.cc train/parameter_watch.cc train/pass_scope.cc train/passes.cc
-          train/predict.cc train/progress.cc train/stray_layers.cc train/trainer.cc train/warm_up.cc
+          train/predict.cc train/progress.cc train/stray_layers.cc train/trainer.cc
+          train/trainer_checks.cc train/warm_up.cc
   DEPS torch ballast_runtime
   HEADERS_OF ballast_torch_headers)
 # So that a name that has gone from LibTorch fails the build, and not the import.

@@ -26,13 +26,13 @@ class Run:
     @property
     def problems(self) -> list[str]:
         failed = self.status["state"] == "JOB_STATE_FAILED"
-        return [self.status["message"]] * failed + self.status["same_bits_ended_by"]
+        return [*[self.status["message"]] * failed, *self.status["same_bits_ended_by"]]
 
 
 class Runner:
     def __init__(self, cluster: ScratchCluster, spec: Json) -> None:
         self._cluster = cluster
-        self._spec = {k: v for k, v in spec.items() if k not in LEFT_OUT} | {"max_restarts": 0}
+        self._spec: Json = {k: v for k, v in spec.items() if k not in LEFT_OUT}
 
     def start(self, name: str, workers: str, steps: int, **training: object) -> None:
         folder = self._cluster.folder / f"trace-{name}"
@@ -41,6 +41,7 @@ class Runner:
             "name": name,
             "workers": workers,
             "pause_at_step": steps,
+            "max_restarts": 0,
             "env": self._spec.get("env", {}) | {"BALLAST_TRACE": str(folder)},
             # An audit would run the program's functions more often in some runs than in others.
             "training": self._spec.get("training", {}) | training | {"audit_every_steps": 0},

@@ -10,6 +10,7 @@
 #include "worker/engine/device/bytes.h"
 #include "worker/engine/parallel/exchange.h"
 #include "worker/engine/parallel/norms.h"
+#include "worker/engine/train/attempt.h"
 #include "worker/engine/train/buffer_broadcast.h"
 #include "worker/engine/train/gradients.h"
 #include "worker/engine/train/loss_graph.h"
@@ -57,67 +58,6 @@ uint64_t SignatureOf(const Model& model) {
   for (const int index : Planned(model.parameters, {})) hash = c10::hash_combine(hash, index);
   return hash;
 }
-
-// What each worker tells the others when its replicas are done.
-struct Trainer::Summary {
-  Votes votes;
-  double pace = 0;
-  MetricEntries metrics;
-  Reducer::Report report;
-  // By its first replica.
-  std::vector<int> toggled;
-  BufferBroadcast::Shapes resized;
-  // By replica and pass.
-  std::vector<std::vector<std::string>> outputs;
-  ParameterWatch::Reading parameters;
-  bool has_exchanged = false;
-  // It had sent all buckets. That is the same on every worker.
-  bool has_norms = false;
-
-  template <typename Io>
-  void Fields(Io& io) {
-    io(votes, pace, metrics, report, toggled, resized, outputs, parameters, has_exchanged,
-       has_norms);
-  }
-
-  // The rest comes from the worker's device, in the order of Summarize.
-  void TakeValues(std::span<const double> values) {
-    const auto take = [&] { return std::exchange(values, values.subspan(1)).front(); };
-    sums = metrics.Sum(values);
-    parameters.AddDevicePart(values);
-    statistics_are_finite = std::isfinite(take());
-    norms.assign(values.begin(), values.end());
-  }
-
-  std::vector<MetricSums> sums;
-  // Its first replica's.
-  bool statistics_are_finite = true;
-  // See Reducer::AwaitMeasured.
-  std::vector<double> norms;
-};
-
-// One try at a call.
-struct Trainer::Attempt {
-  const Passes& passes;
-  const Call& call;
-  Plan& plan;
-  Replicas& replicas;
-  const SingleRows* single_rows;
-  const ParameterWatch& watch;
-  MetricCollector metrics;
-  std::vector<std::vector<std::string>> outputs;
-  int other_leaves = 0;
-  // Set if the buffers were sent before the closing round.
-  std::optional<BufferBroadcast> broadcast;
-  std::optional<Audit> audit;
-  // By slot, for the audit and the trace.
-  std::map<int, ReplicaLog> logs;
-
-  ReplicaLog* current_log() {
-    const auto found = logs.find(replicas.current());
-    return found != logs.end() ? &found->second : nullptr;
-  }
-};
 
 Trainer::Trainer(const Settings& settings, const Device& device, Group& group, ModelState& state,
                  Generators& generators, const Source& data, Workarounds workarounds)
@@ -257,7 +197,7 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   if (!complete || !std::ranges::equal(used, plan.reducer->planned())) return std::nullopt;
 
   group_.Confirm();
-  if (attempt.audit && !EndAudit(attempt, sum, result)) return std::nullopt;
+  if (attempt.audit && !EndAudit(*attempt.audit, attempt, sum, result)) return std::nullopt;
   double factor = 1 / (total.weight * LossScale(settings_, state_.progress));
   if (call.trace != nullptr) WriteTrace(attempt, summaries[layout_.rank], sum, factor);
   call.before_change();
@@ -281,53 +221,6 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   }
   state_.changing = false;
   return result;
-}
-
-void Trainer::BeginLogs(Attempt& attempt) {
-  const Call& call = attempt.call;
-  for (int slot = 0; call.trace != nullptr && slot < layout_.hosted().size(); ++slot) {
-    attempt.logs.try_emplace(slot, device_);
-  }
-  if (call.auditor == nullptr || !call.auditor->IsDue(state_.progress.step)) return;
-  Audit& audit = attempt.audit.emplace(Audit::Parts{*call.auditor, attempt.passes, layout_, group_,
-                                                    loader_, scheduler_, attempt.replicas,
-                                                    attempt.single_rows, call.kernels});
-  attempt.logs.try_emplace(audit.slot(), device_);
-  if (!attempt.plan.exchanges) audit.RecomputeNeighbour();
-}
-
-// False if the call must be made again.
-bool Trainer::EndAudit(Attempt& attempt, Reducer::Sum& sum, BackwardResult& result) {
-  Audit& audit = attempt.audit.value();
-  const bool agrees =
-      audit.Compare(attempt.logs.at(audit.slot()).Read(group_), attempt.plan.exchanges);
-  if (!agrees) sum = {};  // The further runs need the room.
-  const Finding finding = audit.Conclude();
-  attempt.call.auditor->Act(finding);
-  result.audited = finding.verdict.kind == Verdict::Kind::kPassed;
-  if (!agrees) loader_.Forget();
-  return agrees;
-}
-
-void Trainer::WriteTrace(const Attempt& attempt, const Summary& own, const Reducer::Sum& sum,
-                         double factor) {
-  Trace& trace = *attempt.call.trace;
-  const int64_t step = state_.progress.step + 1;
-  for (const auto& [slot, log] : attempt.logs) {
-    const auto replica = static_cast<int>(layout_.hosted().begin + slot);
-    Metrics means = own.sums[slot].Means();
-    trace.AddReplica(step, attempt.call.index, replica, loader_.Indices(replica), log.Read(group_),
-                     means["loss"]);
-  }
-  std::map<int, at::Tensor> gradients;
-  for (const int parameter : sum.used) {
-    if (sum.gradients[parameter].defined())
-      gradients[parameter] = ValuesOf(sum.gradients[parameter]);
-  }
-  for (const auto& [parameter, norm] : NormsOnHost(gradients)) {
-    trace.AddNorm(step, attempt.call.index, state_.model().parameters[parameter].name,
-                  norm * factor);
-  }
 }
 
 std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathered) {

@@ -116,7 +116,7 @@ class Trainer {
   void BeginLogs(Attempt& attempt);
   std::vector<Summary> RunReplicas(Attempt& attempt, bool& gathered);
   Rounds::Message Summarize(Attempt& attempt, Summary mine, std::vector<at::Tensor> watched) const;
-  bool EndAudit(Attempt& attempt, Reducer::Sum& sum, BackwardResult& result);
+  bool EndAudit(Audit& audit, Attempt& attempt, Reducer::Sum& sum, BackwardResult& result);
   void WriteTrace(const Attempt& attempt, const Summary& own, const Reducer::Sum& sum,
                   double factor);
   void RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchange);
