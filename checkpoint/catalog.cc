@@ -78,8 +78,9 @@ std::string RollbackNoteName(int64_t generation) {
 
 std::optional<int64_t> RollbackNoteGeneration(std::string_view name) {
   int64_t generation = 0;
-  if (!absl::ConsumePrefix(&name, kRollbackPrefix) || !absl::SimpleAtoi(name, &generation))
+  if (!absl::ConsumePrefix(&name, kRollbackPrefix) || !absl::SimpleAtoi(name, &generation)) {
     return std::nullopt;
+  }
   return generation;
 }
 
