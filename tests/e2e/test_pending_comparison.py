@@ -15,7 +15,13 @@ PROGRAM = """
         model.bulk = nn.Parameter(torch.zeros(5 << 20), requires_grad=False)
         return model
 
+    class Mark:
+        value = torch.zeros(1)
+        def state_dict(self): return dict(value=self.value)
+        def load_state_dict(self, state): self.value.copy_(state["value"])
+
     def on_step(_):
+        Mark.value.fill_(context().step)
         model = context().model
         model.bulk.data.add_(1)
         if (context().step, os.environ["BALLAST_WORKER_ID"]) == (2, "1"):
@@ -24,8 +30,8 @@ PROGRAM = """
 # One for each chunk of `bulk`, and one for the rest.
 FILES = 6
 FLIP = "model.bulk.data.view(torch.int32)[-1] ^= 1"
-# No fingerprint covers a buffer, and the next step replaces it. So only the save has this damage.
-BUFFER = "model[1].running_mean.data.add_(1)"
+# No fingerprint covers it, and the next step replaces it. So only the save has this damage.
+MARK = "Mark.value.add_(1)"
 
 
 def program(folder: Path, damage: str = "pass", **checkpoint: int) -> dict[str, Any]:
@@ -38,6 +44,7 @@ def program(folder: Path, damage: str = "pass", **checkpoint: int) -> dict[str, 
         loss="lambda model, batch: model(batch).sin().mean()",
         optimizer="None",
         on_step="on_step",
+        state="dict(mark=Mark())",
         global_batch=6,
         replicas=3,
     )
@@ -96,7 +103,8 @@ def test_a_save_is_completed_once_the_states_have_agreed(
     ("damage", "workers", "event"),
     [
         (FLIP, 3, "REPAIR"),
-        (BUFFER, 2, None),
+        (MARK, 2, None),
+        pytest.param("model[1].running_mean.data.add_(1)", 2, "ROLLBACK", marks=pytest.mark.long),
         pytest.param("model[0].bias.data[0] = torch.nan", 2, "ROLLBACK", marks=pytest.mark.long),
     ],
 )
@@ -121,7 +129,7 @@ def test_a_save_is_dropped_if_a_worker_dies_before_the_comparison(
 ) -> None:
     gates = Gates(tmp_path / "gates", 3)
     # The damage dies with its worker, unless the checkpoint is completed.
-    job = cluster.submit(gates.wrap(program(tmp_path, BUFFER if victim == 1 else "pass")))
+    job = cluster.submit(gates.wrap(program(tmp_path, MARK if victim == 1 else "pass")))
     with gates.at(cluster, job, 3):
         await_pending(cluster, job)
         (worker,) = [each for each in members(cluster.status(job)) if each["id"] == victim]
@@ -159,7 +167,7 @@ def test_a_pause_that_falls_on_the_comparison_saves_the_same_bits(
 def test_a_pause_does_not_complete_a_state_that_differs(
     cluster: Cluster, expected: dict[int, str], tmp_path: Path
 ) -> None:
-    job = pause_while_pending(cluster, program(tmp_path, BUFFER), tmp_path)
+    job = pause_while_pending(cluster, program(tmp_path, MARK), tmp_path)
     assert digests(cluster, job) == {3: expected[3]}
 
 
