@@ -92,6 +92,8 @@ int StateCopies(const v1::Training& training) {
 }
 
 int64_t AuditInterval(const v1::Training& training) {
+  // Without deterministic kernels, a replica that is computed again is expected to differ.
+  if (!training.deterministic()) return 0;
   return training.has_audit_every_steps() ? training.audit_every_steps() : 200;
 }
 

@@ -23,10 +23,6 @@ int64_t TrustedStep(const JobRecord& job) {
   return job.has_trusted_step() ? job.trusted_step() : SavedStep(job);
 }
 
-bool IsAudited(const v1::Training& training) {
-  return AuditInterval(training) > 0 && training.deterministic();
-}
-
 bool HasComeBack(const JobRecord& job, const v1::Rollback& rollback) {
   // Each of these leaves out more steps, so none comes twice.
   if (rollback.cause() == v1::ROLLBACK_CAUSE_LOSS_SPIKE) return false;
@@ -118,7 +114,7 @@ void RollBack(JobRecord& job, const v1::Rollback& rollback, const std::string& c
 
 void NoteSaveForRollbacks(JobRecord& job, const v1::CommitCheckpointRequest& request) {
   const int64_t step = request.checkpoint().step();
-  const bool in_doubt = IsAudited(job.training()) && !request.finished();
+  const bool in_doubt = AuditInterval(job.training()) > 0 && !request.finished();
   job.set_trusted_step(std::max(TrustedStep(job), in_doubt ? request.verified_step() : step));
   if (step <= job.rollback_step()) return;
   job.clear_rollbacks();

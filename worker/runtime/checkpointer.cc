@@ -184,10 +184,9 @@ bool Checkpointer::CompareNow() {
 
 // Parameters are compared in every step. This is for what they do not show at once.
 bool Checkpointer::IsComparisonDue() const {
-  const v1::Training& training = membership_.generation.training();
+  const int64_t interval = AuditInterval(membership_.generation.training());
   const int64_t step = state_.progress().step;
-  return AuditInterval(training) > 0 && training.deterministic() && step > 0 &&
-         step % AuditInterval(training) == 0;
+  return interval > 0 && step > 0 && step % interval == 0;
 }
 
 void Checkpointer::ApprovePending() {

@@ -21,8 +21,7 @@ std::string Describe(const ReplicaLog::Entry& entry) {
 void Auditor::BeginGroup(int64_t total_steps) {
   first_step_ = progress_.step;
   total_steps_ = total_steps;
-  is_on_ = group_.settings().audit_every_steps > 0 && group_.settings().deterministic &&
-           !group_.is_detour();
+  is_on_ = group_.settings().audit_every_steps > 0 && !group_.is_detour();
 }
 
 // Not in a group's first step, which a recovery waits for.
