@@ -42,6 +42,10 @@ def run_command(main: Callable[[], bool]) -> NoReturn:
         sys.exit(130)
 
 
+def has_stopped(job: Json) -> bool:
+    return job["state"] not in ("JOB_STATE_QUEUED", "JOB_STATE_RUNNING")
+
+
 def members(job: Json) -> list[Json]:
     return [worker for worker in job["workers"] if worker["state"] == "WORKER_STATE_MEMBER"]
 
@@ -121,6 +125,6 @@ class ScratchCluster(contextlib.ExitStack):
             status = self.json("status", job)
             if condition(status):
                 break
-            if status["state"] not in ("JOB_STATE_QUEUED", "JOB_STATE_RUNNING"):
+            if has_stopped(status):
                 raise Error(f"the job stopped before {what}: {status['message']}")
         return status

@@ -7,7 +7,7 @@ from pathlib import Path
 from ballast import _scratch_cluster
 from ballast._check import advice, traces
 from ballast._errors import Error
-from ballast._scratch_cluster import Json, ScratchCluster
+from ballast._scratch_cluster import Json, ScratchCluster, has_stopped
 from ballast._selftest.machine import examine
 
 STEPS, RESUMED_AFTER, WORKERS = 4, 2, 2
@@ -49,16 +49,12 @@ class Runner:
         self._cluster.submit(self._spec | own, cwd=Path.cwd())
 
     def wait(self, name: str) -> Run:
-        status = self._cluster.wait_until(name, _is_at_rest, "its end")
+        status = self._cluster.wait_until(name, has_stopped, "its end")
         return Run(status, traces.Trace(self._cluster.folder / f"trace-{name}"))
 
     def resume(self, name: str) -> None:
         if self.wait(name).status["state"] == "JOB_STATE_PAUSED":
             self._cluster.run("resume", name, "--set", f"pause_at_step={STEPS}")
-
-
-def _is_at_rest(status: Json) -> bool:
-    return status["state"] not in ("JOB_STATE_QUEUED", "JOB_STATE_RUNNING")
 
 
 def run_all(spec: Json) -> dict[str, Run]:
