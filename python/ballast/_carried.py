@@ -5,7 +5,7 @@ computes a replica as a new worker would, with the values from before any pass.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import nn
@@ -26,10 +26,9 @@ class _Change(NamedTuple):
     step: int
 
 
-def _follow(last: _Change | None, found: object, value: Any, left: object) -> _Change:
-    """A pass has found `value`, for which `found` stands."""
-    first = last.first if last is not None and last.left == found else value
-    return _Change(first, left, _context.context().step)
+def _is_unchanged(last: _Change | None, found: object) -> TypeGuard[_Change]:
+    """Whether a pass has found what the last one left."""
+    return last is not None and last.left == found
 
 
 def _is_carried(change: _Change, found: object) -> bool:
@@ -89,12 +88,15 @@ class CarriedValues:
             }
         for key, value in old.items():
             found = _read(before, key) if key is _WHOLE else _mark(value)
-            changes[key] = _follow(changes.get(key), found, value, _read(container, key))
+            last = changes.get(key)
+            first = last.first if _is_unchanged(last, found) else value
+            changes[key] = _Change(first, _read(container, key), _context.context().step)
 
     def note_write(self, tensor: torch.Tensor) -> None:
         """Before the tensor gets what a pass wrote to it, which leaves its version as it is."""
         last, version = self._tensors.get(tensor), tensor._version
-        self._tensors[tensor] = _follow(last, version, tensor.detach().clone(), version)
+        first = last.first if _is_unchanged(last, version) else tensor.detach().clone()
+        self._tensors[tensor] = _Change(first, version, _context.context().step)
 
     def forget(
         self,
