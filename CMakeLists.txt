@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(ballast VERSION 0.2.0 LANGUAGES CXX)
+project(ballast VERSION 0.3.0 LANGUAGES CXX)
 
 option(BALLAST_WORKER "Build the worker's engine, the only part that needs LibTorch" ON)
 option(BALLAST_PYTHON "Build the Python package" ${BALLAST_WORKER})

@@ -11,6 +11,7 @@
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/store/store.h"
+#include "checkpoint/store_probe.h"
 #include "common/proto.h"
 #include "common/status.h"
 
@@ -89,7 +90,9 @@ std::string ProgressMarkName(int rank, int count) {
 }
 
 absl::Status DeleteSaves(const std::string& folder, std::span<const std::string> keep) {
-  RETURN_IF_ERROR(Sweep(folder, {.generation = std::numeric_limits<int64_t>::max()}, keep));
+  const SaveId all{.generation = std::numeric_limits<int64_t>::max()};
+  RETURN_IF_ERROR(Sweep(ScriptProbeFolder(folder), all, {}));
+  RETURN_IF_ERROR(Sweep(folder, all, keep));
   const std::unique_ptr<Store> store = OpenStore(folder);
   ASSIGN_OR_RETURN(const std::vector<std::string> names, store->List());
   for (const std::string& name : names) {

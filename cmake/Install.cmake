@@ -1,7 +1,7 @@
 # The programs, and the package that find_package(ballast) finds.
 include(CMakePackageConfigHelpers)
 
-set(programs ballast ballast-agent ballast-guard ballast-server)
+set(programs ballast ballast-agent ballast-guard ballast-server ballast-store-check)
 set(shared ballast_proto ballast_runtime)
 set(static ballast_checkpoint ballast_client ballast_common ballast_spec ballast_workdir)
 set_target_properties(ballast_client PROPERTIES EXPORT_NAME client)

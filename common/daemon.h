@@ -3,6 +3,7 @@
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
+#include <absl/time/time.h>
 
 #include <csignal>
 #include <string_view>
@@ -17,5 +18,10 @@ sigset_t StopSignals();
 int RunDaemon(std::string_view name, absl::FunctionRef<absl::Status()> body);
 
 void AwaitStopSignal();
+
+// For `--keep-days`, where 0 stands for no limit.
+inline absl::Duration DaysOrForever(double days) {
+  return days > 0 ? absl::Hours(24 * days) : absl::InfiniteDuration();
+}
 
 }  // namespace ballast

@@ -101,6 +101,15 @@ absl::Status AtomicFile::Commit() {
   return SyncFolder(target_.parent_path());
 }
 
+// A hard link, because that is atomic on NFS too.
+absl::Status AtomicFile::CommitIfAbsent() {
+  if (fsync(file_.get()) != 0) return FileError("sync", target_);
+  if (link(draft_.c_str(), target_.c_str()) != 0) return FileError("make the hard link", target_);
+  file_ = Descriptor();  // First, or NFS would rename the open file.
+  unlink(draft_.c_str());
+  return SyncFolder(target_.parent_path());
+}
+
 absl::Status WriteFileAtomically(const fs::path& path, std::string_view data, mode_t mode) {
   ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(path, mode));
   RETURN_IF_ERROR(file.Append(data));

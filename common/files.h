@@ -59,6 +59,8 @@ class AtomicFile {
 
   absl::Status Append(std::string_view data);
   absl::Status Commit();
+  // Fails with ALREADY_EXISTS in place of replacing the target.
+  absl::Status CommitIfAbsent();
 
  private:
   AtomicFile(std::filesystem::path target, std::filesystem::path draft, Descriptor file)

@@ -1,6 +1,7 @@
 #include "common/spawn.h"
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 #include <fcntl.h>
 #include <spawn.h>
@@ -55,7 +56,7 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment&
   posix_spawn_file_actions_adddup2(&actions, output.get(), STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&actions, output.get(), STDERR_FILENO);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_adddup2(&actions, high_gift.get(), 3);
+  if (gift) posix_spawn_file_actions_adddup2(&actions, high_gift.get(), 3);
   sigset_t signals;
   sigemptyset(&signals);
   posix_spawnattr_setsigmask(&attributes, &signals);
@@ -70,6 +71,16 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment&
                                 NullTerminated(command).data(), NullTerminated(variables).data());
   if (error != 0) return absl::ErrnoToStatus(error, "cannot start " + command[0]);
   return pid;
+}
+
+absl::StatusOr<Finished> RunToEnd(std::vector<std::string> command, const Environment& environment,
+                                  const std::filesystem::path& file) {
+  const absl::Cleanup remove = [&] { unlink(file.c_str()); };
+  ASSIGN_OR_RETURN(const pid_t pid, Spawn(std::move(command), environment, file, Descriptor()));
+  int status = 0;
+  if (TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) != pid) return FileError("wait for", file);
+  return Finished{WIFEXITED(status) ? WEXITSTATUS(status) : -1,
+                  absl::StrJoin(LastLines(file, 10), "\n")};
 }
 
 absl::StatusOr<bool> RunInForeground(std::vector<std::string> command,

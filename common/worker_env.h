@@ -20,6 +20,11 @@ inline constexpr char kNodeAddressVariable[] = "BALLAST_NODE_ADDRESS";
 inline constexpr char kWorkdirArchiveVariable[] = "BALLAST_WORKDIR_ARCHIVE";
 // For a plain script only: the folder that outlasts its restarts.
 inline constexpr char kCheckpointDirVariable[] = "BALLAST_CHECKPOINT_DIR";
+// For a plain script that does not use that folder: 1 leaves out the store check.
+inline constexpr char kSkipStoreCheckVariable[] = "BALLAST_SKIP_STORE_CHECK";
+// From `ballast launch`, which acts on SIGUSR1 and SIGUSR2 itself. Slurm sends them to every
+// process.
+inline constexpr char kIgnoreUserSignalsVariable[] = "BALLAST_IGNORE_USER_SIGNALS";
 // The file in which a worker that gives up leaves an ExitNote.
 inline constexpr char kExitNoteVariable[] = "BALLAST_EXIT_NOTE";
 // From `ballast replay`: the file that holds a Replay.

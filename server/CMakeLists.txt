@@ -3,6 +3,7 @@ add_subdirectory(sqlite)
 add_subdirectory(rpc)
 add_subdirectory(web)
 add_subdirectory(agent)
+add_subdirectory(launch)
 
 ballast_program(ballast-server SOURCES main.cc server.cc
   DEPS ballast_web gRPC::grpc++_reflection CLI11::CLI11

@@ -23,6 +23,7 @@ struct Flags {
   std::filesystem::path tensorboard;
   double heartbeat_timeout = 10;
   double worker_patience = 600;
+  double keep_days = 90;
   int max_jobs = ClusterOptions().max_jobs;
   int64_t max_log_mib = CoordinatorOptions().max_log_bytes >> 20;
   ServerOptions server{.listen = "127.0.0.1:7460"};
@@ -50,6 +51,7 @@ absl::Status Serve(const Flags& flags) {
       .database = state / "ballast.db",
       .tensorboard = flags.tensorboard.empty() ? state / "tensorboard" : flags.tensorboard,
       .max_log_bytes = flags.max_log_mib << 20,
+      .keep = DaysOrForever(flags.keep_days),
       .cluster = {
           .store = ResolveUri(flags.store.empty() ? (state / "checkpoints").string() : flags.store,
                               std::filesystem::current_path()),
@@ -90,6 +92,10 @@ void DeclareLimits(CLI::App& app, Flags& flags) {
   app.add_option("--max-log-mib", flags.max_log_mib, "How much of each job's newest output is kept")
       ->envname("BALLAST_MAX_LOG_MIB")
       ->check(CLI::Range(1, 1 << 20));
+  app.add_option("--keep-days", flags.keep_days,
+                 "How long a job's output and its workdir stay after its end; 0 for ever")
+      ->envname("BALLAST_KEEP_DAYS")
+      ->check(CLI::NonNegativeNumber);
 }
 
 }  // namespace

@@ -4,15 +4,9 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
-#include "server/rpc/door.h"
+#include "server/rpc/api_server.h"
 #include "server/web/web_server.h"
-
-namespace grpc {
-class Server;
-class Service;
-}  // namespace grpc
 
 namespace ballast {
 
@@ -37,24 +31,20 @@ struct ServerOptions {
 class Server {
  public:
   static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
-  ~Server();
 
-  const std::string& address() const { return address_; }
+  const std::string& address() const { return api_->address(); }
   const std::string& http_url() const { return http_url_; }
 
  private:
-  Server();
+  Server() = default;
 
   absl::Status ServeHttp(const ServerOptions& options);
-  absl::Status ServeGrpc(const ServerOptions& options);
 
-  std::string address_;
   std::string http_url_;
   std::unique_ptr<Coordinator> coordinator_;
   std::unique_ptr<Door> door_;
   std::unique_ptr<WebServer> web_;
-  std::vector<std::unique_ptr<grpc::Service>> services_;
-  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<ApiServer> api_;
 };
 
 }  // namespace ballast

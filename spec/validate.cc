@@ -230,8 +230,11 @@ absl::Status ValidateSpec(const v1::JobSpec& spec) {
 
   // The stock program supplies no training fields, so a missing one can be refused now.
   if (std::filesystem::path(spec.command(0)).filename() != "ballast-train") return absl::OkStatus();
-  return ValidateTraining(ResolveTraining(spec.training(), {}, MaxWorkers(spec)));
+  const int replicas = TakesAllSlots(spec) ? MinWorkers(spec) : MaxWorkers(spec);
+  return ValidateTraining(ResolveTraining(spec.training(), {}, replicas));
 }
+
+bool TakesAllSlots(const v1::JobSpec& spec) { return MaxWorkers(spec) == kMaxReplicas; }
 
 absl::Status ValidateTraining(const v1::Training& training) {
   Checker check;

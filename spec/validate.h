@@ -14,6 +14,9 @@ inline constexpr size_t kMaxSpecBytes = 1 << 20;
 // Checks what can be checked at submission, when the program may still supply training fields.
 absl::Status ValidateSpec(const v1::JobSpec& spec);
 
+// The highest `workers.max` stands for as many as the job can use.
+bool TakesAllSlots(const v1::JobSpec& spec);
+
 // Checks training that has been through ResolveTraining, and so must be complete.
 absl::Status ValidateTraining(const v1::Training& training);
 

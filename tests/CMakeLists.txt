@@ -12,9 +12,10 @@ endfunction()
 
 ballast_test(server_test LABEL unit
   SOURCES server/allocation_test.cc server/caps_test.cc server/core_test.cc server/faults_test.cc
-          server/guarded_process_test.cc server/lost_gpu_test.cc server/rollbacks_test.cc
-          server/scripts_test.cc server/sharding_test.cc server/sqlite_test.cc support/core_fixture.cc
-  DEPS ballast_agent ballast_sqlite
+          server/guarded_process_test.cc server/launch_test.cc server/lost_gpu_test.cc
+          server/rollbacks_test.cc server/scripts_test.cc server/sharding_test.cc
+          server/sqlite_test.cc server/upgrades_test.cc support/core_fixture.cc
+  DEPS ballast_launch
   HEADERS_OF ballast_rpc_headers)
 add_dependencies(server_test ballast-guard)
 

@@ -35,6 +35,13 @@ class FolderStore final : public Store {
     return SyncFolder(folder_.parent_path());
   }
 
+  absl::Status Create(std::string_view name, std::string_view bytes) override {
+    RETURN_IF_ERROR(MakeFolders(folder_));
+    ASSIGN_OR_RETURN(AtomicFile file, AtomicFile::Create(folder_ / name, 0600));
+    RETURN_IF_ERROR(file.Append(bytes));
+    return file.CommitIfAbsent();
+  }
+
   absl::Status Copy(const std::string& uri, std::string_view name) override {
     RETURN_IF_ERROR(MakeFolders(folder_));
     const fs::path path = folder_ / name;

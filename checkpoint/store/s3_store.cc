@@ -1,5 +1,5 @@
-// It needs only what every S3 service has: no conditional write, no checksum trailer, and parts of
-// equal size. Callers do without Copy where the service lacks it.
+// But for Create, it needs only what every S3 service has: no conditional write, no checksum
+// trailer, and parts of equal size. Callers do without Copy where the service lacks it.
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
@@ -199,6 +199,13 @@ class S3Store final : public Store {
     return status;
   }
 
+  absl::Status Create(std::string_view name, std::string_view bytes) override {
+    auto request = About<s3::PutObjectRequest>(name);
+    request.SetIfNoneMatch("*");
+    request.SetBody(std::make_shared<Body>(std::span(&bytes, 1), 0, bytes.size()));
+    return Check(Send(&Client::PutObject, request), "write", name);
+  }
+
   absl::Status Copy(const std::string& uri, std::string_view name) override {
     auto request = About<s3::CopyObjectRequest>(name);
     request.SetCopySource(uri.substr(kS3Scheme.size()));
@@ -309,6 +316,8 @@ class S3Store final : public Store {
         return said(absl::StatusCode::kNotFound, "it is not there");
       case REQUESTED_RANGE_NOT_SATISFIABLE:
         return said(absl::StatusCode::kDataLoss, "it is cut short");
+      case PRECONDITION_FAILED:
+        return said(absl::StatusCode::kAlreadyExists, "it is there already");
       case NOT_IMPLEMENTED:
         return said(absl::StatusCode::kUnimplemented, "the service does not implement that");
       case FORBIDDEN:

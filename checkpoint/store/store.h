@@ -25,6 +25,10 @@ class Store {
       std::string_view name, std::span<const std::string_view> pieces,
       const OnProgress& on_progress = [] {}) = 0;
 
+  // As Put, but fails with ALREADY_EXISTS if the name is taken, so one of several racing writers
+  // wins. A retry inside the call can meet its own write. In a folder only the user may read it.
+  virtual absl::Status Create(std::string_view name, std::string_view bytes) = 0;
+
   // Makes a new object of the one at `uri`, in a store of the same kind, without sending its bytes.
   // As with Put, it is whole and durable, and it outlives the other. The two may share their bytes.
   // A store that cannot do so gives UNIMPLEMENTED or PERMISSION_DENIED.

@@ -13,6 +13,7 @@
 #include "client/client.h"
 #include "common/text.h"
 #include "common/uri.h"
+#include "server/launch/run_views.h"
 
 namespace ballast::cli {
 namespace {
@@ -55,7 +56,9 @@ absl::Status ExportFolder(const CheckpointReader& checkpoint, const std::string&
 }  // namespace
 
 absl::Status ListCheckpoints(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto list, Client::FromEnvironment().Checkpoints(arguments.job));
+  ASSIGN_OR_RETURN(const auto list, arguments.directory.empty()
+                                        ? Client::FromEnvironment().Checkpoints(arguments.job)
+                                        : RunReader(arguments.directory).Checkpoints());
   if (arguments.json) return PrintJson(list);
   Table table({"STEP", "SAVED", "SIZE", "DIGEST", "URI"});
   for (const v1::Checkpoint& each : list.checkpoints()) {

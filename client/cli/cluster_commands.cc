@@ -13,13 +13,17 @@
 namespace ballast::cli {
 namespace {
 
+std::string StateOf(const v1::Node& node) {
+  return node.stopped() ? "stopped" : ShortName(node.state());
+}
+
 std::string StateOf(const v1::Node& node, const v1::Slot& slot) {
   if (!slot.fault().empty()) return "withdrawn: " + slot.fault();
   if (slot.device() == v1::DEVICE_GPU && node.state() == v1::NODE_STATE_READY &&
       !node.nccl_fault().empty()) {
     return "no new workers, as NCCL cannot start: " + node.nccl_fault();
   }
-  return ShortName(node.state());
+  return StateOf(node);
 }
 
 }  // namespace
@@ -45,8 +49,7 @@ absl::Status Nodes(const Arguments& arguments) {
   for (const v1::Node& node : nodes.nodes()) {
     std::string labels = absl::StrJoin(std::map(node.labels().begin(), node.labels().end()), ", ",
                                        absl::PairFormatter("="));
-    if (node.slots().empty())
-      table.Add({node.name(), ShortName(node.state()), "-", "-", "-", labels});
+    if (node.slots().empty()) table.Add({node.name(), StateOf(node), "-", "-", "-", labels});
     for (const v1::Slot& slot : node.slots()) {
       const std::string memory = slot.memory_total_bytes() == 0
                                      ? "-"
@@ -71,9 +74,9 @@ absl::Status Drain(const Arguments& arguments) {
     Print(absl::StrFormat("slot %s of %s is back in service", arguments.slot, node.name()));
     return absl::OkStatus();
   }
-  Print(absl::StrFormat(
-      "%s is %s", node.name(),
-      arguments.undo ? ShortName(node.state()) : "empty, and stays so until `drain --undo`"));
+  Print(
+      absl::StrFormat("%s is %s", node.name(),
+                      arguments.undo ? StateOf(node) : "empty, and stays so until `drain --undo`"));
   return absl::OkStatus();
 }
 

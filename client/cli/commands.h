@@ -31,13 +31,19 @@ struct Arguments {
   std::string shell;
   std::string tensorboard;
   std::string data;
+  std::string directory;
+  std::string interface;
   std::vector<std::string> states;
   std::optional<int> limit;
   std::optional<int> max_slots;
   std::optional<int> max_priority;
   std::optional<int> cpu_slots;
   std::optional<int> worker;
+  std::optional<int> nodes;
   int64_t step = 0;
+  double heartbeat_timeout = 10;
+  double grace = 120;
+  bool requeue = false;
   bool follow = false;
   bool ema = false;
   bool with_optimizer = false;
@@ -51,9 +57,14 @@ struct Arguments {
   bool speed = false;
 };
 
-// Marks an error as a mistake in the command line, for which the exit status is 2.
-absl::Status AsUsageError(absl::Status status);
-bool IsUsageError(const absl::Status& status);
+// Gives an error another exit status than 1.
+absl::Status WithExitStatus(absl::Status status, int exit_status);
+int ExitStatusOf(const absl::Status& status);
+
+// Marks an error as a mistake in the command line.
+inline absl::Status AsUsageError(absl::Status status) {
+  return WithExitStatus(std::move(status), 2);
+}
 
 // job_commands.cc
 absl::Status Run(const Arguments& arguments);
@@ -75,7 +86,8 @@ absl::Status DiffRuns(const Arguments& arguments);
 absl::Status Fork(const Arguments& arguments);
 absl::Status Replay(const Arguments& arguments);
 
-// list_command.cc, metrics_command.cc and doctor.cc
+// launch_command.cc, list_command.cc, metrics_command.cc and doctor.cc
+absl::Status LaunchRun(const Arguments& arguments);
 absl::Status List(const Arguments& arguments);
 absl::Status Metrics(const Arguments& arguments);
 absl::Status Doctor(const Arguments& arguments);

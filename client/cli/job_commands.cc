@@ -11,6 +11,7 @@
 #include "client/submission.h"
 #include "common/proto.h"
 #include "common/text.h"
+#include "server/launch/run_views.h"
 #include "spec/defaults.h"
 #include "workdir/archive.h"
 
@@ -30,35 +31,9 @@ absl::StatusOr<v1::Job> SubmitTo(const Client& client, v1::SubmitJobRequest requ
   return WithNotesSaid(client.Submit(std::move(request)));
 }
 
-std::string StateAndStep(const v1::Job& job) {
-  return ShortName(job.state()) + (IsPlainScript(job.spec()) ? "" : " at step " + StepText(job));
-}
-
 absl::Status PrintState(const v1::Job& job, const Arguments& arguments) {
   if (arguments.json) return PrintJson(job);
   Print(absl::StrCat(job.name(), ": ", StateAndStep(job)));
-  return absl::OkStatus();
-}
-
-// Prints how the job ended, and succeeds only if it did.
-absl::Status Conclude(const v1::Job& job, const Arguments& arguments) {
-  if (arguments.json) RETURN_IF_ERROR(PrintJson(job));
-  const std::string what = absl::StrCat("job ", job.name(), " ", StateAndStep(job));
-  if (job.state() == v1::JOB_STATE_PAUSED) {
-    return absl::AbortedError(
-        absl::StrFormat("%s. To go on: ballast resume %s --follow", what, job.id()));
-  }
-  if (job.state() == v1::JOB_STATE_CANCELLED) return absl::AbortedError(what);
-  if (job.state() != v1::JOB_STATE_SUCCEEDED)
-    return absl::AbortedError(what + ": " + job.message());
-  if (arguments.json) return absl::OkStatus();
-  Print(what);
-  if (IsPlainScript(job.spec())) return absl::OkStatus();
-  Table table;
-  table.Add({"metrics", MetricsText(job.metrics())});
-  table.Add({"checkpoint", job.latest_checkpoint().uri()});
-  table.Add({"digest", job.latest_checkpoint().digest()});
-  table.Print();
   return absl::OkStatus();
 }
 
@@ -201,7 +176,9 @@ absl::Status Delete(const Arguments& arguments) {
 }
 
 absl::Status Wait(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const v1::Job job, Client::FromEnvironment().Wait(arguments.job));
+  ASSIGN_OR_RETURN(const v1::Job job, arguments.directory.empty()
+                                          ? Client::FromEnvironment().Wait(arguments.job)
+                                          : RunReader(arguments.directory).Wait());
   return Conclude(job, arguments);
 }
 

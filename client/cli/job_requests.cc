@@ -1,11 +1,15 @@
 #include "client/cli/job_requests.h"
 
+#include <absl/strings/str_format.h>
+
 #include <filesystem>
 
 #include "client/local_cluster.h"
 #include "common/get_env.h"
+#include "common/proto.h"
 #include "common/text.h"
 #include "common/worker_env.h"
+#include "server/launch/launcher.h"
 #include "spec/defaults.h"
 
 namespace ballast::cli {
@@ -57,6 +61,39 @@ void DropHiddenValues(v1::Origin& origin) {
 absl::Status PrintId(const v1::Job& job, const Arguments& arguments) {
   if (arguments.json) return PrintJson(job);
   Print(job.id());
+  return absl::OkStatus();
+}
+
+std::string StateAndStep(const v1::Job& job) {
+  return ShortName(job.state()) + (IsPlainScript(job.spec()) ? "" : " at step " + StepText(job));
+}
+
+absl::Status Conclude(const v1::Job& job, const Arguments& arguments) {
+  if (arguments.json) RETURN_IF_ERROR(PrintJson(job));
+  const std::string what = absl::StrCat("job ", job.name(), " ", StateAndStep(job));
+  if (!arguments.directory.empty() &&
+      (job.state() == v1::JOB_STATE_PAUSED || job.state() == v1::JOB_STATE_QUEUED)) {
+    const absl::Status status = absl::AbortedError(what + ". To go on, launch it again");
+    // A batch system would start it again at once, and so undo the pause that was asked for.
+    const bool as_asked =
+        job.spec().has_pause_at_step() && job.spec().pause_at_step() == job.step();
+    return as_asked ? status : WithExitStatus(status, kExitUnfinished);
+  }
+  if (job.state() == v1::JOB_STATE_PAUSED) {
+    return absl::AbortedError(
+        absl::StrFormat("%s. To go on: ballast resume %s --follow", what, job.id()));
+  }
+  if (job.state() == v1::JOB_STATE_CANCELLED) return absl::AbortedError(what);
+  if (job.state() != v1::JOB_STATE_SUCCEEDED)
+    return absl::AbortedError(what + ": " + job.message());
+  if (arguments.json) return absl::OkStatus();
+  Print(what);
+  if (IsPlainScript(job.spec())) return absl::OkStatus();
+  Table table;
+  table.Add({"metrics", MetricsText(job.metrics())});
+  table.Add({"checkpoint", job.latest_checkpoint().uri()});
+  table.Add({"digest", job.latest_checkpoint().digest()});
+  table.Print();
   return absl::OkStatus();
 }
 

@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <absl/log/globals.h>
 #include <absl/log/initialize.h>
+#include <absl/strings/match.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +13,7 @@
 #include "client/cli/commands.h"
 #include "common/proto.h"
 #include "common/text.h"
+#include "common/uri.h"
 #include "common/version.h"
 
 namespace ballast::cli {
@@ -31,6 +33,7 @@ class Grammar {
         "JOB is an id or a name. Exit status: 0 done, 1 failed, 2 wrong usage.\n"
         "Example: ballast init && ballast run job.yaml");
     DeclareStarting();
+    DeclareLaunch();
     DeclareSteering();
     DeclareReports();
     DeclareHistory();
@@ -46,7 +49,7 @@ class Grammar {
     // CLI11 would hand what follows -- to the positional FILE.
     const auto dashes = std::ranges::find(words, "--");
     if (dashes != words.end() &&
-        Contains(std::array{"run", "submit", "check", "replay"}, words[0])) {
+        Contains(std::array{"run", "submit", "launch", "check", "replay"}, words[0])) {
       arguments_.command.assign(dashes + 1, words.end());
       words.erase(dashes, words.end());
     }
@@ -65,7 +68,7 @@ class Grammar {
  private:
   static int Fail(const absl::Status& status) {
     std::cerr << "ballast: " << Printable(status.message()) << '\n';
-    return IsUsageError(status) ? 2 : 1;
+    return ExitStatusOf(status);
   }
 
   static std::vector<std::string> CommandsOf(const CLI::App& app) {
@@ -151,6 +154,30 @@ class Grammar {
     return app;
   }
 
+  CLI::Option* AddDirectory(CLI::App* app, const std::string& what) {
+    return app->add_option("--dir", arguments_.directory, what)
+        ->check([](const std::string& uri) -> std::string {
+          if (uri.empty()) return "is empty";
+          const bool is_other = absl::StrContains(uri, "://") && !IsS3(uri);
+          return is_other ? "must be a folder or an s3:// URI" : "";
+        });
+  }
+
+  // For a job of the cluster, or the one in a launch's directory.
+  CLI::App* AddReport(CLI::App* parent, const std::string& name, Command command,
+                      const std::string& what, const std::string& more = "") {
+    const std::string group = parent == &app_ ? "" : parent->get_name() + " ";
+    CLI::App* app = Add(parent, name, command, what, group + name + " fashion" + more);
+    CLI::Option* job = app->add_option("JOB", arguments_.job, "The job's id or name");
+    CLI::Option* directory =
+        AddDirectory(app, "In place of JOB: the directory of a `ballast launch`")->excludes(job);
+    app->callback([=, this] {
+      if (job->empty() && directory->empty()) throw CLI::RequiredError("JOB");
+      chosen_ = command;
+    });
+    return app;
+  }
+
   void AddOverrides(CLI::App* app) {
     app->add_option("--workers", arguments_.workers, "N or MIN:MAX");
     app->add_option("--workdir", arguments_.workdir, "A folder of code to pack and send");
@@ -181,12 +208,39 @@ class Grammar {
     AddOverrides(resume);
   }
 
+  void DeclareLaunch() {
+    CLI::App* app = Add(&app_, "launch", LaunchRun,
+                        "Run a job on the nodes of an allocation, with this command on each",
+                        "launch --dir runs/first -- python train.py");
+    app->add_option("FILE", arguments_.file, "A job in YAML or JSON; or give -- COMMAND...");
+    AddDirectory(app, "The run's folder or s3:// URI, which every node sees")->required();
+    app->add_option("--workers", arguments_.workers, "N or MIN:MAX (default: every slot)");
+    AddSet(app);
+    app->add_option("--cpu-slots", arguments_.cpu_slots,
+                    "CPU workers on this node (default: 1, or none with GPUs)")
+        ->check(CLI::Range(0, 4096));
+    app->add_option("--nodes", arguments_.nodes,
+                    "How many to expect (default: Slurm's count, or 1)")
+        ->check(CLI::Range(1, 4096));
+    app->add_option("--interface", arguments_.interface,
+                    "The network interface on which the nodes reach each other");
+    app->add_flag("--requeue", arguments_.requeue,
+                  "Have Slurm requeue the job after its time limit or a pre-emption");
+    app->add_option("--heartbeat-timeout", arguments_.heartbeat_timeout,
+                    "Seconds of silence after which a node is lost (default: 10)")
+        ->envname("BALLAST_HEARTBEAT_TIMEOUT")
+        ->check(CLI::Range(2.0, 86400.0));
+    app->add_option("--grace", arguments_.grace,
+                    "Seconds that workers get to leave after SIGTERM (default: 120)")
+        ->check(CLI::NonNegativeNumber);
+  }
+
   void DeclareSteering() {
     AddForJob("pause", Pause, "Save a job and free its slots");
     AddForJob("resize", Resize, "Change the workers of a running job", " 2:8")
         ->add_option("WORKERS", arguments_.workers, "N or MIN:MAX")
         ->required();
-    AddForJob("wait", Wait, "Wait for a job, and exit with its result");
+    AddReport(&app_, "wait", Wait, "Wait for a job, and exit with its result");
     AddForJob("cancel", Cancel, "Stop a job without saving");
     AddForJob("delete", Delete, "Forget a finished or paused job, with its metrics and logs")
         ->add_flag("--checkpoints", arguments_.checkpoints, "Delete its checkpoints too");
@@ -203,15 +257,15 @@ class Grammar {
                              ->check(CLI::Range(1, 10000));
     list->add_flag("-a,--all", arguments_.all, "Every job, however many")->excludes(limit);
     list->add_flag("-w,--watch", arguments_.watch, "Keep the list up to date until Ctrl-C");
-    AddForJob("status", Status, "Show a job, its workers and why it waits or failed");
-    AddForJob("events", Events, "Show what has happened to a job");
-    CLI::App* metrics =
-        AddForJob("metrics", Metrics, "Show a job's metrics, step by step", " --csv > loss.csv");
+    AddReport(&app_, "status", Status, "Show a job, its workers and why it waits or failed");
+    AddReport(&app_, "events", Events, "Show what has happened to a job");
+    CLI::App* metrics = AddReport(&app_, "metrics", Metrics, "Show a job's metrics, step by step",
+                                  " --csv > loss.csv");
     metrics->add_flag("--csv", arguments_.csv, "Print CSV, with every digit")->excludes("--json");
     metrics
         ->add_option("--tensorboard", arguments_.tensorboard, "Write an event file to this folder")
         ->excludes("--json", "--csv");
-    CLI::App* logs = AddForJob("logs", Logs, "Show the output of a job's workers", " -f");
+    CLI::App* logs = AddReport(&app_, "logs", Logs, "Show the output of a job's workers", " -f");
     logs->add_flag("-f,--follow", arguments_.follow, "Go on while the job does");
     logs->add_option("--worker", arguments_.worker, "Only this worker's");
   }
@@ -259,9 +313,7 @@ class Grammar {
   void DeclareCheckpoints() {
     CLI::App* group = AddGroup("checkpoint", "List, check, compare, import and export checkpoints",
                                "checkpoint list fashion");
-    Add(group, "list", ListCheckpoints, "List a job's checkpoints", "checkpoint list fashion")
-        ->add_option("JOB", arguments_.job, "The job's id or name")
-        ->required();
+    AddReport(group, "list", ListCheckpoints, "List a job's checkpoints");
     const auto add = [&](const std::string& name, Command command, const std::string& what,
                          const std::string& more) {
       CLI::App* app = Add(group, name, command, what, "checkpoint " + name + " saved/a" + more);

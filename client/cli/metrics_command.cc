@@ -12,6 +12,7 @@
 #include "common/proto.h"
 #include "common/tensorboard.h"
 #include "common/text.h"
+#include "server/launch/run_views.h"
 
 namespace ballast::cli {
 namespace {
@@ -81,7 +82,9 @@ absl::Status WriteEventFile(const v1::ListMetricsResponse& metrics,
 }  // namespace
 
 absl::Status Metrics(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto metrics, Client::FromEnvironment().Metrics(arguments.job));
+  ASSIGN_OR_RETURN(const auto metrics, arguments.directory.empty()
+                                           ? Client::FromEnvironment().Metrics(arguments.job)
+                                           : RunReader(arguments.directory).Metrics());
   if (!arguments.tensorboard.empty()) return WriteEventFile(metrics, arguments.tensorboard);
   if (arguments.json) return PrintJson(metrics);
   arguments.csv ? PrintCsv(metrics) : PrintTable(metrics);

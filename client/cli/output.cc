@@ -19,7 +19,7 @@
 namespace ballast::cli {
 namespace {
 
-constexpr char kUsagePayload[] = "ballast/usage";
+constexpr char kExitStatusPayload[] = "ballast/exit-status";
 
 // In a terminal's columns, of which a Chinese character takes two and an accent none.
 size_t Width(std::string_view text) {
@@ -45,13 +45,13 @@ std::string Styled(const Cell& cell) {
 
 }  // namespace
 
-absl::Status AsUsageError(absl::Status status) {
-  status.SetPayload(kUsagePayload, absl::Cord());
+absl::Status WithExitStatus(absl::Status status, int exit_status) {
+  status.SetPayload(kExitStatusPayload, absl::Cord(std::to_string(exit_status)));
   return status;
 }
 
-bool IsUsageError(const absl::Status& status) {
-  return status.GetPayload(kUsagePayload).has_value();
+int ExitStatusOf(const absl::Status& status) {
+  return std::stoi(std::string(status.GetPayload(kExitStatusPayload).value_or(absl::Cord("1"))));
 }
 
 void Print(std::string_view line) { std::cout << Printable(line) << '\n'; }

@@ -9,6 +9,7 @@
 #include "client/client.h"
 #include "common/proto.h"
 #include "common/text.h"
+#include "server/launch/run_views.h"
 #include "spec/defaults.h"
 
 namespace ballast::cli {
@@ -37,6 +38,9 @@ void PrintSummary(const v1::Job& job) {
   for (const v1::MissedCheckpoint& miss : job.missed_checkpoints()) {
     table.Add(
         {"not kept", {absl::StrFormat("step %d: %s", miss.step(), miss.cause()), Style::kYellow}});
+  }
+  for (const v1::ExcludedNode& each : job.excluded_nodes()) {
+    table.Add({"left out", {each.node() + ": " + each.reason(), Style::kYellow}});
   }
   if (IsSharded(job.training())) {
     const int copies = StateCopies(job.training());
@@ -96,7 +100,9 @@ Style StyleOf(v1::EventKind kind) {
 }  // namespace
 
 absl::Status Status(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const v1::Job job, Client::FromEnvironment().Get(arguments.job));
+  ASSIGN_OR_RETURN(const v1::Job job, arguments.directory.empty()
+                                          ? Client::FromEnvironment().Get(arguments.job)
+                                          : RunReader(arguments.directory).Get());
   if (arguments.json) return PrintJson(job);
   PrintSummary(job);
   if (!job.workers().empty()) PrintWorkers(job);
@@ -105,7 +111,9 @@ absl::Status Status(const Arguments& arguments) {
 }
 
 absl::Status Events(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto events, Client::FromEnvironment().Events(arguments.job));
+  ASSIGN_OR_RETURN(const auto events, arguments.directory.empty()
+                                          ? Client::FromEnvironment().Events(arguments.job)
+                                          : RunReader(arguments.directory).Events());
   if (arguments.json) return PrintJson(events);
   Table table({"TIME", "KIND", "MESSAGE"});
   for (const v1::Event& event : events.events()) {
@@ -123,7 +131,7 @@ absl::Status Logs(const Arguments& arguments) {
   request.set_follow(arguments.follow);
   if (arguments.worker) request.set_worker(*arguments.worker);
   v1::StreamLogsResponse all;
-  RETURN_IF_ERROR(Client::FromEnvironment().Logs(request, [&](const v1::StreamLogsResponse& batch) {
+  const auto show = [&](const v1::StreamLogsResponse& batch) {
     if (!arguments.json) {
       for (const v1::LogLine& line : batch.lines()) {
         Print(arguments.worker ? line.text() : absl::StrCat("[", line.worker(), "] ", line.text()));
@@ -134,7 +142,9 @@ absl::Status Logs(const Arguments& arguments) {
       all.MergeFrom(batch);
     }
     std::cout.flush();
-  }));
+  };
+  RETURN_IF_ERROR(arguments.directory.empty() ? Client::FromEnvironment().Logs(request, show)
+                                              : RunReader(arguments.directory).Logs(request, show));
   return arguments.json && !arguments.follow ? PrintJson(all) : absl::OkStatus();
 }
 

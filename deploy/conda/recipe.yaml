@@ -1,6 +1,6 @@
 # The versions are those of env/, which the tests run against.
 context:
-  version: 0.2.0
+  version: 0.3.0
   torch: 2.10.0.* ${{ "cuda129" if flavor == "cuda" else "cpu" }}_mkl*
   # Exactly the NCCL that this LibTorch was built with: ProcessGroupNCCL embeds its structs.
   nccl: 2.29.3.*

@@ -16,16 +16,27 @@ using Stub = v1::AgentService::Stub;
 constexpr absl::Duration kLookPeriod = absl::Milliseconds(500);
 constexpr absl::Duration kRetryPeriod = absl::Milliseconds(100);
 
+constexpr char kFinalReportFile[] = "final-report";
+constexpr absl::Duration kFinalReportTimeout = absl::Seconds(2);
+// Of the workers' unsent output.
+constexpr size_t kMostFinalBytes = 4 << 20;
+
+std::optional<record::v1::FinalReport> ReadFinalReport(const std::filesystem::path& state) {
+  const absl::StatusOr<std::string> bytes = ReadFile(state / kFinalReportFile, kMaxMessageBytes);
+  record::v1::FinalReport report;
+  return bytes.ok() && report.ParseFromString(*bytes) ? std::optional(report) : std::nullopt;
+}
+
 }  // namespace
 
-Agent::Agent(Connection connection, v1::Node node, std::unique_ptr<Inventory> inventory,
-             std::filesystem::path state, std::string interface)
+Agent::Agent(Connection connection, std::unique_ptr<Inventory> inventory, Options options)
     : connection_(std::move(connection)),
       stub_(v1::AgentService::NewStub(connection_.channel())),
       inventory_(std::move(inventory)),
-      state_(std::move(state)),
-      interface_(std::move(interface)),
-      node_(std::move(node)) {
+      options_(std::move(options)),
+      final_report_(ReadFinalReport(options_.state)),
+      folders_(options_.state, options_.keep),
+      node_(options_.node) {
   node_.set_state(v1::NODE_STATE_READY);
   node_.set_agent_pid(getpid());
   poller_ = std::thread(&Agent::PollUntilStopped, this);
@@ -33,8 +44,12 @@ Agent::Agent(Connection connection, v1::Node node, std::unique_ptr<Inventory> in
 }
 
 Agent::~Agent() {
-  std::map<ProcessKey, Child> children;
-  v1::ReportNodeRequest farewell;
+  Stop();
+  SendFinalReport();
+}
+
+void Agent::Stop() {
+  if (!poller_.joinable()) return;
   {
     const absl::MutexLock lock(mutex_);
     stopping_ = has_news_ = true;
@@ -42,20 +57,58 @@ Agent::~Agent() {
   }
   poller_.join();
   reporter_.join();
-  // The workers' last lines and exits, if they have all ended.
-  if (idle()) Report().IgnoreError();
+
+  std::map<ProcessKey, Child> children;
+  record::v1::FinalReport last;
+  v1::ReportNodeRequest& report = *last.mutable_report();
   {
     const absl::MutexLock lock(mutex_);
     children.swap(children_);
-    *farewell.mutable_node() = node_;
+    *report.mutable_node() = node_;
+    // Those that are killed below must not count as the job's failures.
+    for (v1::Process& process : roster_.Processes()) *report.add_processes() = std::move(process);
   }
   for (const auto& [key, child] : children) child.process->Kill();
-  children.clear();
-  farewell.set_incarnation(incarnation_);
-  farewell.mutable_node()->set_state(v1::NODE_STATE_LOST);
-  inventory_->Describe(*farewell.mutable_node());
-  // If this is lost, the heartbeat timeout says the same.
-  connection_.Call(*stub_, &Stub::ReportNode, farewell, absl::Seconds(2)).IgnoreError();
+  for (auto& [key, child] : children) {
+    child.process.reset();
+    while (last.logs().ByteSizeLong() < kMostFinalBytes) {
+      const std::optional<v1::LogChunk> chunk = child.log.Peek(/*complete=*/true);
+      if (!chunk) break;
+      *last.mutable_logs()->add_chunks() = *chunk;
+      child.log.Acknowledge(*chunk);
+      if (options_.on_output) options_.on_output(*chunk);
+    }
+  }
+  if (last_contact() == absl::InfinitePast()) return;
+  report.set_incarnation(incarnation_);
+  report.mutable_node()->set_state(v1::NODE_STATE_LOST);
+  inventory_->Describe(*report.mutable_node());
+  final_report_ = std::move(last);
+  // If it is lost, the heartbeat timeout ends the node.
+  WriteFileAtomically(options_.state / kFinalReportFile, final_report_->SerializeAsString(), 0600)
+      .IgnoreError();
+}
+
+bool Agent::SendFinalReport() {
+  if (!final_report_) return true;
+  const auto send = [&](auto method, const auto& request) {
+    return !IsTransient(connection_.Call(*stub_, method, request, kFinalReportTimeout).status());
+  };
+  if (final_report_->has_logs() && !send(&Stub::AppendLogs, final_report_->logs())) return false;
+  if (!send(&Stub::ReportNode, final_report_->report())) return false;
+  final_report_.reset();
+  unlink((options_.state / kFinalReportFile).c_str());
+  return true;
+}
+
+void Agent::KillWorkers() {
+  const absl::MutexLock lock(mutex_);
+  for (const auto& [key, child] : children_) child.process->Kill();
+}
+
+absl::Time Agent::last_contact() const {
+  const absl::MutexLock lock(mutex_);
+  return last_contact_;
 }
 
 void Agent::Drain() {
@@ -102,14 +155,20 @@ void Agent::PollUntilStopped() {
 }
 
 void Agent::Start(v1::Assignment assignment) {
+  if (options_.use_own_directory) assignment.clear_directory();
   const ProcessKey key = KeyOf(assignment.key());
+  // A coordinator that was restored from a backup can assign a worker that has just ended.
+  if (children_.contains(key)) replaced_.push_back(children_.extract(key));
   absl::StatusOr<ReservedPort> port = ReservedPort();
   if (assignment.has_script() && assignment.script().rank() == 0) {
     port = ReservePort();
     if (port.ok()) assignment.mutable_script()->set_master_port(port->number);
   }
   GuardedProcess::Options options =
-      PlanLaunch(assignment, {connection_, *inventory_, state_, node_.address(), interface_});
+      PlanLaunch(assignment, {connection_, *inventory_, options_.state, node_.name(),
+                              node_.address(), options_.interface});
+  const bool leaves_probe = LeavesStoreProbe(assignment.script(), options.environment);
+  std::shared_ptr<void> folders = folders_.Use(key.first);
   options.preparations.emplace_back([status = port.status()] { return status; });
 
   LOG(INFO) << "starting worker " << key.second << " of job " << key.first << " on "
@@ -121,8 +180,9 @@ void Agent::Start(v1::Assignment assignment) {
         roster_.Update(key, news);
         has_news_ = true;
       });
-  children_.emplace(key, Child{std::move(process), std::move(log), assignment.slot(),
-                               std::move(port).value_or(ReservedPort())});
+  children_.emplace(
+      key, Child{std::move(process), std::move(log), assignment.slot(),
+                 std::move(port).value_or(ReservedPort()), leaves_probe, std::move(folders)});
 }
 
 void Agent::ReportUntilStopped() {
@@ -143,6 +203,8 @@ void Agent::ReportUntilStopped() {
 }
 
 absl::Status Agent::Report() {
+  // First, or the coordinator would take the last agent's workers for lost.
+  if (!SendFinalReport()) return absl::UnavailableError("the coordinator does not answer");
   v1::ReportNodeRequest report;
   report.set_incarnation(incarnation_);
   {
@@ -157,6 +219,7 @@ absl::Status Agent::Report() {
     const auto child = children_.find(KeyOf(process.key()));
     if (child == children_.end()) continue;
     process.set_master_port(child->second.port.number);
+    process.set_left_store_probe(child->second.leaves_store_probe);
     for (const std::string& gpu : gpus[process.pid()]) {
       if (gpu != child->second.slot) process.add_stray_gpus(gpu);
     }
@@ -167,9 +230,14 @@ absl::Status Agent::Report() {
   const absl::Time now = absl::Now();
   std::string bytes = CanonicalBytes(news);
   if (bytes == last_news_ && now < next_report_) return absl::OkStatus();
+  report.set_deletions_after(deletions_through_);
   ASSIGN_OR_RETURN(const auto response, connection_.Call(*stub_, &Stub::ReportNode, report));
+  for (const std::string& job : response.deleted_jobs()) folders_.Delete(job);
+  deletions_through_ = response.deletions_through();
   last_news_ = std::move(bytes);
   next_report_ = now + std::max(absl::Seconds(response.period_seconds()), kLookPeriod);
+  const absl::MutexLock lock(mutex_);
+  last_contact_ = absl::Now();
   return absl::OkStatus();
 }
 
@@ -189,6 +257,7 @@ absl::Status Agent::SendLogs(v1::ReportNodeRequest& report) {
     *request.add_chunks() = *chunk;
     RETURN_IF_ERROR(connection_.Call(*stub_, &Stub::AppendLogs, request).status());
     log->Acknowledge(*chunk);
+    if (options_.on_output) options_.on_output(*chunk);
     if (!log->Peek(process.reaped())) continue;
     process.set_reaped(false);
     const absl::MutexLock lock(mutex_);
@@ -199,7 +268,9 @@ absl::Status Agent::SendLogs(v1::ReportNodeRequest& report) {
 
 void Agent::DropFinishedChildren() {
   std::map<ProcessKey, Child> finished;  // Destroyed after the lock, which their threads take.
+  decltype(replaced_) replaced;
   const absl::MutexLock lock(mutex_);
+  replaced.swap(replaced_);
   finished.swap(children_);
   for (const v1::Process& process : roster_.Processes()) {
     children_.insert(finished.extract(KeyOf(process.key())));

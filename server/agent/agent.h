@@ -8,10 +8,12 @@
 #include <string>
 #include <thread>
 
+#include "ballast/record/v1/record.pb.h"
 #include "ballast/v1/agent_service.grpc.pb.h"
 #include "common/rpc.h"
 #include "server/agent/guarded_process.h"
 #include "server/agent/inventory.h"
+#include "server/agent/job_folders.h"
 #include "server/agent/log_tail.h"
 #include "server/agent/roster.h"
 #include "server/agent/script_launch.h"
@@ -22,13 +24,41 @@ namespace ballast {
 // another reports, so neither delays the other. Workers run on while the coordinator is away.
 class Agent {
  public:
-  // `node` has the name, address and labels. Logs and slot locks are kept under `state`.
-  // `interface` is the network interface for workers' collectives, or empty.
-  Agent(Connection connection, v1::Node node, std::unique_ptr<Inventory> inventory,
-        std::filesystem::path state, std::string interface);
+  struct Options {
+    // Its name, address and labels.
+    v1::Node node;
+    // For logs, code and slot locks.
+    std::filesystem::path state;
+    // The network interface for workers' collectives, or empty.
+    std::string interface;
+    // See JobFolders.
+    absl::Duration keep = absl::InfiniteDuration();
+    // Workers run in this process's folder, not in their job's.
+    bool use_own_directory = false;
+    // Optional. Is given the workers' output as it is sent.
+    std::function<void(const v1::LogChunk&)> on_output;
+  };
 
-  // Kills what still runs, and tells the coordinator that the node is gone.
+  Agent(Connection connection, std::unique_ptr<Inventory> inventory, Options options);
+
+  // Stops, and tries once to send the final report. One that is not sent is left for the next agent
+  // with this state folder.
   ~Agent();
+
+  // Kills what still runs, and sends no more heartbeats.
+  void Stop();
+
+  // After Stop: tells the coordinator that the node has left, and how its workers ended. False if
+  // that is worth another try.
+  bool SendFinalReport();
+
+  // For a node that is cut off, and has learnt in another way that it is counted as lost.
+  void KillWorkers();
+
+  int64_t incarnation() const { return incarnation_; }
+
+  // When the coordinator last answered. The infinite past if it never has.
+  absl::Time last_contact() const;
 
   // Asks the workers to leave at a step boundary.
   void Drain();
@@ -44,6 +74,8 @@ class Agent {
     std::string slot;
     // For rank 0 of a plain script.
     ReservedPort port;
+    bool leaves_store_probe = false;
+    std::shared_ptr<void> folders;
   };
 
   void PollUntilStopped();
@@ -59,21 +91,27 @@ class Agent {
   const Connection connection_;
   const std::unique_ptr<v1::AgentService::Stub> stub_;
   const std::unique_ptr<Inventory> inventory_;
-  const std::filesystem::path state_;
-  const std::string interface_;
+  const Options options_;
   const int64_t incarnation_ = absl::ToUnixMicros(absl::Now());
 
   // For the thread that reports.
   std::string last_news_;
   absl::Time next_report_;
+  int64_t deletions_through_ = 0;
+  // The last agent's until it is sent, and after Stop this one's.
+  std::optional<record::v1::FinalReport> final_report_;
+
+  JobFolders folders_;
 
   mutable absl::Mutex mutex_;
   v1::Node node_ ABSL_GUARDED_BY(mutex_);
   Roster roster_ ABSL_GUARDED_BY(mutex_);
   std::map<ProcessKey, Child> children_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::map<ProcessKey, Child>::node_type> replaced_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<grpc::ClientContext> poll_ ABSL_GUARDED_BY(mutex_);
   bool has_news_ ABSL_GUARDED_BY(mutex_) = true;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Time last_contact_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
 
   std::thread poller_;

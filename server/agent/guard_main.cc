@@ -23,6 +23,7 @@
 #include <sstream>
 #include <string>
 
+#include "common/worker_env.h"
 #include "server/agent/guard_protocol.h"
 
 namespace ballast {
@@ -50,6 +51,10 @@ bool LockSlot(const char* path) {
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != guard) _exit(1);
+  if (std::getenv(kIgnoreUserSignalsVariable) != nullptr) {
+    signal(SIGUSR1, SIG_IGN);
+    signal(SIGUSR2, SIG_IGN);
+  }
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);

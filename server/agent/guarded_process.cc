@@ -51,7 +51,6 @@ absl::StatusOr<std::string> ChooseDirectory(const GuardedProcess::Options& optio
 absl::StatusOr<pid_t> StartGuard(const GuardedProcess::Options& options,
                                  absl::StatusOr<Descriptor> guards_end) {
   ASSIGN_OR_RETURN(const Descriptor socket, std::move(guards_end));
-  RETURN_IF_ERROR(MakeFolders(options.log.parent_path()));
   for (const auto& prepare : options.preparations) RETURN_IF_ERROR(prepare());
   ASSIGN_OR_RETURN(const std::string directory, ChooseDirectory(options));
   std::vector<std::string> command = {ProgramFolder() / "ballast-guard",
@@ -76,7 +75,10 @@ void GuardedProcess::Terminate() {
 void GuardedProcess::Kill() const { shutdown(socket_.get(), SHUT_WR); }
 
 void GuardedProcess::Watch(absl::StatusOr<Descriptor> guards_end) {
-  const absl::StatusOr<pid_t> guard = StartGuard(options_, std::move(guards_end));
+  const absl::Status made = MakeFolders(options_.log.parent_path());
+  const absl::Status store = made.ok() && options_.check_store ? options_.check_store() : made;
+  const absl::StatusOr<pid_t> guard =
+      store.ok() ? StartGuard(options_, std::move(guards_end)) : store;
   v1::Process process;
   if (guard.ok()) {
     ReadMessages(process);
@@ -88,7 +90,11 @@ void GuardedProcess::Watch(absl::StatusOr<Descriptor> guards_end) {
       Exited(status, process);
     }
   } else {
-    SetNote(process, v1::EXIT_KIND_ERROR, guard.status().message());
+    const bool is_store = made.ok() && !store.ok();
+    SetNote(process,
+            is_store && absl::IsNotFound(store) ? v1::EXIT_KIND_PERMANENT : v1::EXIT_KIND_ERROR,
+            guard.status().message());
+    process.mutable_exit()->mutable_note()->set_store_unusable(is_store);
   }
   process.set_reaped(true);
   observer_(process);

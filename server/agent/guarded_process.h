@@ -27,6 +27,9 @@ class GuardedProcess {
     // Is masked in what is reported of its end.
     std::string secret;
     bool is_script = false;
+    // Optional, and run as the preparations are. NOT_FOUND means that a retry on this node would
+    // fail too.
+    std::function<absl::Status()> check_store;
     // Run first, on the process's own thread. If one fails, that is how the worker exits.
     std::vector<std::function<absl::Status()>> preparations;
   };

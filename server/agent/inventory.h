@@ -24,6 +24,10 @@ class Inventory {
   static absl::StatusOr<std::unique_ptr<Inventory>> Discover(std::optional<int> cpu_slots,
                                                              int min_gpus = 0);
 
+  int gpu_count() const { return static_cast<int>(gpus_.size()); }
+  // Before it is shared.
+  void set_cpu_slots(int count) { cpu_slots_ = count; }
+
   // Adds the slots, as they are now, the GPU model's label and any `nccl_fault`. A GPU that has
   // been lost or has shown a fatal Xid stays withdrawn for the agent's life.
   void Describe(v1::Node& node);

@@ -1,7 +1,6 @@
 #include "server/agent/launch.h"
 
 #include <absl/strings/match.h>
-#include <absl/strings/str_replace.h>
 #include <pwd.h>
 #include <unistd.h>
 
@@ -9,8 +8,8 @@
 
 #include "common/library_env.h"
 #include "common/status.h"
-#include "common/uri.h"
 #include "common/worker_env.h"
+#include "server/agent/job_folders.h"
 #include "server/agent/script_launch.h"
 #include "workdir/archive.h"
 #include "workdir/transfer.h"
@@ -19,8 +18,6 @@ namespace ballast {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string AsFileName(const std::string& text) { return absl::StrReplaceAll(text, {{"/", "_"}}); }
 
 // The job's workers on this node share one copy, which appears whole or not at all.
 absl::Status FetchWorkdir(const Connection& coordinator, const std::string& digest,
@@ -146,9 +143,9 @@ GuardedProcess::Options PlanLaunch(const v1::Assignment& assignment, const Host&
 
   if (assignment.has_script()) {
     AddScriptEnvironment(assignment, stem + ".error.json", environment);
-    options.preparations.emplace_back([folder = script.checkpoint_folder()] {
-      return IsS3(folder) ? absl::OkStatus() : MakeFolders(folder);
-    });
+    options.check_store = [assignment, node = host.name, environment, file = stem + ".store"] {
+      return CheckScriptStore(assignment, node, environment, file);
+    };
   } else {
     // Or the order of a Python set would differ from worker to worker.
     environment.try_emplace("PYTHONHASHSEED", "0");

@@ -14,6 +14,7 @@ struct Host {
   const Connection& coordinator;
   const Inventory& inventory;
   std::filesystem::path state;
+  std::string name;
   std::string address;
   // The network interface that has that address. Empty if it is not known.
   std::string interface;

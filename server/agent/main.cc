@@ -3,10 +3,8 @@
 #include <CLI/CLI.hpp>
 #include <absl/log/log.h>
 #include <absl/strings/str_split.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 
 #include "common/address.h"
 #include "common/daemon.h"
@@ -17,6 +15,9 @@
 
 namespace ballast {
 namespace {
+
+// For a coordinator that is restarted at the same time, as in an upgrade.
+constexpr absl::Duration kFinalReportPatience = absl::Seconds(30);
 
 struct Flags {
   std::string server;
@@ -29,13 +30,8 @@ struct Flags {
   std::optional<int> cpu_slots;
   int min_gpus = 0;
   double grace = 120;
+  double keep_days = 30;
 };
-
-std::string HostName() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 bool StopSignalled(absl::Duration within = absl::Milliseconds(20)) {
   const sigset_t signals = StopSignals();
@@ -79,13 +75,25 @@ absl::Status Serve(const Flags& flags) {
     (*node.mutable_labels())[pair.first] = pair.second;
   }
 
-  Agent agent(Connection(flags.server, std::move(token), transport), node, std::move(inventory),
-              state, InterfaceForWorkers(flags, node.address()));
+  Agent agent(Connection(flags.server, std::move(token), transport), std::move(inventory),
+              {.node = node,
+               .state = state,
+               .interface = InterfaceForWorkers(flags, node.address()),
+               .keep = DaysOrForever(flags.keep_days)});
   while (!StopSignalled()) RETURN_IF_ERROR(agent.status());
   LOG(INFO) << "draining; a second signal kills the workers";
   agent.Drain();
   const absl::Time deadline = absl::Now() + absl::Seconds(flags.grace);
-  while (!agent.idle() && absl::Now() < deadline && !StopSignalled()) {
+  while (!agent.idle() && absl::Now() < deadline) {
+    if (StopSignalled()) return absl::OkStatus();
+  }
+  agent.Stop();
+  // Beside its coordinator it keeps its state folder, so the next agent can send the report.
+  if (IsUnixSocket(flags.server)) return absl::OkStatus();
+  const absl::Time give_up = std::min(deadline, absl::Now() + kFinalReportPatience);
+  while (!agent.SendFinalReport() && absl::Now() < give_up &&
+         !StopSignalled(absl::Milliseconds(200))) {
+    LOG_FIRST_N(INFO, 1) << "waiting for the coordinator, to tell it that this node has stopped";
   }
   return absl::OkStatus();
 }
@@ -123,6 +131,10 @@ int main(int argc, char** argv) {
       ->envname("BALLAST_MIN_GPUS")
       ->check(CLI::Range(0, 4096));
   app.add_option("--grace", flags.grace, "Seconds that workers get to leave after SIGTERM")
+      ->check(CLI::NonNegativeNumber);
+  app.add_option("--keep-days", flags.keep_days,
+                 "How long a job's logs and code stay after its last worker here; 0 for ever")
+      ->envname("BALLAST_NODE_KEEP_DAYS")
       ->check(CLI::NonNegativeNumber);
   try {
     app.parse(argc, argv);

@@ -5,6 +5,8 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include "common/status.h"
+#include "common/uri.h"
 #include "common/worker_env.h"
 
 namespace ballast {
@@ -20,6 +22,46 @@ absl::StatusOr<ReservedPort> ReservePort() {
     return absl::ErrnoToStatus(errno, "cannot find a free port");
   }
   return ReservedPort{std::move(socket), ntohs(address.sin_port)};
+}
+
+namespace {
+
+bool SkipsStoreCheck(const Environment& environment) {
+  const auto found = environment.find(kSkipStoreCheckVariable);
+  return found != environment.end() && found->second == "1";
+}
+
+}  // namespace
+
+bool LeavesStoreProbe(const v1::ScriptPlace& place, const Environment& environment) {
+  return place.rank() == 0 && place.node_count() > 1 && !SkipsStoreCheck(environment);
+}
+
+absl::Status CheckScriptStore(const v1::Assignment& assignment, const std::string& node,
+                              const Environment& environment,
+                              const std::filesystem::path& scratch) {
+  const v1::ScriptPlace& place = assignment.script();
+  const std::string& folder = place.checkpoint_folder();
+  if (const absl::Status made = IsS3(folder) ? absl::OkStatus() : MakeFolders(folder); !made.ok()) {
+    return absl::UnavailableError(
+        absl::StrCat("node ", node, " cannot use the store: ", made.message()));
+  }
+  if (SkipsStoreCheck(environment) || assignment.slot() != place.node_slots(0)) {
+    return absl::OkStatus();
+  }
+  std::vector<std::string> command = {ProgramFolder() / "ballast-store-check", folder, node,
+                                      absl::StrCat(assignment.key().worker())};
+  if (place.rank() == 0) {
+    command.emplace_back(LeavesStoreProbe(place, environment) ? "first" : "alone");
+  } else if (!place.probe_node().empty()) {
+    command.insert(command.end(), {absl::StrCat(place.probe_worker()), place.probe_node()});
+  } else {
+    return absl::OkStatus();  // Rank 0 has an agent of 0.2.
+  }
+  ASSIGN_OR_RETURN(const Finished check, RunToEnd(std::move(command), environment, scratch));
+  return {static_cast<absl::StatusCode>(check.exit_code),
+          absl::StrCat(check.output, ". If the script does not use $", kCheckpointDirVariable,
+                       ", set env.", kSkipStoreCheckVariable, "=1")};
 }
 
 void AddScriptEnvironment(const v1::Assignment& assignment, const std::filesystem::path& error_file,

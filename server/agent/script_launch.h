@@ -19,6 +19,14 @@ struct ReservedPort {
 
 absl::StatusOr<ReservedPort> ReservePort();
 
+// Whether the process is rank 0 of several nodes, and so leaves a store probe for the others.
+bool LeavesStoreProbe(const v1::ScriptPlace& place, const Environment& environment);
+
+// Makes the script's folder in the store. For a node's first process it also checks that the node
+// can write there, and sees what rank 0's node wrote. `scratch` is a file that it may use.
+absl::Status CheckScriptStore(const v1::Assignment& assignment, const std::string& node,
+                              const Environment& environment, const std::filesystem::path& scratch);
+
 // Adds the variables that torchrun would. A script writes its last error to `error_file`.
 void AddScriptEnvironment(const v1::Assignment& assignment, const std::filesystem::path& error_file,
                           Environment& environment);

@@ -18,6 +18,8 @@ struct Submit {
   v1::SubmitJobRequest request;
   std::string id;
   std::string owner = kAdminName;
+  // For a job that takes every slot of an allocation: its default replicas.
+  std::optional<int> slots;
 };
 
 // Nor does it ever see a token's secret.

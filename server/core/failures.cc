@@ -164,8 +164,10 @@ void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, v1::Failure f
   job.set_broken_through(std::max(job.broken_through(), worker.generation()));
 
   const bool member = was == v1::WORKER_STATE_MEMBER;
-  if (blame == Blame::kCluster || was == v1::WORKER_STATE_DEPARTING ||
-      (member && recovering && blame != Blame::kPermanent)) {
+  if (blame == Blame::kNobody) {
+    draft.Record(job, v1::EVENT_KIND_NOTE, failure.cause());
+  } else if (blame == Blame::kCluster || was == v1::WORKER_STATE_DEPARTING ||
+             (member && recovering && blame != Blame::kPermanent)) {
     draft.Record(job, v1::EVENT_KIND_WORKER_LOST, failure.cause());
   } else if (member) {
     CountFailure(job, blame, failure, draft);
@@ -191,7 +193,7 @@ void LoseNode(const NodeRecord& node, const std::string& cause, Draft& draft) {
       ForgiveEchoOfLostNode(job, draft);
     for (WorkerRecord& worker : *job.mutable_workers()) {
       if (worker.node() == name) {
-        LoseWorker(job, worker, Blame::kCluster, "was lost with its node: " + cause, draft);
+        LoseWorker(job, worker, Blame::kCluster, cause, draft);
       }
     }
     EraseIf(*job.mutable_workers(), [&](const WorkerRecord& each) { return each.node() == name; });

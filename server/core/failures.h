@@ -9,6 +9,7 @@
 namespace ballast {
 
 enum class Blame : uint8_t {
+  kNobody,     // Its agent was asked to stop, and it left. That is no loss.
   kCluster,    // A lost node, a silent worker or a request to stop. Costs no restart.
   kCrash,      // The process died or hung. The survivors go on at once.
   kError,      // The job's code reported an error. The survivors save, and retry after a pause.
@@ -25,7 +26,8 @@ void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, v1::Failure f
 void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, const std::string& cause,
                 Draft& draft);
 
-// Marks the node lost, and forgets its workers: their agent can no longer report their end.
+// Marks the node lost, and forgets its workers: their agent can no longer report their end. `cause`
+// is as above.
 void LoseNode(const NodeRecord& node, const std::string& cause, Draft& draft);
 
 // Has the same members redo the step in a new generation, as one of the job's own failures.

@@ -7,6 +7,7 @@
 #include "common/proto.h"
 #include "common/text.h"
 #include "server/core/job.h"
+#include "server/core/releases.h"
 #include "server/core/respecify.h"
 #include "server/core/scripts.h"
 #include "spec/defaults.h"
@@ -74,7 +75,20 @@ void RankByNode(const JobRecord& job, const std::vector<int>& members, v1::Gener
   }
 }
 
+// Not as a worker joins, because one that is never admitted changes nothing.
+void ComparePlatforms(JobRecord& job, const std::vector<int>& members, Draft& draft) {
+  for (const int id : members) {
+    const std::string& platform = FindWorker(job, id)->platform();
+    if (job.platform().empty()) job.set_platform(platform);
+    // It is empty for a worker that joined a coordinator of 0.2, which has compared it.
+    if (platform.empty() || platform == job.platform()) continue;
+    draft.EndSameBits(job, absl::StrFormat("started on %s, and now has a worker on %s",
+                                           job.platform(), platform));
+  }
+}
+
 void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft& draft) {
+  ComparePlatforms(job, members, draft);
   const std::string hold = ReasonToHold(job, members, draft.now());
   v1::Generation& generation = *job.mutable_generation();
   generation.set_number(generation.number() + 1);
@@ -114,7 +128,9 @@ void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft&
 // Adds the ready workers, as far as there are replicas for them.
 void AdmitNow(const JobRecord& job, std::vector<int>& members) {
   for (const int id : WorkersIn(job, v1::WORKER_STATE_READY)) {
-    if (std::ssize(members) < Replicas(job)) members.push_back(id);
+    if (std::ssize(members) < Replicas(job) && FitsRelease(job, *FindWorker(job, id))) {
+      members.push_back(id);
+    }
   }
   std::ranges::sort(members);
 }
@@ -209,6 +225,7 @@ bool IsSettled(const JobRecord& job) {
 }
 
 void Reconcile(JobRecord& job, Draft& draft) {
+  if (!IsPlainScript(job.spec())) ChooseRelease(job, draft);
   DropUnwantedJoiners(job, draft.now());
   const std::vector<int> members = WorkersIn(job, v1::WORKER_STATE_MEMBER);
   if (IsPlainScript(job.spec())) {

@@ -18,6 +18,18 @@ auto* FindIn(Workers& workers, int id) {
 
 }  // namespace
 
+bool Selects(const v1::JobSpec& spec, const v1::Node& node) {
+  return std::ranges::all_of(spec.node_selector(), [&](const auto& wanted) {
+    const auto label = node.labels().find(wanted.first);
+    return label != node.labels().end() && label->second == wanted.second;
+  });
+}
+
+std::string PoolName(const v1::Slot& slot, const v1::JobSpec& spec) {
+  if (slot.device() != v1::DEVICE_GPU) return kCpuPool;
+  return spec.mix_gpu_models() ? "GPUs of any model" : slot.model();
+}
+
 bool IsActive(const JobRecord& job) {
   return job.state() == v1::JOB_STATE_QUEUED || job.state() == v1::JOB_STATE_RUNNING;
 }

@@ -11,6 +11,12 @@ namespace ballast {
 // JobRecord.pool for a job that runs on no GPU.
 inline constexpr char kCpuPool[] = "cpu";
 
+// Whether the node has the labels in the spec's `node_selector`.
+bool Selects(const v1::JobSpec& spec, const v1::Node& node);
+
+// The slot's kind, as in JobRecord.pool.
+std::string PoolName(const v1::Slot& slot, const v1::JobSpec& spec);
+
 // Queued or running.
 bool IsActive(const JobRecord& job);
 

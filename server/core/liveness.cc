@@ -114,7 +114,11 @@ absl::Status Handle(const Tick& /*tick*/, Draft& draft) {
   for (const auto& [name, node] : cluster.nodes()) {
     if (node.node().state() != v1::NODE_STATE_LOST) {
       if (IsSilent(cluster.pulse(name), absl::InfinitePast(), draft)) {
-        LoseNode(node, Silence(draft), draft);
+        LoseNode(node,
+                 cluster.pulse(name) != nullptr
+                     ? "was lost with its node: " + Silence(draft)
+                     : "is gone: its node has not been heard since the coordinator restarted",
+                 draft);
       }
     } else if (!node.has_lost_time()) {
       *draft.Edit(node).mutable_lost_time() = ToTimestamp(draft.now());

@@ -7,6 +7,8 @@
 #include <cstring>
 
 #include "common/proto.h"
+#include "server/core/backups.h"
+#include "server/core/exclusions.h"
 #include "server/core/failures.h"
 #include "server/core/job.h"
 #include "server/core/rollbacks.h"
@@ -51,7 +53,17 @@ void NoteExit(JobRecord& job, WorkerRecord& worker, const v1::Exit& exit, Draft&
     StopWorker(worker, absl::ZeroDuration(), draft.now());
     return;
   }
+  if (exit.note().store_unusable() && worker.state() != v1::WORKER_STATE_STOPPING &&
+      ExcludeForStore(job, worker, exit.note().cause(), draft)) {
+    return;
+  }
   auto [blame, cause] = Judge(exit, worker);
+  // A batch system signals every process of a node, and a script may exit in any way on that.
+  const v1::NodeState state = draft.Current(*draft.cluster().node(worker.node())).node().state();
+  if (state != v1::NODE_STATE_READY && (blame == Blame::kCluster || worker.has_script())) {
+    blame = Blame::kNobody;
+    cause = "left, because its agent was asked to stop";
+  }
   v1::Failure failure;
   failure.set_cause(std::move(cause));
   *failure.mutable_log_tail() = exit.log_tail();
@@ -61,6 +73,9 @@ void NoteExit(JobRecord& job, WorkerRecord& worker, const v1::Exit& exit, Draft&
 void NoteProcess(const std::string& node, const v1::Process& process, Draft& draft) {
   const JobRecord* stored = draft.cluster().job(process.key().job_id());
   if (stored == nullptr) return;
+  if (process.key().worker() >= draft.Current(*stored).next_worker_id()) {
+    SkipNumbersInUse(draft.Edit(*stored), /*generation=*/0, process.key().worker(), draft);
+  }
   const WorkerRecord* known = FindWorker(draft.Current(*stored), process.key().worker());
   if (known == nullptr || known->node() != node) return;
   const bool newly_stray =
@@ -70,7 +85,8 @@ void NoteProcess(const std::string& node, const v1::Process& process, Draft& dra
   JobRecord& job = draft.Edit(*stored);
   WorkerRecord& worker = *FindWorker(job, process.key().worker());
   if (process.pid() != 0) worker.set_pid(process.pid());
-  if (process.master_port() != 0) SetMasterPort(job, worker, process.master_port());
+  // It has no pid if it has failed the store check.
+  if (process.pid() != 0 && process.master_port() != 0) ReleaseOtherRanks(job, worker, process);
   if (newly_stray) {
     worker.set_stray_gpu_reported(true);
     draft.Record(job, v1::EVENT_KIND_WARNING,
@@ -110,7 +126,8 @@ absl::Status Handle(const v1::ReportNodeRequest& report, Draft& draft) {
         known->node().state() != v1::NODE_STATE_LOST) {
       return absl::AbortedError("a newer agent has taken the node name " + name);
     }
-    LoseNode(*known, "its agent was restarted", draft);
+    LoseNode(*known, "was lost with its node: its agent was restarted", draft);
+    LiftExclusions(name, draft);
   }
 
   NodeRecord& record = known != nullptr ? draft.Edit(*known) : draft.change().nodes[name];
@@ -124,7 +141,10 @@ absl::Status Handle(const v1::ReportNodeRequest& report, Draft& draft) {
   // First, so that an exit that a bad GPU caused is not blamed on the job.
   LoseWorkersOnFaultySlots(report.node(), draft);
   for (const v1::Process& process : report.processes()) NoteProcess(name, process, draft);
-  if (report.node().state() == v1::NODE_STATE_LOST) LoseNode(record, "its agent stopped", draft);
+  if (report.node().state() == v1::NODE_STATE_LOST) {
+    LoseNode(record, "was killed, because its agent stopped", draft);
+    record.mutable_node()->set_stopped(true);
+  }
   return absl::OkStatus();
 }
 

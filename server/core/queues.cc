@@ -13,6 +13,7 @@ std::string KindOf(const JobRecord& job) {
   kind.set_pool(job.pool());
   kind.set_wait_reason(job.wait_reason());
   *kind.mutable_start_after() = job.start_after();
+  *kind.mutable_excluded_nodes() = job.excluded_nodes();
   v1::JobSpec& spec = *kind.mutable_spec();
   spec.mutable_workers()->set_min(FewestWorkers(job));
   spec.set_device(job.spec().device());

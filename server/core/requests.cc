@@ -5,6 +5,7 @@
 #include "common/proto.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/core/exclusions.h"
 #include "server/core/job.h"
 #include "server/core/respecify.h"
 #include "server/core/rules.h"
@@ -101,7 +102,7 @@ absl::Status Handle(const Submit& submit, Draft& draft) {
   if (job.spec().name().empty() || named_as_id) job.mutable_spec()->set_name(job.id());
   job.set_directory(request.directory());
   job.set_checkpoint_folder(CheckpointFolder(job, cluster.options()));
-  job.set_default_replicas(MaxWorkers(job.spec()));
+  job.set_default_replicas(submit.slots.value_or(MaxWorkers(job.spec())));
   job.set_target(v1::JOB_STATE_RUNNING);
   job.set_adopt_from(1);
   job.set_trusted_step(0);
@@ -109,9 +110,10 @@ absl::Status Handle(const Submit& submit, Draft& draft) {
   if (request.has_origin()) return StartFrom(job, request.origin(), draft);
   draft.Record(job, v1::EVENT_KIND_REQUEST, "submitted");
   if (!job.spec().training().has_replicas() && !IsPlainScript(job.spec())) {
-    draft.Note(job, absl::StrFormat("training.replicas is not set, so it is %d, as workers.max, "
+    draft.Note(job, absl::StrFormat("training.replicas is not set, so it is %d, as %s, "
                                     "unless the program sets it",
-                                    job.default_replicas()));
+                                    job.default_replicas(),
+                                    submit.slots ? "the run's slots" : "workers.max"));
   }
   return ApplyWorkerRange(job, draft);
 }
@@ -163,6 +165,8 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   job->clear_start_after();
   job->clear_train_after();
   job->clear_witness();
+  job->clear_excluded_nodes();
+  job->clear_release();
   job->clear_rollbacks();
   job->clear_rollback_step();
   ExpectPause(*job);
@@ -218,6 +222,7 @@ absl::Status Handle(const v1::DrainNodeRequest& request, Draft& draft) {
   }
   if (!request.slot().empty()) return PutBackSlot(draft.Edit(*node), request);
   draft.Edit(*node).set_drained(!request.undo());
+  if (request.undo()) LiftExclusions(request.node(), draft);
   return absl::OkStatus();
 }
 

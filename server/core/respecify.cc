@@ -98,7 +98,7 @@ bool HaveSameRecipe(const v1::JobSpec& one, const v1::JobSpec& other) {
 
 absl::Status ApplyWorkerRange(JobRecord& job, Draft& draft) {
   RETURN_IF_ERROR(FitReplicasToWorkers(job, draft));
-  if (MaxWorkers(job.spec()) > Replicas(job)) {
+  if (MaxWorkers(job.spec()) > Replicas(job) && !TakesAllSlots(job.spec())) {
     draft.Note(job, absl::StrFormat("the job has %s, so it uses at most that many workers",
                                     Count(Replicas(job), "replica")));
   }

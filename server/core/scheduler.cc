@@ -11,6 +11,7 @@
 #include "common/proto.h"
 #include "common/text.h"
 #include "server/core/allocation.h"
+#include "server/core/exclusions.h"
 #include "server/core/job.h"
 #include "server/core/tokens.h"
 #include "spec/defaults.h"
@@ -18,7 +19,6 @@
 namespace ballast {
 namespace {
 
-constexpr char kAnyGpuPool[] = "GPUs of any model";
 // As a count of replicas: so many that each further worker is faster.
 constexpr int kEverySlotHelps = 1 << 26;
 constexpr size_t kUsualDepth = 32;
@@ -82,11 +82,6 @@ bool CannotGrow(const Claim& claim) {
 
 std::string NcclFault(const v1::Node& node) {
   return absl::StrCat("NCCL cannot start on ", node.name(), ": ", node.nccl_fault());
-}
-
-std::string PoolName(const v1::Slot& slot, bool mix_models) {
-  if (slot.device() != v1::DEVICE_GPU) return kCpuPool;
-  return mix_models ? kAnyGpuPool : slot.model();
 }
 
 class Pass {
@@ -182,18 +177,18 @@ class Pass {
     return places;
   }
 
-  // By name, the pools on the nodes that the spec selects.
-  const std::map<std::string, Pool>& PoolsFor(const v1::JobSpec& spec) {
+  // By name, the pools on the nodes that the job selects and has not excluded.
+  const std::map<std::string, Pool>& PoolsFor(const JobRecord& job) {
+    const v1::JobSpec& spec = job.spec();
     const Labels selector(spec.node_selector().begin(), spec.node_selector().end());
-    const auto [entry, is_new] = pools_.try_emplace({selector, spec.mix_gpu_models()});
+    const std::set<std::string> excluded = ExcludedNodes(job, draft_.now());
+    const auto [entry, is_new] = pools_.try_emplace({selector, spec.mix_gpu_models(), excluded});
     if (!is_new) return entry->second;
     for (Place& place : places_) {
-      const auto& labels = place.host->labels();
-      if (std::ranges::all_of(selector, [&](const auto& wanted) {
-            const auto label = labels.find(wanted.first);
-            return label != labels.end() && label->second == wanted.second;
-          })) {
-        Pool& pool = entry->second[PoolName(*place.slot, spec.mix_gpu_models())];
+      if (Selects(spec, *place.host)) {
+        // The pool is made in any case, or the job would turn to another kind of slot.
+        Pool& pool = entry->second[PoolName(*place.slot, spec)];
+        if (excluded.contains(place.host->name())) continue;
         if (place.closed()) {
           closed_nodes_.try_emplace(&pool, place.host);
         } else {
@@ -205,7 +200,7 @@ class Pass {
   }
 
   Pools ChoosePools(const JobRecord& job) {
-    const std::map<std::string, Pool>& pools = PoolsFor(job.spec());
+    const std::map<std::string, Pool>& pools = PoolsFor(job);
     const bool any_gpu = pools.size() > pools.count(kCpuPool);
     const v1::Device device = job.spec().device();
     const bool wants_gpu = device == v1::DEVICE_GPU || (device != v1::DEVICE_CPU && any_gpu);
@@ -326,7 +321,7 @@ class Pass {
     held_[claim.job->owner()] += static_cast<int>(free.size());
     for (const Place* place : free) {
       JobRecord& job = draft_.Edit(*claim.job);
-      job.set_pool(PoolName(*place->slot, job.spec().mix_gpu_models()));
+      job.set_pool(PoolName(*place->slot, job.spec()));
       WorkerRecord& worker = *job.add_workers();
       worker.set_id(job.next_worker_id());
       job.set_next_worker_id(worker.id() + 1);
@@ -356,7 +351,7 @@ class Pass {
 
   std::string NoSuchSlots(const JobRecord& job) {
     if (places_.empty()) return "no node is ready. See `ballast nodes`";
-    if (PoolsFor(job.spec()).empty()) return "no ready node has the labels in node_selector";
+    if (PoolsFor(job).empty()) return "no ready node has the labels in node_selector";
     if (!job.pool().empty()) {
       return absl::StrFormat(
           "the job keeps to its kind of slot (%s), and no ready node has one. To move it, pause it "
@@ -383,6 +378,9 @@ class Pass {
         std::cmp_less(most, claim.min)
             ? absl::StrFormat("needs %s, and the cluster has only %d that it can use", needs, most)
             : absl::StrCat("needs ", needs, ", which are held by jobs that are ahead of it");
+    if (!ExcludedNodes(*claim.job, draft_.now()).empty()) {
+      return absl::StrCat(reason, ". ", claim.job->excluded_nodes().rbegin()->reason());
+    }
     for (const Pool* pool : claim.pools) {
       const auto closed = closed_nodes_.find(pool);
       if (closed != closed_nodes_.end())
@@ -413,7 +411,7 @@ class Pass {
   // Others point into this and into `claims_`, so each has all its room from the start.
   std::vector<Place> places_;
   std::unordered_map<std::string_view, std::span<Place>> by_node_;
-  std::map<std::pair<Labels, bool>, std::map<std::string, Pool>> pools_;
+  std::map<std::tuple<Labels, bool, std::set<std::string>>, std::map<std::string, Pool>> pools_;
   // For a pool that lacks a node's GPUs because NCCL cannot start there, the first such node.
   std::map<const Pool*, const v1::Node*> closed_nodes_;
   std::vector<Claim> claims_;

@@ -84,9 +84,14 @@ void ReconcileScript(JobRecord& job, Draft& draft) {
   job.set_broken_through(job.generation().number());
 }
 
-void SetMasterPort(JobRecord& job, const WorkerRecord& worker, int port) {
+void ReleaseOtherRanks(JobRecord& job, const WorkerRecord& worker, const v1::Process& process) {
   if (!worker.has_script() || worker.script().rank() != 0) return;
-  for (WorkerRecord& each : *job.mutable_workers()) each.mutable_script()->set_master_port(port);
+  for (WorkerRecord& each : *job.mutable_workers()) {
+    each.mutable_script()->set_master_port(process.master_port());
+    if (!process.left_store_probe()) continue;
+    each.mutable_script()->set_probe_worker(worker.id());
+    each.mutable_script()->set_probe_node(worker.node());
+  }
 }
 
 bool IsAssignable(const WorkerRecord& worker) {

@@ -25,8 +25,11 @@ std::string Differences(const v1::Training& before, const v1::Training& after) {
       [](std::string* text, const SettingChange& change) { *text += change.description; });
 }
 
-absl::Status FixTraining(JobRecord& job, const v1::Training& program, Draft& draft) {
-  *job.mutable_training() = ResolveTraining(job.spec().training(), program, job.default_replicas());
+absl::Status FixTraining(JobRecord& job, const v1::JoinRequest& join, Draft& draft) {
+  const v1::Training& program = join.training();
+  const int numerics = join.release().empty() ? kFirstNumerics : kNewestNumerics;
+  *job.mutable_training() =
+      ResolveTraining(job.spec().training(), program, job.default_replicas(), numerics);
   RETURN_IF_ERROR(ValidateTraining(job.training()));
   RETURN_IF_ERROR(FitReplicasToWorkers(job, draft));
   NoteInexactSettings(job, draft);
@@ -52,10 +55,11 @@ void NoteOverriddenSettings(const JobRecord& job, const v1::Training& program, D
 
 }  // namespace
 
-absl::Status TakeProgramSettings(JobRecord& job, const v1::Training& program, Draft& draft) {
+absl::Status TakeProgramSettings(JobRecord& job, const v1::JoinRequest& join, Draft& draft) {
+  const v1::Training& program = join.training();
   const bool resumed = job.just_resumed();
   job.clear_just_resumed();
-  if (!job.has_training()) return FixTraining(job, program, draft);
+  if (!job.has_training()) return FixTraining(job, join, draft);
   const v1::Training wanted =
       ResolveTraining(job.spec().training(), program, Replicas(job), job.training().numerics());
   const std::string changes = Differences(job.training(), wanted);
@@ -72,7 +76,7 @@ absl::Status TakeProgramSettings(JobRecord& job, const v1::Training& program, Dr
   if (job.checkpoints().empty()) {
     job.set_adopt_from(job.generation().number() + 1);
     ForgetTraining(job);
-    return FixTraining(job, program, draft);
+    return FixTraining(job, join, draft);
   }
   RETURN_IF_ERROR(ValidateTraining(wanted));
   RETURN_IF_ERROR(RecordChanges(job, SpecWith(job.training()), SpecWith(wanted), draft));

@@ -7,7 +7,7 @@ namespace ballast {
 
 // Takes the settings of a worker's program. They count only for the first worker to join since the
 // job was submitted or resumed, so that neither a crash nor a new worker changes the training.
-absl::Status TakeProgramSettings(JobRecord& job, const v1::Training& program, Draft& draft);
+absl::Status TakeProgramSettings(JobRecord& job, const v1::JoinRequest& join, Draft& draft);
 
 // Records each difference, or refuses one that the job's saved state could not follow.
 absl::Status RecordChanges(JobRecord& job, const v1::JobSpec& before, const v1::JobSpec& after,

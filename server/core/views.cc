@@ -7,6 +7,7 @@
 #include "common/text.h"
 #include "server/core/generations.h"
 #include "server/core/job.h"
+#include "server/core/releases.h"
 #include "server/core/rollbacks.h"
 #include "server/core/scripts.h"
 #include "spec/defaults.h"
@@ -71,7 +72,8 @@ v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string&
   view.set_id(job.id());
   view.set_name(job.spec().name());
   view.set_state(job.state());
-  view.set_message(Explain(job));
+  view.set_message(Explain(job) + DescribeWaitingRelease(job));
+  if (IsActive(job)) *view.mutable_excluded_nodes() = job.excluded_nodes();
   view.set_owner(job.owner());
   view.set_running_seconds(job.running_seconds());
   *view.mutable_spec() = job.spec();
@@ -100,6 +102,14 @@ v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string&
   return view;
 }
 
+void AddProgress(const v1::Standing& standing, v1::Job& job) {
+  job.set_step(std::max(standing.step(), job.latest_checkpoint().step()));
+  job.set_verified_step(standing.verified_step());
+  job.set_total_steps(standing.total_steps());
+  *job.mutable_metrics() = standing.metrics();
+  if (job.stepping()) job.set_samples_per_second(standing.samples_per_second());
+}
+
 v1::NodeState StateOf(const NodeRecord& node) {
   const bool drained = node.drained() && node.node().state() == v1::NODE_STATE_READY;
   return drained ? v1::NODE_STATE_DRAINING : node.node().state();
@@ -110,6 +120,7 @@ v1::Node ViewNode(const Cluster& cluster, const NodeRecord& node) {
   const NodePulse* pulse = cluster.pulse(name);
   v1::Node view = pulse != nullptr ? pulse->node : node.node();
   view.set_state(StateOf(node));
+  view.set_stopped(node.node().stopped());
   MarkWithdrawnSlots(node, view);
   for (const std::string& id : cluster.JobsOn(name)) {
     for (const WorkerRecord& worker : cluster.job(id)->workers()) {

@@ -14,6 +14,9 @@ namespace ballast {
 // Without the step and the metrics, which are not the core's. `reader` is a token's name.
 v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string& reader = "");
 
+// Adds those.
+void AddProgress(const v1::Standing& standing, v1::Job& job);
+
 v1::NodeState StateOf(const NodeRecord& node);
 
 v1::Node ViewNode(const Cluster& cluster, const NodeRecord& node);

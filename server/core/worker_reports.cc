@@ -4,6 +4,8 @@
 
 #include "common/proto.h"
 #include "common/status.h"
+#include "server/core/backups.h"
+#include "server/core/exclusions.h"
 #include "server/core/failures.h"
 #include "server/core/job.h"
 #include "server/core/respecify.h"
@@ -143,6 +145,10 @@ void AddCheckpoint(JobRecord& job, const v1::CommitCheckpointRequest& request, D
   *kept.Add() = checkpoint;
   *kept.rbegin()->mutable_time() = ToTimestamp(draft.now());
   job.set_checkpoint_generation(request.generation());
+  // One slow save counts for the next twenty or so.
+  if (request.save_seconds() > 0) {
+    job.set_save_seconds(std::max(request.save_seconds(), 0.9 * job.save_seconds()));
+  }
   ApplyRetention(job);
   ForgetMiss(job, checkpoint.step());
   RecordMilestonesPassedOver(job, last_step, checkpoint.step());
@@ -164,18 +170,17 @@ absl::Status Handle(const v1::JoinRequest& request, Draft& draft) {
   ASSIGN_OR_RETURN(const JobRecord* stored, JobOfLiveWorker(draft.cluster(), request.key()));
   JobRecord& job = draft.Edit(*stored);
   WorkerRecord& worker = *FindWorker(job, request.key().worker());
-  if (!worker.joined()) RETURN_IF_ERROR(TakeProgramSettings(job, request.training(), draft));
+  if (!worker.joined()) RETURN_IF_ERROR(TakeProgramSettings(job, request, draft));
   worker.set_joined(true);
+  worker.set_release(request.release());
+  worker.set_platform(request.platform());
   worker.set_outlives_training(request.outlives_training());
+  SkipNumbersInUse(job, request.stored_generation(), worker.id(), draft);
   if (request.left_witness() && !job.has_witness()) {
     job.mutable_witness()->set_worker(worker.id());
     job.mutable_witness()->set_node(worker.node());
   }
-  if (job.platform().empty()) job.set_platform(request.platform());
-  if (job.platform() != request.platform()) {
-    draft.EndSameBits(job, absl::StrFormat("started on %s, and now has a worker on %s",
-                                           job.platform(), request.platform()));
-  }
+  if (!request.store_error().empty()) ExcludeForStore(job, worker, request.store_error(), draft);
   return absl::OkStatus();
 }
 
@@ -186,10 +191,12 @@ absl::Status Handle(const v1::ReportWorkerRequest& report, Draft& draft) {
   const v1::WorkerStatus& status = report.status();
   draft.change().worker_pulse = {job.id(), worker.id(), draft.now(), status};
 
+  SkipNumbersInUse(job, status.generation(), worker.id(), draft);
   for (const v1::Notice& notice : report.notices()) RecordNotice(job, worker, notice, draft);
   if (status.ready() && worker.joined() && worker.state() == v1::WORKER_STATE_STARTING) {
     worker.set_state(v1::WORKER_STATE_READY);
     job.clear_failed_joins();
+    if (!ExcludedNodes(job, draft.now()).contains(worker.node())) LiftExclusion(job, worker.node());
   }
   worker.set_settled_generation(std::max(worker.settled_generation(), status.settled_generation()));
   if (status.wants_to_leave() && !worker.leaving()) {
@@ -207,6 +214,10 @@ absl::Status Handle(const v1::CommitCheckpointRequest& request, Draft& draft) {
   if (FindWorker(*stored, request.key().worker())->state() != v1::WORKER_STATE_MEMBER ||
       request.generation() > stored->generation().number()) {
     return absl::FailedPreconditionError("only a member of the current generation may commit");
+  }
+  // To accept this one would have the worker delete the milestones in between.
+  if (request.previous_step() > SavedStep(*stored)) {
+    return absl::OutOfRangeError("the coordinator has no record of the worker's earlier commits");
   }
   JobRecord& job = draft.Edit(*stored);
   AddCheckpoint(job, request, draft);

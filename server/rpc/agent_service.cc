@@ -23,6 +23,7 @@ class AgentService final : public v1::AgentService::Service {
           [](const Cluster& cluster) { return cluster.options().heartbeat_timeout; });
       response->set_period_seconds(
           absl::ToDoubleSeconds(std::min(timeout / kBeatsPerTimeout, kLongestPeriod)));
+      coordinator_.maintenance().ListDeletions(request->deletions_after(), *response);
       return coordinator_.Hear(*request);
     });
   }
@@ -52,6 +53,7 @@ class AgentService final : public v1::AgentService::Service {
     return door_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
       for (const v1::LogChunk& chunk : request->chunks()) {
         if (!coordinator_.ReadJob(chunk.key().job_id(), [](auto&, auto&) {}).ok()) continue;
+        if (Replicator* replicator = coordinator_.replicator()) replicator->Add(chunk);
         RETURN_IF_ERROR(coordinator_.logs().Append(chunk));
         coordinator_.progress_watchers().Wake(chunk.key().job_id());
       }

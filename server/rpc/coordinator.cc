@@ -3,7 +3,6 @@
 #include <absl/log/log.h>
 
 #include "common/status.h"
-#include "server/sqlite/chores.h"
 
 namespace ballast {
 namespace {
@@ -26,25 +25,39 @@ std::set<std::string> NodesTouched(const Cluster& before, const Change& change) 
 }  // namespace
 
 Coordinator::Coordinator(std::unique_ptr<Database> database, const CoordinatorOptions& options)
-    : database_(std::move(database)),
+    : replicator_(options.replicator),
+      database_(std::move(database)),
       journal_(*database_),
       telemetry_(*database_),
       logs_(*database_, options.max_log_bytes),
       event_files_(options.tensorboard),
-      cluster_(options.cluster) {}
+      cluster_(options.cluster),
+      maintenance_(*this, options.database.parent_path(), options.keep) {}
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(const CoordinatorOptions& options) {
   ASSIGN_OR_RETURN(std::unique_ptr<Database> opened, Database::Open(options.database));
   std::unique_ptr<Coordinator> self(new Coordinator(std::move(opened), options));
-  RETURN_IF_ERROR(self->Tidy());
-  ASSIGN_OR_RETURN(const Change saved, self->journal_.Load());
-  {
-    const absl::MutexLock lock(self->cluster_mutex_);
-    self->cluster_.Apply(saved);
-  }
+  RETURN_IF_ERROR(self->Load());
+  RETURN_IF_ERROR(self->maintenance_.Start());
   RETURN_IF_ERROR(self->Process(Restart{}).status());
   self->ticker_ = std::jthread(&Coordinator::TickUntilStopped, self.get());
   return self;
+}
+
+absl::Status Coordinator::Load() {
+  ASSIGN_OR_RETURN(const Change saved,
+                   replicator_ != nullptr ? replicator_->Load() : journal_.Load());
+  if (replicator_ != nullptr) {
+    for (const auto& [id, job] : saved.jobs) {
+      v1::ReportWorkerRequest report;
+      report.mutable_key()->set_job_id(id);
+      *report.mutable_standing() = replicator_->LoadStanding();
+      RETURN_IF_ERROR(telemetry_.Record(report).status());
+    }
+  }
+  const absl::MutexLock lock(cluster_mutex_);
+  cluster_.Apply(saved);
+  return absl::OkStatus();
 }
 
 Coordinator::~Coordinator() {
@@ -81,6 +94,7 @@ absl::StatusOr<Change> Coordinator::Process(const ClusterEvent& event) {
                    Read([&](const Cluster& cluster) { return Decide(cluster, event, now); }));
   if (std::holds_alternative<Tick>(event)) NotePass(now);
   RETURN_IF_ERROR(journal_.Commit(change));
+  if (replicator_ != nullptr && change.durable()) RETURN_IF_ERROR(replicator_->Commit(change));
   std::set<std::string> nodes;
   {
     const absl::MutexLock lock(cluster_mutex_);
@@ -109,8 +123,6 @@ absl::Status Coordinator::ReadJob(
     return absl::OkStatus();
   });
 }
-
-absl::Status Coordinator::Tidy() { return DoChores(*database_); }
 
 void Coordinator::NotePass(absl::Time start) {
   const absl::MutexLock lock(tick_mutex_);

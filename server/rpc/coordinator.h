@@ -11,6 +11,8 @@
 
 #include "server/core/decide.h"
 #include "server/rpc/event_files.h"
+#include "server/rpc/maintenance.h"
+#include "server/rpc/replicator.h"
 #include "server/rpc/watchers.h"
 #include "server/sqlite/journal.h"
 #include "server/sqlite/logs.h"
@@ -23,7 +25,11 @@ struct CoordinatorOptions {
   std::filesystem::path tensorboard;
   // For each job.
   int64_t max_log_bytes = 256 << 20;
+  // See Maintenance.
+  absl::Duration keep = absl::InfiniteDuration();
   ClusterOptions cluster;
+  // Optional. The database must then be empty, and the replicator outlive the coordinator.
+  Replicator* replicator = nullptr;
 };
 
 // The loop around the core: decide, commit, apply, tell the watchers. Thread-safe.
@@ -51,9 +57,10 @@ class Coordinator {
   absl::Status ReadJob(const std::string& id,
                        absl::FunctionRef<void(const Cluster&, const JobRecord&)> reader) const;
 
-  // Frees what deleted jobs have left in the database. It can take seconds.
-  absl::Status Tidy();
-
+  Database& database() { return *database_; }
+  Maintenance& maintenance() { return maintenance_; }
+  // Null if there is none.
+  Replicator* replicator() { return replicator_; }
   Journal& journal() { return journal_; }
   Telemetry& telemetry() { return telemetry_; }
   Logs& logs() { return logs_; }
@@ -79,10 +86,12 @@ class Coordinator {
  private:
   Coordinator(std::unique_ptr<Database> database, const CoordinatorOptions& options);
 
+  absl::Status Load();
   void ApplyPulses() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_mutex_);
   void TickUntilStopped();
   void NotePass(absl::Time start);
 
+  Replicator* const replicator_;
   std::unique_ptr<Database> database_;
   Journal journal_;
   Telemetry telemetry_;
@@ -104,6 +113,7 @@ class Coordinator {
   PassTimes pass_times_ ABSL_GUARDED_BY(tick_mutex_);
   bool tick_wanted_ ABSL_GUARDED_BY(tick_mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(tick_mutex_) = false;
+  Maintenance maintenance_;
   std::jthread ticker_;
 };
 

@@ -15,11 +15,7 @@ namespace {
 
 absl::Status AddStanding(Coordinator& coordinator, v1::Job& job) {
   ASSIGN_OR_RETURN(const v1::Standing standing, coordinator.telemetry().Standing(job.id()));
-  job.set_step(std::max(standing.step(), job.latest_checkpoint().step()));
-  job.set_verified_step(standing.verified_step());
-  job.set_total_steps(standing.total_steps());
-  *job.mutable_metrics() = standing.metrics();
-  if (job.stepping()) job.set_samples_per_second(standing.samples_per_second());
+  AddProgress(standing, job);
   return absl::OkStatus();
 }
 

@@ -77,7 +77,7 @@ class JobService final : public v1::JobService::Service {
           }));
       RETURN_IF_ERROR(coordinator_.Process(resolved).status());
       coordinator_.event_files().Delete(event_folder);
-      return coordinator_.Tidy();
+      return coordinator_.maintenance().CleanUpAfter(resolved.job());
     });
   }
 

@@ -15,8 +15,6 @@ std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator, const D
 std::unique_ptr<grpc::Service> NewWorkerService(Coordinator& coordinator, const Door& door);
 std::unique_ptr<grpc::Service> NewTokenService(Coordinator& coordinator, const Door& door,
                                                std::string http_url);
-// It keeps the archives in `folder`.
-std::unique_ptr<grpc::Service> NewWorkdirService(Coordinator& coordinator, const Door& door,
-                                                 std::filesystem::path folder);
+std::unique_ptr<grpc::Service> NewWorkdirService(Coordinator& coordinator, const Door& door);
 
 }  // namespace ballast

@@ -15,22 +15,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// An archive arrives before the job that names it.
-constexpr std::chrono::hours kTimeToSubmit{1};
 // Of archives that no job names.
 constexpr int64_t kMostUnclaimedBytes = int64_t{4} << 30;
 constexpr int64_t kMostArrivingBytes = 4 * kMaxWorkdirBytes;
 
 class WorkdirService final : public v1::WorkdirService::Service {
  public:
-  WorkdirService(Coordinator& coordinator, const Door& door, fs::path folder)
-      : coordinator_(coordinator), door_(door), folder_(std::move(folder)) {}
+  WorkdirService(Coordinator& coordinator, const Door& door)
+      : coordinator_(coordinator), door_(door), folder_(coordinator.maintenance().archives()) {}
 
   grpc::Status PutWorkdir(grpc::ServerContext* context,
                           grpc::ServerReader<v1::PutWorkdirRequest>* reader,
                           v1::PutWorkdirResponse* response) override {
     return door_.Serve(context, kUsers, [&](const Caller&) -> absl::Status {
-      RETURN_IF_ERROR(MakeRoom());
+      RETURN_IF_ERROR(CheckRoom());
       std::string archive;
       const absl::Cleanup arrived = [&] { arriving_ -= std::ssize(archive); };
       for (v1::PutWorkdirRequest piece; reader->Read(&piece);) {
@@ -54,6 +52,11 @@ class WorkdirService final : public v1::WorkdirService::Service {
                           grpc::ServerWriter<v1::GetWorkdirResponse>* writer) override {
     return door_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
       ASSIGN_OR_RETURN(const std::string name, WorkdirFileName(request->digest()));
+      if (std::error_code error; !fs::exists(folder_ / name, error) && !error) {
+        return absl::NotFoundError(
+            "the coordinator no longer has it. Use `ballast resume --from` with a checkpoint, "
+            "which has a copy beside it, or resume with --workdir");
+      }
       ASSIGN_OR_RETURN(const std::string archive, ReadFile(folder_ / name, kMaxWorkdirBytes));
       v1::GetWorkdirResponse piece;
       for (size_t sent = 0; sent < archive.size(); sent += kWorkdirPieceBytes) {
@@ -65,26 +68,8 @@ class WorkdirService final : public v1::WorkdirService::Service {
   }
 
  private:
-  // Deletes the archives that no job has come to name, or names any longer.
-  absl::Status MakeRoom() const {
-    std::set<std::string> digests;
-    coordinator_.Read([&](const Cluster& cluster) {
-      for (const auto& [serial, job] : cluster.jobs()) {
-        digests.insert({job->spec().workdir_digest(), job->own_recipe().workdir_digest()});
-      }
-    });
-    std::set<std::string> claimed;
-    for (const std::string& digest : digests) claimed.insert(WorkdirFileName(digest).value_or(""));
-    int64_t unclaimed = 0;
-    std::error_code error;
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder_, error)) {
-      if (claimed.contains(entry.path().filename())) continue;
-      if (entry.last_write_time(error) < fs::file_time_type::clock::now() - kTimeToSubmit) {
-        fs::remove(entry, error);
-      } else {
-        unclaimed += static_cast<int64_t>(entry.file_size(error));
-      }
-    }
+  absl::Status CheckRoom() const {
+    const int64_t unclaimed = coordinator_.maintenance().DeleteUnreferencedArchives();
     if (unclaimed < kMostUnclaimedBytes) return absl::OkStatus();
     return absl::ResourceExhaustedError(
         "4 GiB of workdirs belong to no job, which is the limit. Each is dropped after an hour");
@@ -98,9 +83,8 @@ class WorkdirService final : public v1::WorkdirService::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewWorkdirService(Coordinator& coordinator, const Door& door,
-                                                 fs::path folder) {
-  return std::make_unique<WorkdirService>(coordinator, door, std::move(folder));
+std::unique_ptr<grpc::Service> NewWorkdirService(Coordinator& coordinator, const Door& door) {
+  return std::make_unique<WorkdirService>(coordinator, door);
 }
 
 }  // namespace ballast

@@ -38,9 +38,15 @@ class WorkerService final : public v1::WorkerService::Service {
       // Metrics go first: the rest of the report may end the job, and a watcher with it.
       ASSIGN_OR_RETURN(const int64_t step, RecordMetrics(*request));
       response->set_recorded_step(step);
+      Replicator* replicator = coordinator_.replicator();
+      if (replicator != nullptr) replicator->Add(*request, step);
       RETURN_IF_ERROR(coordinator_.Hear(*request));
       if (request->has_standing()) coordinator_.progress_watchers().Wake(request->key().job_id());
-      return absl::OkStatus();
+      // The worker drops its points on this answer.
+      if (replicator == nullptr || (request->points().empty() && !request->has_rewound_to())) {
+        return absl::OkStatus();
+      }
+      return replicator->AwaitDurable();
     });
   }
 

@@ -1,6 +1,6 @@
 find_library(SQLITE_LIBRARY sqlite3 REQUIRED)
 
 ballast_library(ballast_sqlite
-  SOURCES chores.cc database.cc journal.cc logs.cc schema.cc spans.cc telemetry.cc
+  SOURCES database.cc journal.cc logs.cc maintenance.cc schema.cc spans.cc telemetry.cc
   DEPS ballast_core ${SQLITE_LIBRARY}
   HEADERS_OF ballast_rpc_headers)

@@ -13,22 +13,29 @@ constexpr int64_t kBytesPerLine = 64;
 
 // Returns the bytes that were new.
 absl::StatusOr<int64_t> Insert(Transaction& sql, const v1::LogChunk& chunk) {
-  const std::string_view data = chunk.data();
   int64_t added = 0;
-  for (size_t start = 0; start < data.size();) {
-    const size_t end = std::min(data.find('\n', start), data.size());
-    const std::string text = ValidUtf8(absl::StripSuffix(data.substr(start, end - start), "\r"));
+  for (const auto& [offset, text] : SplitLines(chunk)) {
     RETURN_IF_ERROR(sql.Run(
         "INSERT OR IGNORE INTO log_lines (job, worker, byte_offset, text) VALUES (?, ?, ?, ?)",
-        {chunk.key().job_id(), chunk.key().worker(), chunk.offset() + static_cast<int64_t>(start),
-         text}));
+        {chunk.key().job_id(), chunk.key().worker(), offset, text}));
     added += sql.changes() * (std::ssize(text) + kBytesPerLine);
-    start = end + 1;
   }
   return added;
 }
 
 }  // namespace
+
+std::vector<std::pair<int64_t, std::string>> SplitLines(const v1::LogChunk& chunk) {
+  const std::string_view data = chunk.data();
+  std::vector<std::pair<int64_t, std::string>> lines;
+  for (size_t start = 0; start < data.size();) {
+    const size_t end = std::min(data.find('\n', start), data.size());
+    lines.emplace_back(chunk.offset() + static_cast<int64_t>(start),
+                       ValidUtf8(absl::StripSuffix(data.substr(start, end - start), "\r")));
+    start = end + 1;
+  }
+  return lines;
+}
 
 absl::Status Logs::Append(const v1::LogChunk& chunk) {
   const std::string& job = chunk.key().job_id();
@@ -69,6 +76,15 @@ absl::StatusOr<std::vector<v1::LogLine>> Logs::Lines(const std::string& job,
         return absl::OkStatus();
       }));
   return lines;
+}
+
+absl::StatusOr<std::vector<std::string>> Logs::JobsWithOutput() {
+  std::vector<std::string> jobs;
+  RETURN_IF_ERROR(database_.Query("SELECT job FROM log_volumes", {}, [&](const Row& row) {
+    jobs.emplace_back(row.Text(0));
+    return absl::OkStatus();
+  }));
+  return jobs;
 }
 
 absl::StatusOr<int64_t> Logs::StartOfTail(const std::string& job, int count) {

@@ -12,6 +12,9 @@
 
 namespace ballast {
 
+// The chunk's lines as valid text, each with where it begins in the worker's output.
+std::vector<std::pair<int64_t, std::string>> SplitLines(const v1::LogChunk& chunk);
+
 // Workers' output. A job that has more than `limit` bytes of it loses its oldest lines.
 class Logs {
  public:
@@ -21,6 +24,8 @@ class Logs {
 
   absl::StatusOr<std::vector<v1::LogLine>> Lines(const std::string& job, std::optional<int> worker,
                                                  int64_t after, int limit);
+
+  absl::StatusOr<std::vector<std::string>> JobsWithOutput();
 
   // The `after` for which Lines gives the last `count` lines.
   absl::StatusOr<int64_t> StartOfTail(const std::string& job, int count);

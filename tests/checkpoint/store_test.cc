@@ -81,6 +81,17 @@ TEST_F(StoreContract, ListsMoreThanOnePage) {
   EXPECT_TRUE(std::ranges::is_sorted(names));
 }
 
+TEST_F(StoreContract, OneOfRacingCreatorsWins) {
+  std::vector<absl::Status> outcomes(8);
+  Must(ParallelFor(8, 8, [&](int, int64_t i) {
+    outcomes[i] = store->Create("lease", absl::StrCat(i));
+    return absl::OkStatus();
+  }));
+  EXPECT_EQ(std::ranges::count_if(outcomes, absl::IsAlreadyExists), 7);
+  EXPECT_TRUE(outcomes.at(std::stoi(Must(ReadObject(*store, "lease", 8)))).ok());
+  EXPECT_EQ(Must(store->List()).size(), 1);
+}
+
 TEST_F(StoreContract, RacingWritersLeaveOneWholeObject) {
   Must(ParallelFor(8, 8, [&](int, int64_t i) {
     return Put(*store, "x", std::string(1 << 20, static_cast<char>(i)));

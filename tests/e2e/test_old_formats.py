@@ -10,7 +10,7 @@ import torch
 from support.cluster import digest, probe
 from support.web import fetch
 
-FORMATS = sorted((Path(__file__).parents[1] / "formats").iterdir())
+FORMATS = sorted((Path(__file__).parents[1] / "formats").glob("v*"))
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda path: path.name)

@@ -103,8 +103,9 @@ TEST_F(CoreTest, AnotherPlatformEndsThePromise) {
   Queue("j", "workers { min: 2 }");
   Do(Tick{});
   const std::string training = "training { global_batch: 8 steps: 1 optimizer { kind: 2 } }";
-  Do(FromText<v1::JoinRequest>("key { job_id: 'j' } platform: 'A' " + training));
-  Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 1 } platform: 'B'"));
+  Do(FromText<v1::JoinRequest>("key { job_id: 'j' } release: '0.3.0' platform: 'A' " + training));
+  Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 1 } release: '0.3.0' platform: 'B'"));
+  for (const int worker : {0, 1}) Report("j", worker, "ready: true");
   EXPECT_THAT(job("j").same_bits_ended_by(), ElementsAre(HasSubstr("a worker on B")));
 }
 

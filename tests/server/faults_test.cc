@@ -45,14 +45,15 @@ TEST_F(FaultsTest, AnEditedProgramChangesNoSettingOfAJobThatRuns) {
   Exit("j", 3, "signal: 9");
   Do(Tick{});
   Do(FromText<v1::JoinRequest>(
-      "key { job_id: 'j' worker: 4 } "
+      "key { job_id: 'j' worker: 4 } release: '0.3.0' "
       "training { global_batch: 64 steps: 200 optimizer { kind: OPTIMIZER_KIND_ADAM } }"));
   EXPECT_EQ(job("j").training().steps(), 100);
   EXPECT_THAT(events_.back(), HasSubstr("training.steps changed from 100 to 200"));
 }
 
 TEST_F(FaultsTest, WhatFollowsTrainingHasNoDeadlineButCanBeCancelled) {
-  Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 0 } outlives_training: true"));
+  Do(FromText<v1::JoinRequest>(
+      "key { job_id: 'j' worker: 0 } release: '0.3.0' outlives_training: true"));
   Must(Commit("j", 0, 100, "parked: true finished: true"));
   silent_ = {"j/0"};
   Pass(absl::Minutes(2));
@@ -65,7 +66,8 @@ TEST_F(FaultsTest, WhatFollowsTrainingHasNoDeadlineButCanBeCancelled) {
 }
 
 TEST_F(FaultsTest, NobodyCountsOnTheSlotsOfAProgramThatRunsOn) {
-  Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 0 } outlives_training: true"));
+  Do(FromText<v1::JoinRequest>(
+      "key { job_id: 'j' worker: 0 } release: '0.3.0' outlives_training: true"));
   Must(Commit("j", 0, 100, "parked: true finished: true"));
   silent_ = {"j/0"};
   Queue("low", "workers { min: 3 }");
@@ -79,7 +81,8 @@ TEST_F(FaultsTest, NobodyCountsOnTheSlotsOfAProgramThatRunsOn) {
 }
 
 TEST_F(FaultsTest, AProgramThatHasLostItsMainWorkerFinishesOnceMore) {
-  Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 1 } outlives_training: true"));
+  Do(FromText<v1::JoinRequest>(
+      "key { job_id: 'j' worker: 1 } release: '0.3.0' outlives_training: true"));
   Exit("j", 0, "signal: 9");
   Do(FromText<v1::CommitCheckpointRequest>(
       "key { job_id: 'j' worker: 1 } checkpoint { step: 100 } generation: 1 finished: true"));

@@ -85,7 +85,7 @@ class ShardingTest : public CoreTest {
   void AddReadyJoiner() {
     AddNode("c", 1);
     Do(Tick{});
-    Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 4 }"));
+    Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 4 } release: '0.3.0'"));
     Report("j", 4, "ready: true");
   }
 };
@@ -310,7 +310,7 @@ TEST_F(ShardingTest, AJoinerWithNoReplicaLeftForItDoesNotCount) {
   Leave(members[3]);
   AddNode("c", 1);
   Do(Tick{});
-  Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 8 }"));
+  Do(FromText<v1::JoinRequest>("key { job_id: 'j' worker: 8 } release: '0.3.0'"));
   Report("j", 8, "ready: true");
   ReportSettled();
   EXPECT_EQ(Members("j"), members);

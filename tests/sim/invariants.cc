@@ -97,6 +97,11 @@ void CheckChange(const Cluster& cluster, const ClusterEvent& event, const Change
                 IsPlainScript(after.spec()),
             "success is saved");
     CheckScript(*before, after, change);
+    std::set<std::string> releases;
+    for (const int id : WorkersIn(after, v1::WORKER_STATE_MEMBER)) {
+      releases.insert(FindWorker(after, id)->release());
+    }
+    Require(releases.size() <= 1, "no generation mixes releases");
     if (SavedStep(after) == SavedStep(*before)) continue;
     const auto* commit = std::get_if<v1::CommitCheckpointRequest>(&event);
     Require(commit != nullptr && Contains(before->generation().members(), commit->key().worker()),
@@ -124,6 +129,8 @@ void CheckProgress(const Cluster& cluster, absl::Time now) {
     const int idle = Room(cluster, *job, [](const JobRecord& each) { return each.workers_size(); });
     Require(idle >= 0, "a lowered cap is met");
     if (now < FromTimestamp(job->start_after()) || HasFinishedRank(*job)) continue;
+    // Room counts every node. The exclusions end once the world has healed.
+    if (!job->excluded_nodes().empty()) continue;
     if (job->workers().empty()) {
       const int owed =
           Room(cluster, *job, [&](const JobRecord& each) { return KeptFrom(*job, each); });

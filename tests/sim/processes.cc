@@ -104,7 +104,7 @@ void World::RunWorker(Agent& agent, Worker& worker) {
   }
   if (worker.generation.number() > worker.directive.broken_through() && !worker.parked)
     Train(worker);
-  Talk(worker);
+  Talk(agent, worker);
 }
 
 // The first member acts for the group, when all of it is there.
@@ -134,7 +134,7 @@ void World::Train(Worker& worker) {
   }
 }
 
-void World::Talk(Worker& worker) {
+void World::Talk(const Agent& agent, Worker& worker) {
   const ProcessKey key = KeyOf(worker.key);
   const auto call = [this, key](const ClusterEvent& event,
                                 const std::function<void(Worker&)>& on_ok) {
@@ -150,6 +150,7 @@ void World::Talk(Worker& worker) {
   if (!worker.status.ready()) {
     v1::JoinRequest join;
     *join.mutable_key() = worker.key;
+    join.set_release(agent.upgraded ? "0.10.0" : "0.9.0");
     call(join, [](Worker& caller) { caller.status.set_ready(true); });
   }
   v1::ReportWorkerRequest report;

@@ -27,7 +27,7 @@ TEST(Simulation, IsSafeUnderFaultsAndFinishesEveryJobOnceHealed) {
       ASSERT_NO_THROW(world.Advance(/*faults=*/false));
     }
   }
-  EXPECT_EQ(World::Fired().size(), 20);
+  EXPECT_EQ(World::Fired().size(), 21);
 }
 
 }  // namespace

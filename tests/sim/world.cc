@@ -109,7 +109,7 @@ void World::Disturb() {
   if (!coordinator_up_ && Pick(6) == 0) RestartCoordinator();
   for (auto& [name, agent] : agents_) {
     if (agent.up && Fires("agent killed", 100)) {
-      agent = {agent.node, agent.incarnation + 1};
+      agent = {agent.node, agent.incarnation + 1, agent.upgraded || Fires("agent upgraded", 2)};
       agent.up = false;
     }
     agent.up = agent.up || Pick(8) == 0;
@@ -186,7 +186,10 @@ void World::Advance(bool faults) {
 
 void World::Heal() {
   if (!coordinator_up_) RestartCoordinator();
-  for (auto& [name, agent] : agents_) agent.up = true;
+  for (auto& [name, agent] : agents_) {
+    if (!agent.upgraded) agent = {agent.node, agent.incarnation + 1, /*upgraded=*/true};
+    agent.up = true;
+  }
   Process(FromText<v1::DrainNodeRequest>("node: 'a' undo: true")).IgnoreError();
   for (const std::string& id : accepted_) {
     if (cluster_->job(id)->state() != v1::JOB_STATE_PAUSED) continue;

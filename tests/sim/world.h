@@ -39,6 +39,8 @@ struct Worker {
 struct Agent {
   v1::Node node;
   int64_t incarnation = 1;
+  // Of the workers that it starts.
+  bool upgraded = false;
   Roster roster;
   std::map<ProcessKey, Worker> workers;
   bool up = true;
@@ -52,7 +54,7 @@ class World {
   // A quarter of a second. With `faults`, things go wrong and users interfere.
   void Advance(bool faults);
 
-  // Brings every agent and the coordinator back, and resumes the paused jobs.
+  // Brings every agent back, upgraded, and the coordinator, and resumes the paused jobs.
   void Heal();
 
   bool AllFinished() const;
@@ -77,7 +79,7 @@ class World {
   void RunAgent(Agent& agent);
   void Start(Agent& agent, const v1::Assignment& assignment);
   void RunWorker(Agent& agent, Worker& worker);
-  void Talk(Worker& worker);
+  void Talk(const Agent& agent, Worker& worker);
   void Train(Worker& worker);
   static void End(Agent& agent, const ProcessKey& key, int signal);
   Worker* FindWorker(const ProcessKey& key);

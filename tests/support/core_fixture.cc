@@ -90,7 +90,9 @@ void CoreTest::Obey(const JobRecord& job, const WorkerRecord& worker) {
   if (worker.has_script()) return;
   Do(FromText<v1::JoinRequest>(
       KeyText(job.id(), worker.id()) +
-      "training { global_batch: 64 steps: 100 optimizer { kind: OPTIMIZER_KIND_ADAM } }"));
+      (joins_.contains(worker.node()) ? joins_[worker.node()] : "release: '0.3.0'") +
+      " training { global_batch: 64 steps: 100 optimizer { kind: OPTIMIZER_KIND_ADAM } }"));
+  if (FindWorker(this->job(job.id()), worker.id())->state() == v1::WORKER_STATE_STOPPING) return;
   Report(job.id(), worker.id(),
          absl::StrCat("ready: true settled_generation: ", worker.generation()));
   const JobRecord& after = this->job(job.id());

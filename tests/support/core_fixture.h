@@ -44,6 +44,8 @@ class CoreTest : public testing::Test {
   std::vector<std::string> events_;
   // Node names, and "JOB/WORKER".
   std::set<std::string> silent_;
+  // By node, further fields of its workers' JoinRequest, in place of this release's name.
+  std::map<std::string, std::string> joins_;
 
  private:
   v1::ReportNodeRequest NodeReport(const std::string& name) const;

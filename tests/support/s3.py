@@ -91,6 +91,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             k.title(): v for k, v in response.getheaders() if k.lower() != "transfer-encoding"
         }
         minio.close()
+        if response.status == 412 and not s3.conditional:
+            return self.answer(200)
         s3.traffic.append((self.command, urlsplit(self.path).path, len(body) + len(data)))
         return self.answer(
             response.status, ({"Content-Length": str(len(data))} | headers).items(), data
@@ -140,7 +142,7 @@ class S3:
         # What becomes of a multipart upload's parts: "pass", "fail" or "hang".
         self.parts = "pass"
         self.slow = None
-        self.copies = True
+        self.copies = self.conditional = True
         # The method, the path and the bytes that went either way, for each request to MinIO.
         self.traffic = []
         # The bucket's region, and the status and count of the answers to requests for another.

@@ -174,6 +174,7 @@ void CoordinatorClient::CopyUnsent(v1::Manifest& manifest) const {
 void CoordinatorClient::Rewind(v1::Standing standing) {
   const absl::MutexLock lock(mutex_);
   outbox_.Rewind(std::move(standing));
+  accepted_.clear();  // The job may have forgotten a damaged one.
   has_news_ = true;
   Await([this] { return !outbox_.urgent(); }, absl::InfiniteDuration());
 }
@@ -293,13 +294,27 @@ absl::Status CoordinatorClient::SendNextCommit() {
     const absl::MutexLock lock(mutex_);
     if (commits_.empty() || outbox_.urgent()) return absl::OkStatus();
     commit = commits_.front();
+    commit.first.set_previous_step(accepted_.empty() ? 0 : accepted_.back().checkpoint().step());
   }
   const auto response = options_.stub->Commit(commit.first);
+  if (absl::IsOutOfRange(response.status())) {
+    const absl::MutexLock lock(mutex_);
+    for (; !accepted_.empty(); accepted_.pop_back())
+      commits_.emplace_front(accepted_.back(), nullptr);
+    return absl::OkStatus();
+  }
   // A departing worker may not commit. The members that stay will.
   if (!response.ok() && !absl::IsFailedPrecondition(response.status())) return response.status();
   if (response.ok() && commit.second) commit.second(*response);
   const absl::MutexLock lock(mutex_);
   commits_.pop_front();
+  if (!response.ok()) return absl::OkStatus();
+  commit.first.clear_parked();
+  commit.first.clear_finished();
+  accepted_.push_back(std::move(commit.first));
+  std::erase_if(accepted_, [&](const v1::CommitCheckpointRequest& each) {
+    return !Contains(response->keep(), each.checkpoint().uri());
+  });
   return absl::OkStatus();
 }
 

@@ -116,6 +116,8 @@ class CoordinatorClient {
   std::vector<std::string> same_bits_ended_by_ ABSL_GUARDED_BY(mutex_);
   Outbox outbox_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::pair<v1::CommitCheckpointRequest, OnAccepted>> commits_ ABSL_GUARDED_BY(mutex_);
+  // The accepted commits whose checkpoints are kept, for a coordinator that forgets them.
+  std::vector<v1::CommitCheckpointRequest> accepted_ ABSL_GUARDED_BY(mutex_);
   bool has_news_ ABSL_GUARDED_BY(mutex_) = true;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 

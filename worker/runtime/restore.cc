@@ -10,6 +10,8 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/reader.h"
 #include "common/status.h"
+#include "spec/changes.h"
+#include "spec/defaults.h"
 #include "worker/runtime/convert.h"
 #include "worker/runtime/unrecorded.h"
 
@@ -80,6 +82,19 @@ void Restorer::Adopt(const v1::Manifest& manifest) {
     coordinator_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED, change);
 }
 
+// A coordinator that was restored from a backup has forgotten any resume with other settings.
+void Restorer::CompareSettings(const v1::Manifest& unrecorded) {
+  v1::JobSpec then;
+  v1::JobSpec now;
+  *then.mutable_training() = ResolveTraining(unrecorded.spec().training(), {}, 1, kFirstNumerics);
+  *now.mutable_training() = membership_.generation.training();
+  for (const SettingChange& change : ListChanges(then, now)) {
+    if (!change.alters_result) continue;
+    coordinator_.Notify(v1::EVENT_KIND_SAME_BITS_ENDED,
+                        "since the checkpoint was saved, " + change.description);
+  }
+}
+
 absl::Status Restorer::WorstOfAll(const absl::Status& mine) {
   const std::string encoded = static_cast<char>(mine.code()) + std::string(mine.message());
   absl::Status worst;
@@ -129,6 +144,8 @@ std::optional<v1::Manifest> Restorer::RestoreNewest(const std::string& folder) {
                            &v1::Checkpoint::uri) > 0) {
       manifest->clear_unsent_points();
       manifest->clear_first_unsent_step();
+    } else {
+      CompareSettings(*manifest);
     }
     if (membership_.rank != 0) return *std::move(manifest);
     // Only now may the job forget them: with none left it would start over.

@@ -29,6 +29,7 @@ class Restorer {
   std::vector<std::string> AgreeOnCandidates(const std::string& folder);
   absl::StatusOr<v1::Manifest> Read(const std::string& uri);
   void Adopt(const v1::Manifest& manifest);
+  void CompareSettings(const v1::Manifest& unrecorded);
   absl::Status WorstOfAll(const absl::Status& mine);
 
   CoordinatorClient& coordinator_;

@@ -42,6 +42,7 @@ Saver::Saver(CoordinatorClient& coordinator, const TrainingState& state,
 Saver::~Saver() { Abandon(); }
 
 void Saver::Start(Save save, StateSnapshot snapshot) {
+  save.start_time = absl::Now();
   {
     const absl::MutexLock lock(mutex_);
     copied_ = idle_ = abandoned_ = false;
@@ -197,6 +198,7 @@ absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<ShareCopy::Par
   RETURN_IF_ERROR(CommitUnrecorded(save));
   v1::CommitCheckpointRequest commit = save.commit;
   *commit.mutable_checkpoint() = Describe(save.id, *manifest);
+  commit.set_save_seconds(absl::ToDoubleSeconds(absl::Now() - save.start_time));
   coordinator_.Commit(
       std::move(commit),
       [this, id = save.id](const v1::CommitCheckpointResponse& kept) { SweepLater(id, kept); });

@@ -30,6 +30,7 @@ class Saver {
     v1::CommitCheckpointRequest commit;
     // What the coordinator had recorded when it formed the generation.
     v1::Generation generation;
+    absl::Time start_time;
     // Once cancelled, a share may never come.
     std::shared_ptr<Cancellation> cancellation;
     // The workers have yet to compare their tensors. The thread hashes them before it copies, and

@@ -127,6 +127,7 @@ class WorkerRuntime final : public Runtime {
     v1::JoinRequest request;
     *request.mutable_training() = supplied.training();
     request.set_platform(platform_);
+    request.set_release(kVersion);
     request.set_outlives_training(program.outlives_training);
     absl::StatusOr<v1::JoinResponse> job = coordinator_.Join(request);
     if (!job.ok()) throw PermanentError(std::string(job.status().message()));

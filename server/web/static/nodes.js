@@ -19,7 +19,7 @@ function nodeCard(node, jobNames) {
   return h(
     "section",
     { "aria-label": node.name },
-    h("h2", {}, printable(node.name), " ", badge(word(node.state))),
+    h("h2", {}, printable(node.name), " ", badge(node.stopped ? "stopped" : word(node.state))),
     h("div", { class: "row faint" }, [node.address, ...labels].map((text) => h("span", {}, text))),
     node.nccl_fault && h("p", { class: "warning" }, `Its GPUs get no new workers: ${printable(node.nccl_fault)}`),
     table(`slots of ${node.name}`, node.slots, columns, { empty: "It has no slots." }),
