@@ -22,6 +22,7 @@ enter_environment() {
   prefix=$cache/env-$flavor
   build=$root/build/$flavor
   export PATH=$build/bin:$prefix/bin:$PATH:$cache/test-tools/bin
+  export BALLAST_TEST_CACHE=$cache
   export PYTHONPATH=$build/python${PYTHONPATH:+:$PYTHONPATH}
   # Paths under the checkout are hashed as relative ones, so checkouts share the cache.
   export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 CCACHE_MAXSIZE=10G

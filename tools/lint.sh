@@ -25,7 +25,7 @@ check() {
   "${@:2}" || failed+=("$1")
 }
 format_cpp() { files '*.cc' '*.h' | xargs -0 clang-format --dry-run --Werror; }
-check_shell() { files '*.sh' dev .ci/run | xargs -0 shellcheck --external-sources; }
+check_shell() { files '*.sh' '*.sbatch' dev .ci/run | xargs -0 shellcheck --external-sources; }
 
 check clang-format format_cpp
 check "buf lint" buf lint proto

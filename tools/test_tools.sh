@@ -15,6 +15,8 @@ missing=()
 has chromium || has google-chrome || missing+=(chromium)
 has promtool || missing+=(promtool)
 has ip || missing+=(ip)
+# Never the system's, whose commands reach a real cluster.
+[[ -x $folder/slurm/usr/sbin/slurmd ]] || missing+=(slurm)
 ((${#missing[@]})) || exit 0
 
 scratch=$(mktemp -d)
@@ -25,13 +27,25 @@ apt=(apt-get -qq "-oDir::State::Lists=$scratch/lists" "-oDir::Cache=$scratch" -o
 # One broken source fails the update, and the packages may still come from another.
 "${apt[@]}" update || true
 
+# unpack ROOT PACKAGE...
+unpack() {
+  "${apt[@]}" install --download-only --reinstall --yes --no-install-recommends "${@:2}" || return 0
+  for package in "$scratch"/archives/*.deb; do dpkg-deb --extract "$package" "$1"; done
+  rm "$scratch"/archives/*.deb
+}
+
 for program in "${missing[@]}"; do
   echo "dev: fetching $program" >&2
-  # shellcheck disable=SC2086
-  if "${apt[@]}" install --download-only --reinstall --yes --no-install-recommends ${packages[$program]}; then
-    for package in "$scratch"/archives/*.deb; do dpkg-deb --extract "$package" "$folder/root"; done
-    rm "$scratch"/archives/*.deb
+  if [[ $program == slurm ]]; then
+    unpack "$folder/slurm" munge slurm-client slurm-wlm-basic-plugins slurmctld slurmd
+    # Debian's install would make these links.
+    for path in "$folder"/slurm/usr/sbin/*-wlm; do
+      if [[ -x $path ]]; then ln -sf "$path" "${path%-wlm}"; fi
+    done
+    continue
   fi
+  # shellcheck disable=SC2086
+  unpack "$folder/root" ${packages[$program]}
   path=$folder/root/${paths[$program]}
   [[ -x $path ]] || path=$folder/root/usr/${paths[$program]}
   if [[ -x $path ]]; then
