@@ -78,7 +78,7 @@ class Pod:
         for source in self.container.get("envFrom", []):
             env |= self.release.secret(source["secretRef"]["name"])
         fields = {"metadata.name": self.name, "status.podIP": self.address}
-        for variable in self.container["env"]:
+        for variable in self.container.get("env", []):
             field = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
             env[variable["name"]] = fields[field] if field else variable.get("value", "")
         # The device plugin's part.
@@ -201,6 +201,37 @@ class Kubelet:
         for pod in self.pods.values():
             pod.process.kill()
             pod.process.wait()
+
+
+class JobKubelet(Kubelet):
+    """For the pods of a Job, which end by themselves."""
+
+    def __init__(self, release):
+        super().__init__(release)
+        self.exit_codes = {}
+
+    def sync(self):
+        for pod in self.release.get("pods"):
+            name = pod["metadata"]["name"]
+            if "nodeName" not in pod["spec"] or name in self.exit_codes:
+                continue
+            if name not in self.pods:
+                self.pods[name] = Pod(self.release, pod, next(self.addresses))
+            process, deleted = self.pods[name].process, "deletionTimestamp" in pod["metadata"]
+            if deleted:
+                process.terminate()
+            if process.poll() is not None:
+                self.report_exit(pod, process.returncode % 256)
+                if deleted:
+                    self.release.kubectl("delete", "pod", name, "--force", "--wait=false")
+
+    def report_exit(self, pod, code):
+        name, (container,) = pod["metadata"]["name"], pod["spec"]["containers"]
+        self.exit_codes[name] = code
+        ended = {"name": container["name"], "state": {"terminated": {"exitCode": code}}}
+        status = {"phase": "Failed" if code else "Succeeded", "containerStatuses": [ended]}
+        patch = json.dumps({"status": status})
+        self.release.kubectl("patch", "pod", name, "--subresource=status", "-p", patch)
 
 
 def is_rolled_out(workload):
