@@ -28,6 +28,9 @@ class StoreProbe {
 
 // A plain script owns its folder, and may take any file there for a checkpoint. So its probes are
 // in this one, beside it.
-inline std::string ScriptProbeFolder(const std::string& folder) { return folder + ".probe"; }
+inline std::string ScriptProbeFolder(const std::string& folder) {
+  const size_t name = folder.rfind('/') + 1;
+  return folder.substr(0, name) + "." + folder.substr(name) + ".probe";
+}
 
 }  // namespace ballast

@@ -3,12 +3,14 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
+#include <absl/time/clock.h>
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
+#include <thread>
 
 #include "common/status.h"
 #include "common/text.h"
@@ -74,11 +76,18 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment&
 }
 
 absl::StatusOr<Finished> RunToEnd(std::vector<std::string> command, const Environment& environment,
-                                  const std::filesystem::path& file) {
+                                  const std::filesystem::path& file, absl::Duration timeout) {
   const absl::Cleanup remove = [&] { unlink(file.c_str()); };
   ASSIGN_OR_RETURN(const pid_t pid, Spawn(std::move(command), environment, file, Descriptor()));
   int status = 0;
-  if (TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) != pid) return FileError("wait for", file);
+  for (const absl::Time deadline = absl::Now() + timeout; waitpid(pid, &status, WNOHANG) == 0;
+       absl::SleepFor(absl::Milliseconds(5))) {
+    if (absl::Now() < deadline) continue;
+    kill(pid, SIGKILL);
+    // It may be stuck in the kernel.
+    std::thread([pid] { waitpid(pid, nullptr, 0); }).detach();
+    return absl::DeadlineExceededError("there was no answer for " + HumanDuration(timeout));
+  }
   return Finished{WIFEXITED(status) ? WEXITSTATUS(status) : -1,
                   absl::StrJoin(LastLines(file, 10), "\n")};
 }

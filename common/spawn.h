@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 #include <sys/types.h>
 
 #include <filesystem>
@@ -22,14 +23,15 @@ Environment CurrentEnvironment();
 absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const Environment& environment,
                             const std::filesystem::path& log, const Descriptor& gift);
 
-// Runs the program as Spawn does, to its end. `file` takes its output, and is deleted.
+// Runs the program as Spawn does, to its end or for `timeout`. `file` takes its output, and is
+// deleted.
 struct Finished {
   // -1 if a signal ended it.
   int exit_code = 0;
   std::string output;
 };
 absl::StatusOr<Finished> RunToEnd(std::vector<std::string> command, const Environment& environment,
-                                  const std::filesystem::path& file);
+                                  const std::filesystem::path& file, absl::Duration timeout);
 
 // Runs a command from the environment's PATH with this process's terminal, and says whether it
 // succeeded. `output` becomes its standard output. Meanwhile Ctrl-C is left to it.

@@ -14,7 +14,6 @@
 # With --no-kill in both places, and the two flags after it, a node that fails takes no other along.
 srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
   --no-kill --kill-on-bad-exit=0 --wait=0 \
-  ballast launch --requeue --dir "$@"
-
-# The job's own result, where srun's would count a lost node as a failure.
-ballast wait --dir "$1"
+  ballast launch --requeue --dir "$@" ||
+  # To srun a lost node is a failure, although the job may have succeeded.
+  ballast launch --result --dir "$@"

@@ -102,6 +102,7 @@ set_tests_properties(gpu_fit PROPERTIES SKIP_REGULAR_EXPRESSION "there is no GPU
 # What is slow and seldom broken, for `./dev test --long`.
 ballast_pytest(long_e2e long 14400 -m long tests/e2e)
 ballast_pytest(long_benchmarks long 3600 tests/bench/test_benchmarks.py)
+ballast_pytest(long_upgrade long 3600 tests/upgrade)
 ballast_pytest(long_wheel long 14400 -m long tests/wheel)
 set_tests_properties(wheel long_wheel PROPERTIES RESOURCE_LOCK wheel_build)
 add_test(NAME long_sanitize COMMAND ${BALLAST_ROOT}/dev sanitize)

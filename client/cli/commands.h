@@ -43,7 +43,9 @@ struct Arguments {
   int64_t step = 0;
   double heartbeat_timeout = 10;
   double grace = 120;
+  double patience = 600;
   bool requeue = false;
+  bool only_result = false;
   bool follow = false;
   bool ema = false;
   bool with_optimizer = false;

@@ -21,6 +21,8 @@ absl::StatusOr<LaunchResult> LaunchAndShow(const v1::JobSpec& spec, const Argume
                           .requeue = arguments.requeue,
                           .heartbeat_timeout = absl::Seconds(arguments.heartbeat_timeout),
                           .grace = absl::Seconds(arguments.grace),
+                          .patience = absl::Seconds(arguments.patience),
+                          .only_result = arguments.only_result,
                           .say = [&](const std::string& text) { display.Remark(text); },
                           .on_output =
                               [&](const v1::LogChunk& chunk) {
@@ -48,7 +50,7 @@ absl::Status LaunchRun(const Arguments& arguments) {
   if (!job || job->state() == v1::JOB_STATE_RUNNING) {
     return WithExitStatus(absl::AbortedError("this node has left the run"), kExitUnfinished);
   }
-  if (result->was_finished) {
+  if (result->was_finished && !arguments.only_result) {
     Say("the job had finished. To train on, give other settings, such as --set training.steps=N");
   }
   if (!result->shows_job && job->state() == v1::JOB_STATE_SUCCEEDED) return absl::OkStatus();

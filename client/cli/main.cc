@@ -233,6 +233,12 @@ class Grammar {
     app->add_option("--grace", arguments_.grace,
                     "Seconds that workers get to leave after SIGTERM (default: 120)")
         ->check(CLI::NonNegativeNumber);
+    app->add_option("--patience", arguments_.patience,
+                    "Seconds to wait for a directory or a coordinator that is away (default: 600)")
+        ->envname("BALLAST_WORKER_PATIENCE")
+        ->check(CLI::Range(5.0, 1e7));
+    app->add_flag("--result", arguments_.only_result,
+                  "Start nothing, and exit with 0 only if this job has succeeded");
   }
 
   void DeclareSteering() {

@@ -94,7 +94,13 @@ bool Agent::SendFinalReport() {
   const auto send = [&](auto method, const auto& request) {
     return !IsTransient(connection_.Call(*stub_, method, request, kFinalReportTimeout).status());
   };
-  if (final_report_->has_logs() && !send(&Stub::AppendLogs, final_report_->logs())) return false;
+  // One at a time, so that a slow link gets there too.
+  for (auto& chunks = *final_report_->mutable_logs()->mutable_chunks(); !chunks.empty();
+       chunks.erase(chunks.begin())) {
+    v1::AppendLogsRequest request;
+    *request.add_chunks() = chunks[0];
+    if (!send(&Stub::AppendLogs, request)) return false;
+  }
   if (!send(&Stub::ReportNode, final_report_->report())) return false;
   final_report_.reset();
   unlink((options_.state / kFinalReportFile).c_str());

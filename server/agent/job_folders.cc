@@ -16,7 +16,13 @@ namespace fs = std::filesystem;
 // Each holds a folder or a file for every job.
 constexpr char kLastUsed[] = "last-used";
 constexpr std::array kKinds = {"logs", "work", kLastUsed};
-constexpr char kTrash[] = "trash";
+constexpr char kTrash[] = "jobs-to-delete";
+
+// Whatever else someone keeps in these folders stays.
+bool IsJobId(const std::string& name) {
+  return name.size() == 10 && name[0] == 'j' &&
+         name.find_first_not_of("0123456789abcdef", 1) == std::string::npos;
+}
 
 std::set<std::string> JobsIn(const fs::path& state) {
   std::set<std::string> names;
@@ -24,7 +30,7 @@ std::set<std::string> JobsIn(const fs::path& state) {
     std::error_code error;
     for (fs::directory_iterator entry(state / kind, error), end; !error && entry != end;
          entry.increment(error)) {
-      names.insert(entry->path().filename());
+      if (IsJobId(entry->path().filename())) names.insert(entry->path().filename());
     }
   }
   return names;

@@ -26,6 +26,8 @@ absl::StatusOr<ReservedPort> ReservePort() {
 
 namespace {
 
+constexpr absl::Duration kStoreCheckTimeout = absl::Minutes(1);
+
 bool SkipsStoreCheck(const Environment& environment) {
   const auto found = environment.find(kSkipStoreCheckVariable);
   return found != environment.end() && found->second == "1";
@@ -34,7 +36,7 @@ bool SkipsStoreCheck(const Environment& environment) {
 }  // namespace
 
 bool LeavesStoreProbe(const v1::ScriptPlace& place, const Environment& environment) {
-  return place.rank() == 0 && place.node_count() > 1 && !SkipsStoreCheck(environment);
+  return place.rank() == 0 && place.probe_node().empty() && !SkipsStoreCheck(environment);
 }
 
 absl::Status CheckScriptStore(const v1::Assignment& assignment, const std::string& node,
@@ -42,25 +44,21 @@ absl::Status CheckScriptStore(const v1::Assignment& assignment, const std::strin
                               const std::filesystem::path& scratch) {
   const v1::ScriptPlace& place = assignment.script();
   const std::string& folder = place.checkpoint_folder();
-  if (const absl::Status made = IsS3(folder) ? absl::OkStatus() : MakeFolders(folder); !made.ok()) {
-    return absl::UnavailableError(
-        absl::StrCat("node ", node, " cannot use the store: ", made.message()));
+  const bool is_first = LeavesStoreProbe(place, environment);
+  // With no probe to find, rank 0 has an agent of 0.2.
+  if (SkipsStoreCheck(environment) || (!is_first && place.probe_node().empty())) {
+    return IsS3(folder) ? absl::OkStatus() : MakeFolders(folder);
   }
-  if (SkipsStoreCheck(environment) || assignment.slot() != place.node_slots(0)) {
-    return absl::OkStatus();
-  }
-  std::vector<std::string> command = {ProgramFolder() / "ballast-store-check", folder, node,
-                                      absl::StrCat(assignment.key().worker())};
-  if (place.rank() == 0) {
-    command.emplace_back(LeavesStoreProbe(place, environment) ? "first" : "alone");
-  } else if (!place.probe_node().empty()) {
-    command.insert(command.end(), {absl::StrCat(place.probe_worker()), place.probe_node()});
-  } else {
-    return absl::OkStatus();  // Rank 0 has an agent of 0.2.
-  }
-  ASSIGN_OR_RETURN(const Finished check, RunToEnd(std::move(command), environment, scratch));
-  return {static_cast<absl::StatusCode>(check.exit_code),
-          absl::StrCat(check.output, ". If the script does not use $", kCheckpointDirVariable,
+  const std::string worker = absl::StrCat(assignment.key().worker());
+  const absl::StatusOr<Finished> check =
+      RunToEnd({ProgramFolder() / "ballast-store-check", folder, node, worker,
+                is_first ? node : place.probe_node(),
+                is_first ? worker : absl::StrCat(place.probe_worker())},
+               environment, scratch, kStoreCheckTimeout);
+  RETURN_IF_ERROR(
+      Annotate(check.status(), absl::StrCat("node ", node, " cannot use the store ", folder)));
+  return {static_cast<absl::StatusCode>(check->exit_code),
+          absl::StrCat(check->output, ". If the script does not use $", kCheckpointDirVariable,
                        ", set env.", kSkipStoreCheckVariable, "=1")};
 }
 

@@ -19,11 +19,12 @@ struct ReservedPort {
 
 absl::StatusOr<ReservedPort> ReservePort();
 
-// Whether the process is rank 0 of several nodes, and so leaves a store probe for the others.
+// Whether the process is rank 0 of the job's first start, and so leaves the store probe for all
+// that follow.
 bool LeavesStoreProbe(const v1::ScriptPlace& place, const Environment& environment);
 
-// Makes the script's folder in the store. For a node's first process it also checks that the node
-// can write there, and sees what rank 0's node wrote. `scratch` is a file that it may use.
+// Makes the script's folder in the store, and checks that the node can write there and sees that
+// probe. `scratch` is a file that it may use.
 absl::Status CheckScriptStore(const v1::Assignment& assignment, const std::string& node,
                               const Environment& environment, const std::filesystem::path& scratch);
 

@@ -3,6 +3,7 @@
 #include <absl/strings/str_format.h>
 
 #include "server/core/job.h"
+#include "spec/defaults.h"
 
 namespace ballast {
 namespace {
@@ -23,11 +24,13 @@ void SkipNumbersInUse(JobRecord& job, int64_t generation, int worker, Draft& dra
   const int64_t known = job.generation().number();
   if (generation <= known && worker < job.next_worker_id()) return;
   if (std::max<int64_t>({generation, worker, job.next_worker_id()}) > kLimit) return;
-  job.mutable_generation()->set_number(Beyond(std::max(generation, known)));
+  // A worker's id shows how far an earlier restore has skipped.
+  job.mutable_generation()->set_number(Beyond(std::max<int64_t>({generation, known, worker})));
   job.set_broken_through(job.generation().number());
   job.set_next_worker_id(Beyond(std::max(worker, job.next_worker_id())));
   // A resume since the backup would have deleted its store probe.
-  if (WorkersIn(job, v1::WORKER_STATE_MEMBER).empty()) job.clear_witness();
+  if (WorkersIn(job, v1::WORKER_STATE_MEMBER).empty() && !IsPlainScript(job.spec()))
+    job.clear_witness();
   draft.Record(job, v1::EVENT_KIND_WARNING,
                absl::StrFormat("the job has got further than the coordinator knew, as after a "
                                "restore from a backup. Its generations go on from %d",

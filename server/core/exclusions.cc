@@ -2,6 +2,8 @@
 
 #include <absl/strings/str_format.h>
 
+#include <climits>
+
 #include "common/proto.h"
 #include "common/text.h"
 #include "server/core/job.h"
@@ -11,9 +13,24 @@ namespace {
 
 constexpr absl::Duration kFirstRetry = absl::Minutes(10);
 constexpr absl::Duration kLongestRetry = absl::Hours(24);
-// If so many nodes have failed and none has passed, the fault is the store's.
-constexpr int kMostFailuresBeforeAnyPass = 3;
+// A job that has run so long has work in the store that its first node sees.
+constexpr double kSecondsUntilEstablished = 600;
 constexpr size_t kLongestReason = 1000;
+
+// Until the job's own view of the store is borne out, it may be the store or the job's first node
+// that is at fault. Only so many other nodes are blamed until then.
+int MostExclusions(const JobRecord& job) {
+  const bool borne_out = !job.checkpoints().empty() ||
+                         job.running_seconds() > kSecondsUntilEstablished ||
+                         std::ranges::any_of(job.workers(), [&](const WorkerRecord& each) {
+                           const bool elsewhere = each.node() != job.witness().node();
+                           if (each.has_script()) return elsewhere && each.pid() != 0;
+                           return each.state() == v1::WORKER_STATE_MEMBER ||
+                                  (elsewhere && each.state() == v1::WORKER_STATE_READY);
+                         });
+  if (borne_out) return INT_MAX;
+  return job.has_witness() ? 1 : 3;
+}
 
 // How many slots like the worker's own the job could have on other nodes.
 int SlotsElsewhere(const JobRecord& job, const WorkerRecord& worker, const Draft& draft) {
@@ -67,10 +84,11 @@ void ExcludeNode(JobRecord& job, const std::string& node, const std::string& rea
 }
 
 bool ExcludeForStore(JobRecord& job, WorkerRecord& worker, const std::string& cause, Draft& draft) {
-  const bool none_has_passed = !job.has_witness() && worker.script().probe_node().empty();
   if (SlotsElsewhere(job, worker, draft) < FewestWorkers(job)) return false;
-  if (none_has_passed && !ExcludedNodes(job, draft.now()).contains(worker.node()) &&
-      job.excluded_nodes_size() >= kMostFailuresBeforeAnyPass) {
+  const auto excluded = std::ranges::count_if(job.excluded_nodes(), [&](const auto& each) {
+    return each.has_retry_time() && each.node() != worker.node();
+  });
+  if (excluded >= MostExclusions(job)) {
     return false;
   }
   ExcludeNode(job, worker.node(), cause, /*retry=*/true, draft);

@@ -84,6 +84,10 @@ void NoteProcess(const std::string& node, const v1::Process& process, Draft& dra
 
   JobRecord& job = draft.Edit(*stored);
   WorkerRecord& worker = *FindWorker(job, process.key().worker());
+  if (process.pid() != 0 && worker.pid() != 0 && process.pid() != worker.pid()) {
+    // Its agent had forgotten it, and has started it again for a coordinator that had not.
+    LoseWorker(job, worker, Blame::kCluster, "had ended since the coordinator's backup", draft);
+  }
   if (process.pid() != 0) worker.set_pid(process.pid());
   // It has no pid if it has failed the store check.
   if (process.pid() != 0 && process.master_port() != 0) ReleaseOtherRanks(job, worker, process);

@@ -139,6 +139,8 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   }
   RETURN_IF_ERROR(CheckRoomInQueue(draft.cluster()));
   draft.Record(*job, v1::EVENT_KIND_REQUEST, "resumed");
+  const bool was_script = IsPlainScript(job->spec());
+  const std::string folder = job->checkpoint_folder();
   // Saves that the coordinator never heard of count only for the training that made them.
   const bool retrained = request.has_spec() && !HaveSameRecipe(request.spec(), job->spec());
   if (retrained && job->has_own_recipe()) {
@@ -164,7 +166,9 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   job->clear_failed_joins();
   job->clear_start_after();
   job->clear_train_after();
-  job->clear_witness();
+  // A script would not notice that its checkpoints are missing, so it keeps its store probe.
+  if (!was_script || !IsPlainScript(job->spec()) || job->checkpoint_folder() != folder)
+    job->clear_witness();
   job->clear_excluded_nodes();
   job->clear_release();
   job->clear_rollbacks();

@@ -23,8 +23,15 @@ std::optional<std::string> Election::Observe(const RunEntry& entry, absl::Time l
   unrenewed_ = has_grown ? absl::ZeroDuration() : unrenewed_ + gap;
   silence_ = now - std::max(last_contact, first_seen_);
 
-  if (entry.number == 0 || lease.released()) return "";
-  if (unrenewed_ > timeout) {
+  if (has_grown && !lease.released())
+    cut_off_ = silence_ > timeout / 2 || (cut_off_ && last_contact < first_seen_);
+
+  // A node that could not reach a live holder lets the others go first. They may not reach it
+  // either.
+  const absl::Duration delay = cut_off_ ? timeout : absl::ZeroDuration();
+  if (entry.number == 0 || (lease.released() && unrenewed_ >= delay)) return "";
+  if (lease.released()) return std::nullopt;
+  if (unrenewed_ > timeout + delay) {
     return absl::StrCat(lease.node(), " has not renewed its lease for ", HumanDuration(timeout));
   }
   // After half a timeout, to be ahead of the holder, which drops silent nodes after a whole one. A

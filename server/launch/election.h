@@ -43,6 +43,7 @@ class Election {
   absl::Duration unrenewed_;
   absl::Duration silence_;
   bool renewed_ = false;
+  bool cut_off_ = false;
   std::string note_;
 };
 

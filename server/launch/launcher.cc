@@ -3,6 +3,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
+#include <unistd.h>
 
 #include <numeric>
 
@@ -16,6 +17,7 @@
 #include "server/launch/run_node.h"
 #include "server/launch/run_views.h"
 #include "server/launch/stop_requests.h"
+#include "server/launch/watchdog.h"
 #include "spec/changes.h"
 #include "spec/defaults.h"
 
@@ -25,8 +27,6 @@ namespace {
 constexpr absl::Duration kTurn = absl::Milliseconds(50);
 // For the expected nodes, so that the job starts once and not for each.
 constexpr absl::Duration kGatherTime = absl::Seconds(30);
-// For a directory that fails while no coordinator answers.
-constexpr absl::Duration kPatience = absl::Minutes(10);
 constexpr absl::Duration kPausePeriod = absl::Seconds(1);
 // After the grace, for the last writes.
 constexpr absl::Duration kTimeToExit = absl::Seconds(15);
@@ -43,12 +43,20 @@ absl::Status AsNodesTrouble(const absl::Status& status) {
   return status.ok() ? status : absl::UnavailableError(status.message());
 }
 
+// Of the errors of the run's directory, only a refusal is sure to meet every node.
+absl::Status JudgeDirectoryError(const absl::Status& status) {
+  const bool is_refusal = absl::IsFailedPrecondition(status) || absl::IsDataLoss(status) ||
+                          absl::IsUnimplemented(status);
+  return is_refusal ? status : AsNodesTrouble(status);
+}
+
 // The loop of one node. Each turn reads the run's newest entry and acts on that alone, so a node
 // may become the coordinator, or stop being it, between any two turns.
 class Launcher {
  public:
   Launcher(const LaunchOptions& options, RunDirectory directory, RunSecrets secrets, RunEntry entry,
-           const std::optional<SlurmJob>& slurm, RunNode& node, const StopRequests& requests)
+           const std::optional<SlurmJob>& slurm, RunNode& node, const StopRequests& requests,
+           Watchdog& watchdog)
       : options_(options),
         directory_(std::move(directory)),
         secrets_(std::move(secrets)),
@@ -56,9 +64,10 @@ class Launcher {
         shares_output_(slurm && slurm->nodes > 1),
         node_(node),
         requests_(requests),
+        watchdog_(watchdog),
         entry_(std::move(entry)),
         attempt_(state().attempt() + 1),
-        first_saved_step_(SavedStep(job())),
+        first_progress_(Progress()),
         events_{state().events().next_segment(), state().events().tail().events_size()} {
     if (slurm) slurm_.emplace(*slurm, node.scratch());
   }
@@ -74,7 +83,8 @@ class Launcher {
     coordinator_.reset();
     RETURN_IF_ERROR(status);
     LaunchResult result{.shows_job = led || !shares_output_};
-    if (state().has_job()) result.job = ViewRun(state());
+    // Or it would be an earlier attempt's result.
+    if (!NeedsStart()) result.job = ViewRun(state());
     if (led && options_.requeue) Requeue();
     return result;
   }
@@ -82,6 +92,11 @@ class Launcher {
  private:
   const RunState& state() const { return entry_.state; }
   const JobRecord& job() const { return state().job(); }
+
+  // It rises when an allocation has been of use.
+  int64_t Progress() const {
+    return IsPlainScript(options_.spec) ? job().generation().number() : SavedStep(job());
+  }
 
   // Whether the job has yet to be submitted or resumed for this launch.
   bool NeedsStart() const {
@@ -125,8 +140,11 @@ class Launcher {
   }
 
   absl::Status Refresh() {
-    const absl::Status status = coordinator_ != nullptr ? coordinator_->writer().Refresh(entry_)
-                                                        : directory_.Refresh(entry_);
+    const int64_t before = entry_.number;
+    absl::Status status = coordinator_ != nullptr ? coordinator_->writer().Refresh(entry_)
+                                                  : directory_.Refresh(entry_);
+    // Even an error is an answer. The coordinator's is its newest write.
+    if (coordinator_ == nullptr || entry_.number > before) watchdog_.Reset();
     RETURN_IF_ERROR(status);
     if (coordinator_ != nullptr) last_success_ = absl::Now();
     // A launch that is about to be refused must not join the other's job meanwhile.
@@ -195,7 +213,7 @@ class Launcher {
     SayOnce(absl::StrCat(failure.message(), "; trying again"));
     if (WantsPause()) node_.Drain();
     const absl::Time last_news = std::max(last_success_, node_.agent().last_contact());
-    return absl::Now() - last_news > kPatience ? AsNodesTrouble(failure) : absl::OkStatus();
+    return absl::Now() - last_news > options_.patience ? AsNodesTrouble(failure) : absl::OkStatus();
   }
 
   absl::Status TakeOver(const std::string& reason) {
@@ -205,14 +223,13 @@ class Launcher {
     lease.set_address(node_.address());
     lease.set_timeout_seconds(absl::ToDoubleSeconds(options_.heartbeat_timeout));
     *lease.mutable_spec() = options_.spec;
-    auto started =
-        RunCoordinator::TakeOver({directory_, secrets_, lease, node_.scratch(), kPatience}, entry_);
+    auto started = RunCoordinator::TakeOver(
+        {directory_, secrets_, lease, node_.scratch(), options_.patience}, entry_);
     if (absl::IsAborted(started.status())) return absl::OkStatus();
     if (absl::IsUnavailable(started.status())) return Endure(started.status());
     RETURN_IF_ERROR(AsNodesTrouble(started.status()));
     coordinator_ = *std::move(started);
     election_.reset();
-    gather_deadline_ = absl::Now() + kGatherTime;
     Say(absl::StrCat(node_.name(), " is the coordinator", reason.empty() ? "" : ", because ",
                      reason));
     return absl::OkStatus();
@@ -220,6 +237,7 @@ class Launcher {
 
   // The turn of the coordinator's node.
   absl::Status Lead() {
+    RETURN_IF_ERROR(AsNodesTrouble(coordinator_->DiskFailure()));
     if (slurm_ && !out_of_time_) {
       const absl::Time end = slurm_->EndTime();
       out_of_time_ = end != absl::InfiniteFuture() &&
@@ -242,7 +260,7 @@ class Launcher {
       return absl::OkStatus();
     }
     if (std::ssize(slots) < nodes_) {
-      if (absl::Now() < gather_deadline_) return absl::OkStatus();
+      if (absl::Now() < start_time_ + kGatherTime) return absl::OkStatus();
       SayOnce(absl::StrFormat("starting with %d of %d nodes. Each needs the same `ballast launch`",
                               slots.size(), nodes_));
     }
@@ -272,15 +290,18 @@ class Launcher {
 
   void Requeue() {
     if (!slurm_ || requests_.interrupted()) return;
-    const bool unfinished = !state().has_job() || job().state() == v1::JOB_STATE_QUEUED ||
-                            job().state() == v1::JOB_STATE_PAUSED;
-    if (!unfinished || !(out_of_time_ || requests_.expiring() ||
-                         (requests_.leave() && slurm_->IsBeingPreempted()))) {
-      return;
-    }
-    if (out_of_time_ && !IsPlainScript(options_.spec) && SavedStep(job()) <= first_saved_step_) {
-      Say("not requeued, because the job took no step in this allocation. Give it more time");
-      return;
+    const bool over = !NeedsStart() && job().target() != v1::JOB_STATE_RUNNING &&
+                      job().target() != v1::JOB_STATE_PAUSED;
+    // Other nodes may still be saving, and the last of them will do this.
+    const bool in_use = !job().workers().empty() && absl::Now() < leave_deadline_;
+    const bool expired = out_of_time_ || requests_.expiring();
+    if (over || in_use || !(expired || requests_.leave())) return;
+    if (!slurm_->IsBeingPreempted()) {
+      if (!expired) return;
+      if (Progress() <= first_progress_) {
+        Say("not requeued, because the job took no step in this allocation. Give it more time");
+        return;
+      }
     }
     Say(absl::StrCat("requeueing, to go on from step ", SavedStep(job())));
     if (const absl::Status status = slurm_->Requeue(); !status.ok())
@@ -316,12 +337,13 @@ class Launcher {
   const absl::Time start_time_ = absl::Now();
   RunNode& node_;
   const StopRequests& requests_;
+  Watchdog& watchdog_;
   std::optional<Slurm> slurm_;
 
   RunEntry entry_;
   // The attempt whose end is this launch's result.
   int64_t attempt_;
-  const int64_t first_saved_step_;
+  const int64_t first_progress_;
   HistoryCursor events_;
   int64_t shown_ = 0;
   std::set<std::string> said_;
@@ -335,7 +357,6 @@ class Launcher {
   absl::Time last_success_ = start_time_;
   absl::Time next_poll_ = start_time_;
   absl::Time next_pause_ = start_time_;
-  absl::Time gather_deadline_;
   absl::Time leave_deadline_ = absl::InfiniteFuture();
 };
 
@@ -348,20 +369,30 @@ absl::StatusOr<LaunchResult> Launch(const LaunchOptions& options) {
   }
   StopRequests requests(options.grace + kTimeToExit, kExitUnfinished);
   const RunDirectory directory(options.directory);
+  // A hard mount of NFS never fails. It waits.
+  Watchdog watchdog(options.patience, [&] {
+    options.say(
+        absl::StrCat(directory.uri(), " has not answered for ", HumanDuration(options.patience)));
+    _exit(kExitNodeUnusable);
+  });
   RunEntry entry;
-  RETURN_IF_ERROR(directory.Refresh(entry));
+  RETURN_IF_ERROR(JudgeDirectoryError(directory.Refresh(entry)));
   if (HasSucceeded(entry.state, options.spec)) {
     return LaunchResult{.job = ViewRun(entry.state), .was_finished = true};
   }
-  ASSIGN_OR_RETURN(RunSecrets secrets, directory.Prepare());
+  if (options.only_result) {
+    return absl::FailedPreconditionError("this job has not finished in " + directory.uri());
+  }
+  const absl::StatusOr<RunSecrets> secrets = directory.Prepare();
+  RETURN_IF_ERROR(JudgeDirectoryError(secrets.status()));
   const absl::StatusOr<std::unique_ptr<RunNode>> node =
-      RunNode::Start(directory, secrets,
+      RunNode::Start(directory, *secrets,
                      {options.cpu_slots, options.interface, slurm, options.say, options.on_output});
   RETURN_IF_ERROR(AsNodesTrouble(node.status()));
   requests.SetHandler([&] { (*node)->Drain(); });
   // The result is known by then, and a late signal must not change it.
   const absl::Cleanup release_node = [&] { requests.SetHandler([] {}); };
-  return Launcher(options, directory, std::move(secrets), std::move(entry), slurm, **node, requests)
+  return Launcher(options, directory, *secrets, std::move(entry), slurm, **node, requests, watchdog)
       .Run();
 }
 

@@ -29,6 +29,10 @@ struct LaunchOptions {
   absl::Duration heartbeat_timeout;
   // How long this node's workers get to leave after SIGTERM.
   absl::Duration grace;
+  // For a directory that fails or hangs, and as in ClusterOptions.
+  absl::Duration patience;
+  // Starts nothing, and fails unless the job has succeeded.
+  bool only_result = false;
 
   // These may be called on any thread.
   std::function<void(const std::string&)> say;
@@ -39,7 +43,7 @@ struct LaunchOptions {
 };
 
 struct LaunchResult {
-  // Empty if this node left before the job was submitted.
+  // Empty if this node left before the job was submitted or resumed.
   std::optional<v1::Job> job;
   // False where another node prints the same to the same place.
   bool shows_job = true;

@@ -32,6 +32,9 @@ class RunCoordinator {
 
   const RunWriter& writer() const { return *writer_; }
 
+  // The coordinator could renew its lease for ever, and store nothing.
+  absl::Status DiskFailure() const { return coordinator_->database().failure(); }
+
   // The slots of each node that it has heard from.
   std::vector<int> SlotsByNode() const;
 

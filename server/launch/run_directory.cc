@@ -70,7 +70,7 @@ absl::Status CheckPrivate(const fs::path& folder, const std::string& probe) {
   }
   // Not getuid, which a network file system may map to another.
   if (of_folder.st_uid != of_probe.st_uid) {
-    return absl::PermissionDeniedError(
+    return absl::FailedPreconditionError(
         folder.string() + " belongs to another user, who could run commands as you through it");
   }
   if ((of_probe.st_mode & 077) != 0) {
@@ -116,7 +116,7 @@ absl::Status RunDirectory::CheckExclusiveAndPrivate() const {
   const std::string probe = ".probe-" + RandomHex(16);
   const absl::Cleanup remove = [&] { store->Delete(probe).IgnoreError(); };
   RETURN_IF_ERROR(store->Create(probe, "1"));
-  const absl::Status again = store->Create(probe, "2");
+  absl::Status again = store->Create(probe, "2");
   if (again.ok()) {
     return absl::FailedPreconditionError(
         uri_ +
@@ -136,7 +136,7 @@ absl::StatusOr<RunSecrets> RunDirectory::Prepare() const {
   }
   RETURN_IF_ERROR(CheckExclusiveAndPrivate());
   ASSIGN_OR_RETURN(RunSecrets secrets, MakeRunSecrets());
-  const absl::Status made = Open("")->Create(kSecrets, Encode(secrets));
+  absl::Status made = Open("")->Create(kSecrets, Encode(secrets));
   if (made.ok()) return secrets;
   if (!absl::IsAlreadyExists(made)) return made;
   RETURN_IF_ERROR(Read("", kSecrets, secrets));
@@ -193,8 +193,8 @@ absl::Status RunDirectory::Append(const RunEntry& entry) const {
   state.set_uri(uri_);
   const std::string name = NameOf(entry.number);
   const std::string bytes = Encode(state);
-  const absl::Status lost = absl::AbortedError("another node has taken over as the coordinator");
-  if (const absl::Status made = log->Create(name, bytes); absl::IsAlreadyExists(made)) {
+  absl::Status lost = absl::AbortedError("another node has taken over as the coordinator");
+  if (absl::Status made = log->Create(name, bytes); absl::IsAlreadyExists(made)) {
     if (ReadObject(*log, name, kMostFileBytes).value_or("") != bytes) return lost;
   } else if (!made.ok()) {
     return made;

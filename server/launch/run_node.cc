@@ -38,7 +38,7 @@ void PrepareEnvironmentForWorkers() {
 
 // Its name can be guessed, so another user may have made it first.
 absl::StatusOr<fs::path> OwnTemporaryFolder() {
-  const fs::path folder =
+  fs::path folder =
       fs::absolute(GetEnv("TMPDIR", "/tmp")) / absl::StrCat("ballast-launch-", geteuid());
   RETURN_IF_ERROR(MakeFolders(folder, 0700));
   struct stat info{};
@@ -60,8 +60,8 @@ absl::StatusOr<std::unique_ptr<RunNode>> RunNode::Start(const RunDirectory& dire
   const fs::path certificate = self->scratch_ / "ca.crt";
   RETURN_IF_ERROR(WriteFileAtomically(certificate, secrets.certificate()));
   ASSIGN_OR_RETURN(self->forwarder_, PortForwarder::Start());
-  self->connection_.emplace(self->forwarder_->address(), secrets.token(),
-                            Transport{.ca_file = certificate});
+  self->connection_ = std::make_unique<Connection>(self->forwarder_->address(), secrets.token(),
+                                                   Transport{.ca_file = certificate});
   self->StartAgent(std::move(inventory));
   return self;
 }
@@ -139,7 +139,7 @@ bool RunNode::draining() const {
 }
 
 absl::Status RunNode::CheckAgent() {
-  const absl::Status status = agent_->status();
+  absl::Status status = agent_->status();
   if (!absl::IsAborted(status)) return status;
   // Containers may share a host's name, and not its temporary folder.
   name_ += "-" + RandomHex(4);

@@ -61,7 +61,7 @@ class RunNode {
   std::filesystem::path scratch_;
   Descriptor scratch_lock_;
   std::unique_ptr<PortForwarder> forwarder_;
-  std::optional<Connection> connection_;
+  std::unique_ptr<Connection> connection_;
 
   // For Drain, while the agent is replaced.
   mutable absl::Mutex mutex_;

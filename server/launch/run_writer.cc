@@ -10,6 +10,8 @@ namespace ballast {
 namespace {
 
 constexpr int kRenewalsPerTimeout = 10;
+// A worker's report waits for the next renewal.
+constexpr absl::Duration kLongestPeriod = absl::Seconds(1);
 // Every entry repeats the tails, so they must stay short.
 constexpr size_t kSegmentBytes = 128 << 10;
 constexpr int64_t kMostOutputSegments = 2048;
@@ -47,8 +49,9 @@ absl::StatusOr<std::unique_ptr<RunWriter>> RunWriter::Claim(RunDirectory directo
                                                             const Lease& lease) {
   std::unique_ptr<RunWriter> self(new RunWriter(std::move(directory), std::move(newest)));
   RETURN_IF_ERROR(self->Write([&](RunState& state) { *state.mutable_lease() = lease; }));
-  self->renewer_ = std::jthread(&RunWriter::RenewUntilStopped, self.get(),
-                                absl::Seconds(lease.timeout_seconds()) / kRenewalsPerTimeout);
+  self->renewer_ = std::jthread(
+      &RunWriter::RenewUntilStopped, self.get(),
+      std::min(absl::Seconds(lease.timeout_seconds()) / kRenewalsPerTimeout, kLongestPeriod));
   return self;
 }
 
@@ -119,6 +122,11 @@ absl::Status RunWriter::Release() {
   return Write([](RunState& state) {
     state.mutable_lease()->set_released(true);
     state.mutable_lease()->clear_address();
+    if (!state.job().workers().empty() || state.job().target() == v1::JOB_STATE_RUNNING) return;
+    // The nodes leave too, with nobody to tell. The next launch must place no worker on them.
+    for (auto& [name, node] : *state.mutable_nodes()) {
+      node.mutable_node()->set_state(v1::NODE_STATE_LOST);
+    }
   });
 }
 

@@ -11,7 +11,7 @@
 namespace ballast {
 
 // Holds a run's lease, and writes what its coordinator stores. A change is written at once. A
-// thread renews the lease ten times in a timeout, and metrics and output go with that. Thread-safe.
+// thread renews the lease at least once a second, and metrics and output go with that. Thread-safe.
 class RunWriter final : public Replicator {
  public:
   // Appends to `newest`. Fails with ABORTED if another node was faster.

@@ -15,6 +15,7 @@ namespace {
 
 // A busy controller is shared by all of a site's users.
 constexpr absl::Duration kQuestionPeriod = absl::Minutes(5);
+constexpr absl::Duration kCommandTimeout = absl::Seconds(30);
 
 constexpr absl::Duration kUntimedSave = absl::Seconds(100);
 // For the pause to reach the workers, and for them to exit.
@@ -56,8 +57,8 @@ absl::StatusOr<std::string> Slurm::Run(std::vector<std::string> command) const {
   std::erase_if(environment, [](const auto& each) { return each.first.starts_with("SQUEUE_"); });
   environment["SLURM_TIME_FORMAT"] = "%s";
   command.insert(command.begin(), "/usr/bin/env");
-  ASSIGN_OR_RETURN(const Finished finished,
-                   RunToEnd(std::move(command), environment, scratch_ / RandomHex(16)));
+  ASSIGN_OR_RETURN(const Finished finished, RunToEnd(std::move(command), environment,
+                                                     scratch_ / RandomHex(16), kCommandTimeout));
   if (finished.exit_code != 0) return absl::UnavailableError(finished.output);
   return finished.output;
 }

@@ -54,8 +54,8 @@ class WorkdirService final : public v1::WorkdirService::Service {
       ASSIGN_OR_RETURN(const std::string name, WorkdirFileName(request->digest()));
       if (std::error_code error; !fs::exists(folder_ / name, error) && !error) {
         return absl::NotFoundError(
-            "the coordinator no longer has it. Use `ballast resume --from` with a checkpoint, "
-            "which has a copy beside it, or resume with --workdir");
+            "the coordinator no longer has it. Resume with --workdir; or if the job has a "
+            "checkpoint, which has a copy beside it, use `ballast resume --from`");
       }
       ASSIGN_OR_RETURN(const std::string archive, ReadFile(folder_ / name, kMaxWorkdirBytes));
       v1::GetWorkdirResponse piece;

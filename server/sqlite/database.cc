@@ -110,7 +110,13 @@ absl::Status Database::Transact(Durability durability,
   if (status.ok()) status = transaction_.Run("COMMIT");
   // Some errors have already rolled back, and then this one fails.
   if (!status.ok()) transaction_.Run("ROLLBACK").IgnoreError();
+  if (absl::IsInternal(status)) failure_.Update(status);
   return status;
+}
+
+absl::Status Database::failure() {
+  const absl::MutexLock lock(mutex_);
+  return failure_;
 }
 
 absl::Status Database::Query(const char* sql, std::initializer_list<Transaction::Value> values,

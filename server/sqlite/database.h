@@ -77,12 +77,16 @@ class Database {
   absl::Status Query(const char* sql, std::initializer_list<Transaction::Value> values,
                      absl::FunctionRef<absl::Status(const Row&)> on_row);
 
+  // The first error of SQLite's own in a transaction, such as a full disk.
+  absl::Status failure();
+
  private:
   Database() = default;
 
   Descriptor lock_;
   absl::Mutex mutex_;
   Transaction transaction_ ABSL_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ballast

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import stat
+import subprocess
 import time
 from pathlib import Path
 
@@ -65,7 +66,15 @@ def test_alone_it_runs_a_script_and_a_finished_run_exits_at_once(run):
     assert "the job had finished" in run.finish("--", *command)
     assert run.events(run.job) == events
 
-    run.finish("--set", "training.steps=5", "--", *command)
+    run.finish("--result", "--", *command)
+    longer = ["--set", "training.steps=5", "--", *command]
+    assert "has not finished" in run.finish("--result", *longer, status=1)
+    # One that is stopped before it has resumed the job must not give the old result as its own.
+    waiting = run.launch("--nodes", 2, *longer)
+    until(lambda: takeovers(waiting), "the launch")
+    waiting.terminate()
+    exits(waiting, 75)
+    run.finish(*longer)
     assert [p["workers"] for p in run.points(run.job)] == [2, 2, 2, 1, 1]
 
 
@@ -277,6 +286,25 @@ def test_a_run_on_s3_survives_its_coordinator(tmp_path, faults):
     finally:
         run.close()
         s3.close()
+
+
+def test_a_node_gives_up_on_a_directory_that_hangs_and_on_a_full_disk(run, faults):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("mount namespaces cannot be made here")
+    small = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=1m none "$TMPDIR" && exec "$@"',
+    ]
+    file = run.write(slow_job(faults))
+    full = run.finish("--interface=lo", file, wrapper=[*small, "-"], status=69)
+    assert "disk is full" in full
+
+    # Reading a pipe that has no writer never ends.
+    os.mkfifo(run.directory / "ballast-state/log/000099999999")
+    assert "has not answered for 5s" in run.finish("--patience", 5, file, status=69)
 
 
 def test_mistakes_are_named(run):

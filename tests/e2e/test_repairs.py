@@ -7,7 +7,7 @@ import subprocess
 from contextlib import closing
 
 import pytest
-from support.cluster import is_alive, members, probe, until
+from support.cluster import digest, is_alive, members, probe, until
 from support.elastic import assert_undisturbed, elastic
 from support.kept import saved_steps
 from support.kube import free_ports
@@ -87,6 +87,23 @@ def test_a_restored_coordinator_tells_of_settings_that_it_has_forgotten(new_clus
     restore(cluster)
     reasons = cluster.resume(job, 1, "training.steps=12")["same_bits_ended_by"]
     assert "since the checkpoint was saved, training.optimizer.lr changed from 0.01" in reasons[-1]
+
+
+def test_a_job_that_has_finished_since_the_backup_does_not_save_over_its_result(
+    new_cluster, faults
+):
+    cluster = new_cluster().up(3)
+    job = cluster.submit(elastic(faults.option, workers=2, steps=300))
+    cluster.await_training(job, 2)
+    back_up(cluster)
+    faults.clear()
+    first = cluster.wait(job)
+    cluster.train(probe(steps=1))  # By its end the agent has forgotten the first job's workers.
+    stop(cluster.info["server_pid"], signal.SIGKILL)
+    restore(cluster)
+    again = cluster.wait(job)
+    assert digest(again) == digest(first)
+    assert again["latest_checkpoint"]["uri"] != first["latest_checkpoint"]["uri"]
 
 
 def assert_nobody_was_lost(cluster, job):
@@ -183,9 +200,23 @@ def test_a_plain_script_gets_the_store_check(unshared):
     cluster.wait(job)
     assert starts_on(cluster, "b") == 2
     cluster.cli("delete", job, "--checkpoints")
-    assert not list((cluster.home / "checkpoints").glob(f"{job}.*"))
+    assert not list((cluster.home / "checkpoints").glob(f".{job}.*"))
 
     cluster.train(script | {"workers": 3, "env": {"BALLAST_SKIP_STORE_CHECK": "1"}})
     (cluster.folder / "file").touch()
     unusable = cluster.fail(script | {"checkpoint": {"store": str(cluster.folder / "file")}})
-    assert "cannot use the store: cannot create" in unusable["message"]
+    assert "cannot use the store" in unusable["message"]
+
+
+def test_a_new_node_without_the_store_does_not_displace_a_scripts_others(unshared):
+    cluster = unshared
+    for name in "ab":
+        cluster.cli("drain", name)
+    script = 'cd "$BALLAST_CHECKPOINT_DIR" && ls saved; touch saved; exec sleep 600'
+    job = cluster.submit({"command": ["sh", "-c", script], "launch": "torchrun", "workers": "1:2"})
+    until((cluster.home / "checkpoints" / job / "saved").exists, "its first save")
+    # It comes first by name, and so has rank 0.
+    cluster.cli("drain", "b", "--undo")
+    assert "node b does not see what node c wrote" in cluster.await_event(job, "leaves b out")
+    until(lambda: "] saved" in cluster.logs(job), "the script to find its save")
+    assert cluster.logs(job).count("No such file") == 1

@@ -33,7 +33,10 @@ def test_a_deleted_job_leaves_nothing_on_its_node(new_cluster):
     age_archives(cluster)
     cluster.cli("delete", deleted)
     agent = cluster.home / "agent"
-    until(lambda: not on_node(cluster, deleted) and not (agent / "trash").exists(), "the node")
+    until(
+        lambda: not on_node(cluster, deleted) and not (agent / "jobs-to-delete").exists(),
+        "the node",
+    )
     assert on_node(cluster, kept) == {"logs", "work"}
     assert len(list((cluster.home / "workdirs").iterdir())) == 1
 
@@ -63,13 +66,15 @@ def test_output_and_code_expire_once_a_job_is_over(new_cluster, faults):
 
 def test_what_an_earlier_release_left_gets_the_whole_time(new_cluster):
     cluster = new_cluster()
-    result = cluster.home / "agent/work/j1/code/model.pt"
+    result = cluster.home / "agent/work/j012345678/code/model.pt"
     result.parent.mkdir(parents=True)
     result.touch()
+    (result.parents[2] / "notes").touch()
     for path in (result, *result.parents[:2]):
         os.utime(path, (0, 0))
     cluster.up(1).cli("down")
     assert result.exists()
-    os.utime(cluster.home / "agent/last-used/j1", (0, 0))
+    os.utime(cluster.home / "agent/last-used/j012345678", (0, 0))
     cluster.up(1)
     until(lambda: not result.exists(), "the folder to go")
+    assert [path.name for path in cluster.home.glob("agent/*/notes")] == ["notes"]

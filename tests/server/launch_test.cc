@@ -143,6 +143,19 @@ TEST_F(ElectionTest, OnlyMostNodesTakeOverFromALiveCoordinatorThatTheyHaveReache
   EXPECT_THAT(Look("c", false), Optional(HasSubstr("most nodes cannot reach a")));
 }
 
+TEST_F(ElectionTest, ANodeThatWasCutOffLetsTheOthersTakeAFreeLeaseFirst) {
+  for (int look = 0; look < 5; ++look, Pass(absl::Seconds(2), /*renewed=*/true)) {
+    Look("b", look == 0);
+    Look("c", true);
+  }
+  entry.state.mutable_lease()->set_released(true);
+  EXPECT_EQ(Look("c", false), "");
+  for (int look = 0; look < 5; ++look, Pass(absl::Seconds(2), /*renewed=*/false)) {
+    EXPECT_EQ(Look("b", false), std::nullopt);
+  }
+  EXPECT_EQ(Look("b", false), "");
+}
+
 TEST(TimeToSaveTest, FollowsTheSavesAndTheSteps) {
   const auto time = [](const std::string& state, absl::Duration length = absl::Hours(4)) {
     return absl::ToInt64Seconds(TimeToSave(FromText<RunState>(state), length));

@@ -81,6 +81,14 @@ TEST_F(UpgradesTest, ANodeWithoutTheStoreIsTriedMoreAndMoreSeldom) {
   EXPECT_TRUE(job("j").excluded_nodes().empty());
 }
 
+TEST_F(UpgradesTest, AFirstNodeWhoseStoreNoOtherSeesDoesNotDisplaceThem) {
+  joins_["a"] = "left_witness: true";
+  joins_["b"] = joins_["c"] = joins_["d"] = "store_error: 'does not see'";
+  Start("workers { max: 4 }");
+  EXPECT_EQ(job("j").excluded_nodes_size(), 1);
+  EXPECT_EQ(job("j").state(), v1::JOB_STATE_FAILED);
+}
+
 TEST_F(UpgradesTest, AStoreThatNoNodeCanUseIsTheJobsFailure) {
   for (int i = 0; i < 20; ++i) {
     AddNode(std::to_string(i), 1);
@@ -88,9 +96,8 @@ TEST_F(UpgradesTest, AStoreThatNoNodeCanUseIsTheJobsFailure) {
   }
   Queue("j", "");
   Settle();
-  // The fourth is not dismissed, and so fails as any worker does.
   EXPECT_EQ(job("j").excluded_nodes_size(), 3);
-  EXPECT_EQ(job("j").workers(0).id(), 3);
+  EXPECT_EQ(job("j").state(), v1::JOB_STATE_FAILED);
 }
 
 }  // namespace

@@ -93,6 +93,10 @@ void CoreTest::Obey(const JobRecord& job, const WorkerRecord& worker) {
       (joins_.contains(worker.node()) ? joins_[worker.node()] : "release: '0.3.0'") +
       " training { global_batch: 64 steps: 100 optimizer { kind: OPTIMIZER_KIND_ADAM } }"));
   if (FindWorker(this->job(job.id()), worker.id())->state() == v1::WORKER_STATE_STOPPING) return;
+  if (joins_.contains(worker.node()) && joins_[worker.node()].starts_with("store_error")) {
+    Exit(job.id(), worker.id(), "note { kind: EXIT_KIND_PERMANENT cause: 'the store check' }");
+    return;
+  }
   Report(job.id(), worker.id(),
          absl::StrCat("ready: true settled_generation: ", worker.generation()));
   const JobRecord& after = this->job(job.id());

@@ -166,6 +166,12 @@ def test_the_stock_worker_runs_although_the_environment_is_not_active(newest, im
     assert digest(jobs[0]) == digest(jobs[1])
 
 
+def test_a_launch_runs_with_the_wheels_own_libraries(without_torch, tmp_path):
+    words = ["--dir", tmp_path / "run", "--interface=lo", "--set", "launch=torchrun"]
+    without_torch.run("ballast", "launch", *words, "--", "echo", "hello", TMPDIR=str(tmp_path))
+    assert without_torch.run("ballast", "logs", *words[:2]).stdout == "[0] hello\n"
+
+
 def check_examples(venv, torch, cluster_in, folder):
     venv.install(f"torch=={torch}.*", "torchvision", "transformers")
     cluster = cluster_in(venv)

@@ -173,8 +173,10 @@ void CoordinatorClient::CopyUnsent(v1::Manifest& manifest) const {
 
 void CoordinatorClient::Rewind(v1::Standing standing) {
   const absl::MutexLock lock(mutex_);
+  // Those were damaged, and the job has forgotten them.
+  std::erase_if(accepted_,
+                [&](const auto& each) { return each.checkpoint().step() > standing.step(); });
   outbox_.Rewind(std::move(standing));
-  accepted_.clear();  // The job may have forgotten a damaged one.
   has_news_ = true;
   Await([this] { return !outbox_.urgent(); }, absl::InfiniteDuration());
 }

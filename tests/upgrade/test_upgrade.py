@@ -11,8 +11,6 @@ from support.cluster import digest, is_alive, members, until
 from support.elastic import elastic, losses, pids
 from support.scripts import EXAMPLES
 
-pytestmark = pytest.mark.long
-
 RELEASE = "2649f42"
 
 
