@@ -39,12 +39,12 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   std::unique_ptr<Server> self(new Server);
   ASSIGN_OR_RETURN(self->coordinator_, Coordinator::Start(options.coordinator));
   ASSIGN_OR_RETURN(Keyring keyring, Keyring::Open(*self->coordinator_, options.keys));
-  self->door_ = std::make_unique<Door>(std::move(keyring), options.max_streams);
+  self->authorizer_ = std::make_unique<Authorizer>(std::move(keyring), options.max_streams);
   RETURN_IF_ERROR(self->ServeHttp(options));
   api.http_url = self->http_url_;
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  ASSIGN_OR_RETURN(self->api_, ApiServer::Start(*self->coordinator_, *self->door_, api));
+  ASSIGN_OR_RETURN(self->api_, ApiServer::Start(*self->coordinator_, *self->authorizer_, api));
   return self;
 }
 
@@ -60,8 +60,8 @@ absl::Status Server::ServeHttp(const ServerOptions& options) {
   absl::StatusOr<std::unique_ptr<WebServer>> web;
   for (const std::string& listen : choices) {
     if (web.ok()) break;
-    web =
-        WebServer::Start(*coordinator_, *door_, {listen, options.tls_certificate, options.tls_key});
+    web = WebServer::Start(*coordinator_, *authorizer_,
+                           {listen, options.tls_certificate, options.tls_key});
   }
   ASSIGN_OR_RETURN(web_, std::move(web));
   http_url_ = options.http_url.empty() ? web_->url() : absl::StripSuffix(options.http_url, "/");

@@ -42,7 +42,7 @@ class Server {
 
   std::string http_url_;
   std::unique_ptr<Coordinator> coordinator_;
-  std::unique_ptr<Door> door_;
+  std::unique_ptr<Authorizer> authorizer_;
   std::unique_ptr<WebServer> web_;
   std::unique_ptr<ApiServer> api_;
 };

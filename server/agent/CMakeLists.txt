@@ -1,6 +1,6 @@
 ballast_library(ballast_agent
   SOURCES agent.cc guarded_process.cc inventory.cc job_folders.cc launch.cc log_tail.cc nvml.cc
-          own_address.cc roster.cc script_launch.cc
+          own_address.cc process_table.cc script_launch.cc
   DEPS ballast_workdir
   HEADERS_OF ballast_rpc_headers)
 

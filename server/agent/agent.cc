@@ -66,7 +66,8 @@ void Agent::Stop() {
     children.swap(children_);
     *report.mutable_node() = node_;
     // Those that are killed below must not count as the job's failures.
-    for (v1::Process& process : roster_.Processes()) *report.add_processes() = std::move(process);
+    for (v1::Process& process : process_table_.Processes())
+      *report.add_processes() = std::move(process);
   }
   for (const auto& [key, child] : children) child.process->Kill();
   for (auto& [key, child] : children) {
@@ -125,7 +126,7 @@ void Agent::Drain() {
 
 bool Agent::idle() const {
   const absl::MutexLock lock(mutex_);
-  return roster_.idle();
+  return process_table_.idle();
 }
 
 absl::Status Agent::status() const {
@@ -152,7 +153,7 @@ void Agent::PollUntilStopped() {
       continue;
     }
     request.set_known_fingerprint(response.fingerprint());
-    const Roster::Actions actions = roster_.Reconcile(response);
+    const ProcessTable::Actions actions = process_table_.Reconcile(response);
     for (const ProcessKey& key : actions.kill) children_.at(key).process->Kill();
     for (const ProcessKey& key : actions.terminate) children_.at(key).process->Terminate();
     for (const v1::Assignment& assignment : actions.start) Start(assignment);
@@ -183,7 +184,7 @@ void Agent::Start(v1::Assignment assignment) {
   auto process =
       std::make_unique<GuardedProcess>(std::move(options), [this, key](const v1::Process& news) {
         const absl::MutexLock lock(mutex_);
-        roster_.Update(key, news);
+        process_table_.Update(key, news);
         has_news_ = true;
       });
   children_.emplace(
@@ -216,7 +217,8 @@ absl::Status Agent::Report() {
   {
     const absl::MutexLock lock(mutex_);
     *report.mutable_node() = node_;
-    for (v1::Process& process : roster_.Processes()) *report.add_processes() = std::move(process);
+    for (v1::Process& process : process_table_.Processes())
+      *report.add_processes() = std::move(process);
   }
   inventory_->Describe(*report.mutable_node());
   std::map<int, std::vector<std::string>> gpus = inventory_->GpusByProcessGroup();
@@ -278,7 +280,7 @@ void Agent::DropFinishedChildren() {
   const absl::MutexLock lock(mutex_);
   replaced.swap(replaced_);
   finished.swap(children_);
-  for (const v1::Process& process : roster_.Processes()) {
+  for (const v1::Process& process : process_table_.Processes()) {
     children_.insert(finished.extract(KeyOf(process.key())));
   }
 }

@@ -15,7 +15,7 @@
 #include "server/agent/inventory.h"
 #include "server/agent/job_folders.h"
 #include "server/agent/log_tail.h"
-#include "server/agent/roster.h"
+#include "server/agent/process_table.h"
 #include "server/agent/script_launch.h"
 
 namespace ballast {
@@ -105,7 +105,7 @@ class Agent {
 
   mutable absl::Mutex mutex_;
   v1::Node node_ ABSL_GUARDED_BY(mutex_);
-  Roster roster_ ABSL_GUARDED_BY(mutex_);
+  ProcessTable process_table_ ABSL_GUARDED_BY(mutex_);
   std::map<ProcessKey, Child> children_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::map<ProcessKey, Child>::node_type> replaced_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<grpc::ClientContext> poll_ ABSL_GUARDED_BY(mutex_);

@@ -29,17 +29,18 @@ void Cluster::Apply(const Change& change) {
   for (const std::string& id : change.deleted_jobs) Delete(id);
   for (const std::string& name : change.forgotten_nodes) {
     nodes_.erase(name);
-    node_pulses_.erase(name);
+    node_heartbeats_.erase(name);
     by_node_.erase(name);
   }
-  if (const auto& pulse = change.worker_pulse) {
+  if (const auto& heartbeat = change.worker_heartbeat) {
     // It may have been heard just before its worker was dropped.
-    const JobRecord* own = job(pulse->job_id);
-    if (own != nullptr && FindWorker(*own, pulse->worker) != nullptr) {
-      worker_pulses_[{pulse->job_id, pulse->worker}] = *pulse;
+    const JobRecord* own = job(heartbeat->job_id);
+    if (own != nullptr && FindWorker(*own, heartbeat->worker) != nullptr) {
+      worker_heartbeats_[{heartbeat->job_id, heartbeat->worker}] = *heartbeat;
     }
   }
-  if (const auto& pulse = change.node_pulse) node_pulses_[pulse->node.name()] = *pulse;
+  if (const auto& heartbeat = change.node_heartbeat)
+    node_heartbeats_[heartbeat->node.name()] = *heartbeat;
   tick_time_ = change.tick_time.value_or(tick_time_);
   listening_since_ = change.listening_since.value_or(listening_since_);
 }
@@ -48,7 +49,7 @@ void Cluster::Put(const JobRecord& job) {
   JobRecord& stored = jobs_[job.id()];
   for (const WorkerRecord& worker : stored.workers()) {
     by_node_[worker.node()].erase(job.id());
-    if (FindWorker(job, worker.id()) == nullptr) worker_pulses_.erase({job.id(), worker.id()});
+    if (FindWorker(job, worker.id()) == nullptr) worker_heartbeats_.erase({job.id(), worker.id()});
   }
   if (stored.state() == v1::JOB_STATE_QUEUED) queues_.Remove(stored);
   if (!stored.id().empty()) --counts_[stored.state()];
@@ -114,12 +115,12 @@ const TokenRecord* Cluster::TokenOfHash(const std::string& hash) const {
   return name == nullptr ? nullptr : token(*name);
 }
 
-const WorkerPulse* Cluster::pulse(const std::string& job_id, int worker) const {
-  return Lookup(worker_pulses_, std::pair(job_id, worker));
+const WorkerHeartbeat* Cluster::heartbeat(const std::string& job_id, int worker) const {
+  return Lookup(worker_heartbeats_, std::pair(job_id, worker));
 }
 
-const NodePulse* Cluster::pulse(const std::string& node) const {
-  return Lookup(node_pulses_, node);
+const NodeHeartbeat* Cluster::heartbeat(const std::string& node) const {
+  return Lookup(node_heartbeats_, node);
 }
 
 const std::set<std::string>& Cluster::JobsOn(const std::string& node) const {

@@ -34,14 +34,14 @@ struct ClusterOptions {
 };
 
 // The latest heartbeats. They are not durable: a restarted coordinator hears them again.
-struct WorkerPulse {
+struct WorkerHeartbeat {
   std::string job_id;
   int worker = 0;
   absl::Time time;
   v1::WorkerStatus status;
 };
 
-struct NodePulse {
+struct NodeHeartbeat {
   absl::Time time;
   v1::Node node;
 };
@@ -62,8 +62,8 @@ struct Change {
   std::vector<std::string> deleted_jobs;
   std::vector<std::string> forgotten_nodes;
 
-  std::optional<WorkerPulse> worker_pulse;
-  std::optional<NodePulse> node_pulse;
+  std::optional<WorkerHeartbeat> worker_heartbeat;
+  std::optional<NodeHeartbeat> node_heartbeat;
   std::optional<absl::Time> tick_time;
   std::optional<absl::Time> listening_since;
 
@@ -91,8 +91,8 @@ class Cluster {
   const NodeRecord* node(const std::string& name) const;
   const TokenRecord* token(const std::string& name) const;
   const TokenRecord* TokenOfHash(const std::string& hash) const;
-  const WorkerPulse* pulse(const std::string& job_id, int worker) const;
-  const NodePulse* pulse(const std::string& node) const;
+  const WorkerHeartbeat* heartbeat(const std::string& job_id, int worker) const;
+  const NodeHeartbeat* heartbeat(const std::string& node) const;
 
   // Takes an id or a name. Of the jobs with a name, those of `owner` hide the others.
   absl::StatusOr<const JobRecord*> FindJob(const std::string& reference,
@@ -138,8 +138,8 @@ class Cluster {
   std::map<v1::JobState, int64_t> counts_;
   int64_t next_ticket_ = 1;
 
-  std::map<std::pair<std::string, int>, WorkerPulse> worker_pulses_;
-  std::map<std::string, NodePulse> node_pulses_;
+  std::map<std::pair<std::string, int>, WorkerHeartbeat> worker_heartbeats_;
+  std::map<std::string, NodeHeartbeat> node_heartbeats_;
   absl::Time tick_time_ = absl::InfinitePast();
   absl::Time listening_since_ = absl::InfinitePast();
 };

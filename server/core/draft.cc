@@ -16,8 +16,8 @@ bool Unchanged(const Record* before, const Record& after) {
 int64_t LastHeardStep(const Cluster& cluster, const JobRecord& job) {
   int64_t step = SavedStep(job);
   for (const WorkerRecord& worker : job.workers()) {
-    const WorkerPulse* pulse = cluster.pulse(job.id(), worker.id());
-    if (pulse != nullptr) step = std::max(step, pulse->status.step());
+    const WorkerHeartbeat* heartbeat = cluster.heartbeat(job.id(), worker.id());
+    if (heartbeat != nullptr) step = std::max(step, heartbeat->status.step());
   }
   return step;
 }

@@ -19,11 +19,11 @@ constexpr absl::Duration kSuspicionTime = absl::Seconds(2);
 // Pods come and go under new names, so lost nodes cannot be listed for ever.
 constexpr absl::Duration kLostNodeMemory = absl::Hours(24);
 
-template <typename Pulse>
-bool IsSilent(const Pulse* pulse, absl::Time since, Draft& draft) {
+template <typename Heartbeat>
+bool IsSilent(const Heartbeat* heartbeat, absl::Time since, Draft& draft) {
   const Cluster& cluster = draft.cluster();
   since = std::max(since, draft.change().listening_since.value_or(cluster.listening_since()));
-  if (pulse != nullptr) since = std::max(since, pulse->time);
+  if (heartbeat != nullptr) since = std::max(since, heartbeat->time);
   return draft.now() - since > cluster.options().heartbeat_timeout;
 }
 
@@ -37,9 +37,9 @@ bool IsCalm(const JobRecord& job, Draft& draft) {
   return std::ranges::all_of(job.workers(), [&](const WorkerRecord& worker) {
     if (worker.state() != v1::WORKER_STATE_MEMBER) return false;
     if (worker.has_script()) return true;
-    const WorkerPulse* pulse = draft.cluster().pulse(job.id(), worker.id());
-    return pulse != nullptr && !pulse->status.stalled() &&
-           !IsSilent(pulse, absl::InfinitePast(), draft);
+    const WorkerHeartbeat* heartbeat = draft.cluster().heartbeat(job.id(), worker.id());
+    return heartbeat != nullptr && !heartbeat->status.stalled() &&
+           !IsSilent(heartbeat, absl::InfinitePast(), draft);
   });
 }
 
@@ -52,11 +52,11 @@ void CheckWorker(JobRecord& job, WorkerRecord& worker, Draft& draft) {
     return;
   }
   if (worker.has_script()) return;  // It sends no heartbeats.
-  const WorkerPulse* pulse = draft.cluster().pulse(job.id(), worker.id());
+  const WorkerHeartbeat* heartbeat = draft.cluster().heartbeat(job.id(), worker.id());
   const absl::Time placed = FromTimestamp(worker.place_time());
   // A program may work for a long time before it calls the worker library and starts to beat.
-  if (pulse != nullptr || worker.state() != v1::WORKER_STATE_STARTING) {
-    if (IsSilent(pulse, placed, draft)) {
+  if (heartbeat != nullptr || worker.state() != v1::WORKER_STATE_STARTING) {
+    if (IsSilent(heartbeat, placed, draft)) {
       LoseWorker(job, worker, Blame::kCluster, "is frozen or cut off: " + Silence(draft), draft);
       return;
     }
@@ -70,11 +70,12 @@ void CheckWorker(JobRecord& job, WorkerRecord& worker, Draft& draft) {
                                  absl::FormatDuration(limit), worker.joined() ? "" : kLaunchHint),
                  draft);
     }
-  } else if (pulse != nullptr && pulse->status.stalled() && !pulse->status.waiting_for_peers()) {
+  } else if (heartbeat != nullptr && heartbeat->status.stalled() &&
+             !heartbeat->status.waiting_for_peers()) {
     LoseWorker(job, worker, Blame::kCrash,
                absl::StrFormat("hung while %s, and any others were waiting for it. If it needs "
                                "longer, raise the job's timeouts",
-                               pulse->status.activity()),
+                               heartbeat->status.activity()),
                draft);
   }
 }
@@ -85,16 +86,17 @@ void CheckGeneration(JobRecord& job, Draft& draft) {
   if (generation.members().empty() || job.broken_through() >= generation.number()) return;
   const auto all_members = [&](auto holds) {
     return std::ranges::all_of(generation.members(), [&](int id) {
-      const WorkerPulse* pulse = draft.cluster().pulse(job.id(), id);
-      return pulse != nullptr && holds(*pulse);
+      const WorkerHeartbeat* heartbeat = draft.cluster().heartbeat(job.id(), id);
+      return heartbeat != nullptr && holds(*heartbeat);
     });
   };
   const absl::Time cleared = FromTimestamp(job.suspect_time()) + kSuspicionTime;
   if (job.has_suspect_time() &&
-      all_members([&](const WorkerPulse& pulse) { return pulse.time > cleared; })) {
+      all_members([&](const WorkerHeartbeat& heartbeat) { return heartbeat.time > cleared; })) {
     FailGeneration(job, job.suspect_cause(), draft);
-  } else if (all_members([&](const WorkerPulse& pulse) {
-               return pulse.status.stalled() && pulse.status.generation() == generation.number();
+  } else if (all_members([&](const WorkerHeartbeat& heartbeat) {
+               return heartbeat.status.stalled() &&
+                      heartbeat.status.generation() == generation.number();
              })) {
     FailGeneration(job, "every worker is waiting for the others. Check the network between them",
                    draft);
@@ -113,9 +115,9 @@ absl::Status Handle(const Tick& /*tick*/, Draft& draft) {
   }
   for (const auto& [name, node] : cluster.nodes()) {
     if (node.node().state() != v1::NODE_STATE_LOST) {
-      if (IsSilent(cluster.pulse(name), absl::InfinitePast(), draft)) {
+      if (IsSilent(cluster.heartbeat(name), absl::InfinitePast(), draft)) {
         LoseNode(node,
-                 cluster.pulse(name) != nullptr
+                 cluster.heartbeat(name) != nullptr
                      ? "was lost with its node: " + Silence(draft)
                      : "is gone: its node has not been heard since the coordinator restarted",
                  draft);

@@ -140,7 +140,7 @@ absl::Status Handle(const v1::ReportNodeRequest& report, Draft& draft) {
   *record.mutable_node() = report.node();
   for (v1::Slot& slot : *record.mutable_node()->mutable_slots()) slot.clear_memory_used_bytes();
   MarkWithdrawnSlots(record, *record.mutable_node());
-  draft.change().node_pulse = {draft.now(), report.node()};
+  draft.change().node_heartbeat = {draft.now(), report.node()};
 
   // First, so that an exit that a bad GPU caused is not blamed on the job.
   LoseWorkersOnFaultySlots(report.node(), draft);

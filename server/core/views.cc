@@ -50,10 +50,10 @@ v1::Worker ViewWorker(const Cluster& cluster, const JobRecord& job, const Worker
     worker.set_first_replica(static_cast<int>(share.begin));
     worker.set_replica_count(static_cast<int>(share.size()));
   }
-  if (const WorkerPulse* pulse = cluster.pulse(job.id(), record.id())) {
-    worker.set_activity(pulse->status.activity());
-    worker.set_memory_bytes(pulse->status.memory_bytes());
-    worker.set_peak_memory_bytes(pulse->status.peak_memory_bytes());
+  if (const WorkerHeartbeat* heartbeat = cluster.heartbeat(job.id(), record.id())) {
+    worker.set_activity(heartbeat->status.activity());
+    worker.set_memory_bytes(heartbeat->status.memory_bytes());
+    worker.set_peak_memory_bytes(heartbeat->status.peak_memory_bytes());
   }
   return worker;
 }
@@ -117,8 +117,8 @@ v1::NodeState StateOf(const NodeRecord& node) {
 
 v1::Node ViewNode(const Cluster& cluster, const NodeRecord& node) {
   const std::string& name = node.node().name();
-  const NodePulse* pulse = cluster.pulse(name);
-  v1::Node view = pulse != nullptr ? pulse->node : node.node();
+  const NodeHeartbeat* heartbeat = cluster.heartbeat(name);
+  v1::Node view = heartbeat != nullptr ? heartbeat->node : node.node();
   view.set_state(StateOf(node));
   view.set_stopped(node.node().stopped());
   MarkWithdrawnSlots(node, view);
@@ -127,7 +127,7 @@ v1::Node ViewNode(const Cluster& cluster, const NodeRecord& node) {
       for (v1::Slot& slot : *view.mutable_slots()) {
         if (worker.node() != name || worker.slot() != slot.id()) continue;
         slot.set_job_id(id);
-        const WorkerPulse* heard = cluster.pulse(id, worker.id());
+        const WorkerHeartbeat* heard = cluster.heartbeat(id, worker.id());
         if (slot.device() == v1::DEVICE_CPU && heard != nullptr) {
           slot.set_memory_used_bytes(heard->status.memory_bytes());
         }

@@ -189,7 +189,7 @@ absl::Status Handle(const v1::ReportWorkerRequest& report, Draft& draft) {
   JobRecord& job = draft.Edit(*stored);
   WorkerRecord& worker = *FindWorker(job, report.key().worker());
   const v1::WorkerStatus& status = report.status();
-  draft.change().worker_pulse = {job.id(), worker.id(), draft.now(), status};
+  draft.change().worker_heartbeat = {job.id(), worker.id(), draft.now(), status};
 
   SkipNumbersInUse(job, status.generation(), worker.id(), draft);
   for (const v1::Notice& notice : report.notices()) RecordNotice(job, worker, notice, draft);

@@ -62,8 +62,8 @@ absl::StatusOr<std::unique_ptr<RunCoordinator>> RunCoordinator::TakeOver(const O
   ASSIGN_OR_RETURN(Keyring keyring,
                    Keyring::Open(*self->coordinator_, {.admin_secret = options.secrets.token(),
                                                        .signing_key = folder / "signing-key"}));
-  self->door_ = std::make_unique<Door>(std::move(keyring), kMaxReplicas);
-  ASSIGN_OR_RETURN(self->api_, ApiServer::Start(*self->coordinator_, *self->door_,
+  self->authorizer_ = std::make_unique<Authorizer>(std::move(keyring), kMaxReplicas);
+  ASSIGN_OR_RETURN(self->api_, ApiServer::Start(*self->coordinator_, *self->authorizer_,
                                                 {.listen = JoinHostPort(options.lease.address(), 0),
                                                  .certificate = options.secrets.certificate(),
                                                  .private_key = options.secrets.private_key()}));
@@ -85,7 +85,8 @@ std::vector<int> RunCoordinator::SlotsByNode() const {
   return coordinator_->Read([](const Cluster& cluster) {
     std::vector<int> counts;
     for (const auto& [name, node] : cluster.nodes()) {
-      if (node.node().state() != v1::NODE_STATE_READY || cluster.pulse(name) == nullptr) continue;
+      if (node.node().state() != v1::NODE_STATE_READY || cluster.heartbeat(name) == nullptr)
+        continue;
       const auto& slots = node.node().slots();
       const auto gpus = std::ranges::count(slots, v1::DEVICE_GPU, &v1::Slot::device);
       counts.push_back(gpus > 0 ? static_cast<int>(gpus) : slots.size());

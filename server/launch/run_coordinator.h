@@ -52,7 +52,7 @@ class RunCoordinator {
   const std::filesystem::path folder_;
   std::unique_ptr<RunWriter> writer_;
   std::unique_ptr<Coordinator> coordinator_;
-  std::unique_ptr<Door> door_;
+  std::unique_ptr<Authorizer> authorizer_;
   std::unique_ptr<ApiServer> api_;
 };
 

@@ -44,7 +44,7 @@ v1::Job ViewRun(const RunState& state) {
   Cluster cluster({});
   cluster.Apply(RecordsOf(state));
   for (const auto& [id, status] : state.workers()) {
-    cluster.Apply({.worker_pulse = WorkerPulse{state.job().id(), id, {}, status}});
+    cluster.Apply({.worker_heartbeat = WorkerHeartbeat{state.job().id(), id, {}, status}});
   }
   v1::Job job = ViewJob(cluster, *cluster.job(state.job().id()), kAdminName);
   AddProgress(state.standing(), job);

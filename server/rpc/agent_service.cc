@@ -13,25 +13,25 @@ constexpr absl::Duration kLongestPeriod = absl::Seconds(2);
 
 class AgentService final : public v1::AgentService::Service {
  public:
-  AgentService(Coordinator& coordinator, const Door& door)
-      : coordinator_(coordinator), door_(door) {}
+  AgentService(Coordinator& coordinator, const Authorizer& authorizer)
+      : coordinator_(coordinator), authorizer_(authorizer) {}
 
   grpc::Status ReportNode(grpc::ServerContext* context, const v1::ReportNodeRequest* request,
                           v1::ReportNodeResponse* response) override {
-    return door_.Serve(context, kAgents, [&](const Caller&) {
+    return authorizer_.Serve(context, kAgents, [&](const Caller&) {
       const absl::Duration timeout = coordinator_.Read(
           [](const Cluster& cluster) { return cluster.options().heartbeat_timeout; });
       response->set_period_seconds(
           absl::ToDoubleSeconds(std::min(timeout / kBeatsPerTimeout, kLongestPeriod)));
       coordinator_.maintenance().ListDeletions(request->deletions_after(), *response);
-      return coordinator_.Hear(*request);
+      return coordinator_.ProcessHeartbeat(*request);
     });
   }
 
   grpc::Status PollAssignments(grpc::ServerContext* context,
                                const v1::PollAssignmentsRequest* request,
                                v1::PollAssignmentsResponse* response) override {
-    return door_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
+    return authorizer_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
       absl::StatusOr<v1::PollAssignmentsResponse> view;
       coordinator_.node_watchers().Await(request->node(), kPollTime, [&] {
         view = coordinator_.Read([&](const Cluster& cluster) {
@@ -40,9 +40,9 @@ class AgentService final : public v1::AgentService::Service {
         return view.ok() && view->fingerprint() != request->known_fingerprint();
       });
       ASSIGN_OR_RETURN(*response, std::move(view));
-      RETURN_IF_ERROR(door_.Recheck(context));
+      RETURN_IF_ERROR(authorizer_.Recheck(context));
       for (v1::Assignment& each : *response->mutable_assignments()) {
-        if (!each.has_script()) each.set_token(door_.keyring().WorkerSecret(each.key()));
+        if (!each.has_script()) each.set_token(authorizer_.keyring().WorkerSecret(each.key()));
       }
       return absl::OkStatus();
     });
@@ -50,7 +50,7 @@ class AgentService final : public v1::AgentService::Service {
 
   grpc::Status AppendLogs(grpc::ServerContext* context, const v1::AppendLogsRequest* request,
                           v1::AppendLogsResponse* /*response*/) override {
-    return door_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
+    return authorizer_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
       for (const v1::LogChunk& chunk : request->chunks()) {
         if (!coordinator_.ReadJob(chunk.key().job_id(), [](auto&, auto&) {}).ok()) continue;
         if (Replicator* replicator = coordinator_.replicator()) replicator->Add(chunk);
@@ -63,13 +63,14 @@ class AgentService final : public v1::AgentService::Service {
 
  private:
   Coordinator& coordinator_;
-  const Door& door_;
+  const Authorizer& authorizer_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator, const Door& door) {
-  return std::make_unique<AgentService>(coordinator, door);
+std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator,
+                                               const Authorizer& authorizer) {
+  return std::make_unique<AgentService>(coordinator, authorizer);
 }
 
 }  // namespace ballast

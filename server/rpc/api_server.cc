@@ -22,13 +22,13 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const ApiServer::Options& o
 ApiServer::ApiServer(Coordinator& coordinator) : coordinator_(coordinator) {}
 
 absl::StatusOr<std::unique_ptr<ApiServer>> ApiServer::Start(Coordinator& coordinator,
-                                                            const Door& door,
+                                                            const Authorizer& authorizer,
                                                             const Options& options) {
   std::unique_ptr<ApiServer> self(new ApiServer(coordinator));
   for (const auto make : {NewJobService, NewAgentService, NewWorkerService, NewWorkdirService}) {
-    self->services_.push_back(make(coordinator, door));
+    self->services_.push_back(make(coordinator, authorizer));
   }
-  self->services_.push_back(NewTokenService(coordinator, door, options.http_url));
+  self->services_.push_back(NewTokenService(coordinator, authorizer, options.http_url));
   grpc::ServerBuilder builder;
   for (const auto& service : self->services_) builder.RegisterService(service.get());
   // By default a second server could bind the same port, and get half of the calls.

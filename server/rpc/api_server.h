@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "server/rpc/door.h"
+#include "server/rpc/authorizer.h"
 
 namespace grpc {
 class Server;
@@ -29,7 +29,8 @@ class ApiServer {
   };
 
   static absl::StatusOr<std::unique_ptr<ApiServer>> Start(Coordinator& coordinator,
-                                                          const Door& door, const Options& options);
+                                                          const Authorizer& authorizer,
+                                                          const Options& options);
   ~ApiServer();
 
   const std::string& address() const { return address_; }

@@ -66,29 +66,29 @@ Coordinator::~Coordinator() {
   tick_wanted_ = true;
 }
 
-absl::Status Coordinator::Hear(const ClusterEvent& report) {
+absl::Status Coordinator::ProcessHeartbeat(const ClusterEvent& report) {
   ASSIGN_OR_RETURN(Change change, Read([&](const Cluster& cluster) {
                      return Decide(cluster, report, absl::Now());
                    }));
   if (change.durable()) return Process(report).status();
-  const absl::MutexLock lock(pulses_mutex_);
-  pulses_.push_back(std::move(change));
+  const absl::MutexLock lock(heartbeats_mutex_);
+  heartbeats_.push_back(std::move(change));
   return absl::OkStatus();
 }
 
-void Coordinator::ApplyPulses() {
-  std::vector<Change> pulses;
+void Coordinator::ApplyHeartbeats() {
+  std::vector<Change> heartbeats;
   {
-    const absl::MutexLock lock(pulses_mutex_);
-    pulses.swap(pulses_);
+    const absl::MutexLock lock(heartbeats_mutex_);
+    heartbeats.swap(heartbeats_);
   }
   const absl::MutexLock lock(cluster_mutex_);
-  for (const Change& pulse : pulses) cluster_.Apply(pulse);
+  for (const Change& heartbeat : heartbeats) cluster_.Apply(heartbeat);
 }
 
 absl::StatusOr<Change> Coordinator::Process(const ClusterEvent& event) {
   const absl::MutexLock commit(commit_mutex_);
-  ApplyPulses();
+  ApplyHeartbeats();
   const absl::Time now = absl::Now();
   ASSIGN_OR_RETURN(Change change,
                    Read([&](const Cluster& cluster) { return Decide(cluster, event, now); }));

@@ -44,7 +44,7 @@ class Coordinator {
 
   // As Process, for heartbeats. One that has no news waits for no commit, and readers see it after
   // the next change or tick.
-  absl::Status Hear(const ClusterEvent& report);
+  absl::Status ProcessHeartbeat(const ClusterEvent& report);
 
   // Runs `reader` on the cluster. It never waits for a commit, and must not keep pointers.
   template <typename Reader>
@@ -87,7 +87,7 @@ class Coordinator {
   Coordinator(std::unique_ptr<Database> database, const CoordinatorOptions& options);
 
   absl::Status Load();
-  void ApplyPulses() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_mutex_);
+  void ApplyHeartbeats() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_mutex_);
   void TickUntilStopped();
   void NotePass(absl::Time start);
 
@@ -106,8 +106,8 @@ class Coordinator {
   mutable absl::Mutex cluster_mutex_;
   Cluster cluster_ ABSL_GUARDED_BY(cluster_mutex_);
 
-  absl::Mutex pulses_mutex_;
-  std::vector<Change> pulses_ ABSL_GUARDED_BY(pulses_mutex_);
+  absl::Mutex heartbeats_mutex_;
+  std::vector<Change> heartbeats_ ABSL_GUARDED_BY(heartbeats_mutex_);
 
   mutable absl::Mutex tick_mutex_;
   PassTimes pass_times_ ABSL_GUARDED_BY(tick_mutex_);

@@ -19,11 +19,12 @@ constexpr int kStreamBatch = 200;
 
 class JobService final : public v1::JobService::Service {
  public:
-  JobService(Coordinator& coordinator, const Door& door) : coordinator_(coordinator), door_(door) {}
+  JobService(Coordinator& coordinator, const Authorizer& authorizer)
+      : coordinator_(coordinator), authorizer_(authorizer) {}
 
   grpc::Status SubmitJob(Context* context, const v1::SubmitJobRequest* request,
                          v1::SubmitJobResponse* response) override {
-    return door_.Serve(context, kUsers, [&](const Caller& caller) {
+    return authorizer_.Serve(context, kUsers, [&](const Caller& caller) {
       return Steer(caller, Submit{*request, "j" + RandomHex(9), caller.owner()}, *response);
     });
   }
@@ -90,7 +91,7 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status ListJobs(Context* context, const v1::ListJobsRequest* request,
                         v1::ListJobsResponse* response) override {
-    return door_.Serve(context, kViewers, [&](const Caller& caller) {
+    return authorizer_.Serve(context, kViewers, [&](const Caller& caller) {
       ASSIGN_OR_RETURN(*response, FindJobs(coordinator_, caller, *request));
       return absl::OkStatus();
     });
@@ -186,7 +187,7 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status ListNodes(Context* context, const v1::ListNodesRequest* request,
                          v1::ListNodesResponse* response) override {
-    return door_.Serve(context, kViewers, [&](const Caller&) {
+    return authorizer_.Serve(context, kViewers, [&](const Caller&) {
       ASSIGN_OR_RETURN(const int size, PageSize(request->page_size()));
       std::vector<v1::Node> nodes;
       coordinator_.Read([&](const Cluster& cluster) {
@@ -203,7 +204,7 @@ class JobService final : public v1::JobService::Service {
 
   grpc::Status DrainNode(Context* context, const v1::DrainNodeRequest* request,
                          v1::DrainNodeResponse* response) override {
-    return door_.Serve(context, kAdmins, [&](const Caller&) {
+    return authorizer_.Serve(context, kAdmins, [&](const Caller&) {
       RETURN_IF_ERROR(coordinator_.Process(*request).status());
       return Await(context, coordinator_.node_watchers(), request->node(), [&] {
         return coordinator_.Read([&](const Cluster& cluster) {
@@ -222,7 +223,7 @@ class JobService final : public v1::JobService::Service {
   grpc::Status ServeRead(
       Context* context, const std::string& reference,
       absl::FunctionRef<absl::Status(const Caller&, const std::string& id)> handler) const {
-    return door_.Serve(context, kViewers | kWorkers, [&](const Caller& caller) {
+    return authorizer_.Serve(context, kViewers | kWorkers, [&](const Caller& caller) {
       ASSIGN_OR_RETURN(const std::string id,
                        ResolveJob(coordinator_, caller, reference, Intent::kRead));
       return handler(caller, id);
@@ -232,7 +233,7 @@ class JobService final : public v1::JobService::Service {
   // The handler gets the request with the id of the job that was checked, in place of any name.
   template <typename Request, typename Handler>
   grpc::Status ServeChange(Context* context, Roles roles, Request request, Handler handler) const {
-    return door_.Serve(context, roles, [&](const Caller& caller) {
+    return authorizer_.Serve(context, roles, [&](const Caller& caller) {
       ASSIGN_OR_RETURN(*request.mutable_job(),
                        ResolveJob(coordinator_, caller, request.job(), Intent::kChange));
       return handler(caller, request);
@@ -273,7 +274,7 @@ class JobService final : public v1::JobService::Service {
                      absl::FunctionRef<bool()> done) const {
     while (!watchers.Await(subject, absl::Seconds(1), done)) {
       if (watchers.closed()) return absl::UnavailableError("the coordinator is stopping");
-      RETURN_IF_ERROR(door_.Recheck(context));
+      RETURN_IF_ERROR(authorizer_.Recheck(context));
     }
     return absl::OkStatus();
   }
@@ -284,7 +285,7 @@ class JobService final : public v1::JobService::Service {
     absl::StatusOr<Flow> flow;
     RETURN_IF_ERROR(Await(context, coordinator_.progress_watchers(), id, [&] {
       do {
-        const absl::Status welcome = door_.Recheck(context);
+        const absl::Status welcome = authorizer_.Recheck(context);
         flow = welcome.ok() ? send() : welcome;
       } while (flow.ok() && *flow == Flow::kMore);
       return !flow.ok() || *flow == Flow::kEnd;
@@ -293,13 +294,14 @@ class JobService final : public v1::JobService::Service {
   }
 
   Coordinator& coordinator_;
-  const Door& door_;
+  const Authorizer& authorizer_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewJobService(Coordinator& coordinator, const Door& door) {
-  return std::make_unique<JobService>(coordinator, door);
+std::unique_ptr<grpc::Service> NewJobService(Coordinator& coordinator,
+                                             const Authorizer& authorizer) {
+  return std::make_unique<JobService>(coordinator, authorizer);
 }
 
 }  // namespace ballast

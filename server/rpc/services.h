@@ -5,16 +5,20 @@
 
 #include <memory>
 
+#include "server/rpc/authorizer.h"
 #include "server/rpc/coordinator.h"
-#include "server/rpc/door.h"
 
 namespace ballast {
 
-std::unique_ptr<grpc::Service> NewJobService(Coordinator& coordinator, const Door& door);
-std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator, const Door& door);
-std::unique_ptr<grpc::Service> NewWorkerService(Coordinator& coordinator, const Door& door);
-std::unique_ptr<grpc::Service> NewTokenService(Coordinator& coordinator, const Door& door,
-                                               std::string http_url);
-std::unique_ptr<grpc::Service> NewWorkdirService(Coordinator& coordinator, const Door& door);
+std::unique_ptr<grpc::Service> NewJobService(Coordinator& coordinator,
+                                             const Authorizer& authorizer);
+std::unique_ptr<grpc::Service> NewAgentService(Coordinator& coordinator,
+                                               const Authorizer& authorizer);
+std::unique_ptr<grpc::Service> NewWorkerService(Coordinator& coordinator,
+                                                const Authorizer& authorizer);
+std::unique_ptr<grpc::Service> NewTokenService(Coordinator& coordinator,
+                                               const Authorizer& authorizer, std::string http_url);
+std::unique_ptr<grpc::Service> NewWorkdirService(Coordinator& coordinator,
+                                                 const Authorizer& authorizer);
 
 }  // namespace ballast

@@ -13,12 +13,12 @@ constexpr absl::Duration kLinkLifetime = absl::Hours(7 * 24);
 
 class TokenService final : public v1::TokenService::Service {
  public:
-  TokenService(Coordinator& coordinator, const Door& door, std::string http_url)
-      : coordinator_(coordinator), door_(door), http_url_(std::move(http_url)) {}
+  TokenService(Coordinator& coordinator, const Authorizer& authorizer, std::string http_url)
+      : coordinator_(coordinator), authorizer_(authorizer), http_url_(std::move(http_url)) {}
 
   grpc::Status CreateToken(Context* context, const v1::CreateTokenRequest* request,
                            v1::CreateTokenResponse* response) override {
-    return door_.Serve(context, kAdmins, [&](const Caller&) {
+    return authorizer_.Serve(context, kAdmins, [&](const Caller&) {
       const std::string secret = Keyring::NewSecret();
       RETURN_IF_ERROR(
           Apply(AddToken{request->token(), Keyring::Hash(secret)}, *response->mutable_token()));
@@ -29,13 +29,14 @@ class TokenService final : public v1::TokenService::Service {
 
   grpc::Status RevokeToken(Context* context, const v1::RevokeTokenRequest* request,
                            v1::RevokeTokenResponse* response) override {
-    return door_.Serve(context, kAdmins,
-                       [&](const Caller&) { return Apply(*request, *response->mutable_token()); });
+    return authorizer_.Serve(context, kAdmins, [&](const Caller&) {
+      return Apply(*request, *response->mutable_token());
+    });
   }
 
   grpc::Status ListTokens(Context* context, const v1::ListTokensRequest* /*request*/,
                           v1::ListTokensResponse* response) override {
-    return door_.Serve(context, kAdmins, [&](const Caller&) {
+    return authorizer_.Serve(context, kAdmins, [&](const Caller&) {
       coordinator_.Read([&](const Cluster& cluster) {
         for (const auto& [name, record] : cluster.tokens())
           *response->add_tokens() = record.token();
@@ -46,7 +47,7 @@ class TokenService final : public v1::TokenService::Service {
 
   grpc::Status GetCaller(Context* context, const v1::GetCallerRequest* /*request*/,
                          v1::GetCallerResponse* response) override {
-    return door_.Serve(context, kViewers | kAgents | kWorkers, [&](const Caller& caller) {
+    return authorizer_.Serve(context, kViewers | kAgents | kWorkers, [&](const Caller& caller) {
       *response->mutable_token() = caller.token;
       response->set_version(kVersion);
       response->set_http_url(http_url_);
@@ -59,11 +60,11 @@ class TokenService final : public v1::TokenService::Service {
   grpc::Status CreateDashboardLink(Context* context,
                                    const v1::CreateDashboardLinkRequest* /*request*/,
                                    v1::CreateDashboardLinkResponse* response) override {
-    return door_.Serve(context, kViewers, [&](const Caller& caller) {
+    return authorizer_.Serve(context, kViewers, [&](const Caller& caller) {
       if (caller.linked) return absl::PermissionDeniedError("a link cannot make another link");
       const absl::Time expiry = absl::Now() + kLinkLifetime;
       response->set_url(http_url_ +
-                        "/#token=" + door_.keyring().LinkSecret(caller.token.name(), expiry));
+                        "/#token=" + authorizer_.keyring().LinkSecret(caller.token.name(), expiry));
       *response->mutable_expire_time() = ToTimestamp(expiry);
       return absl::OkStatus();
     });
@@ -77,15 +78,15 @@ class TokenService final : public v1::TokenService::Service {
   }
 
   Coordinator& coordinator_;
-  const Door& door_;
+  const Authorizer& authorizer_;
   const std::string http_url_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewTokenService(Coordinator& coordinator, const Door& door,
-                                               std::string http_url) {
-  return std::make_unique<TokenService>(coordinator, door, std::move(http_url));
+std::unique_ptr<grpc::Service> NewTokenService(Coordinator& coordinator,
+                                               const Authorizer& authorizer, std::string http_url) {
+  return std::make_unique<TokenService>(coordinator, authorizer, std::move(http_url));
 }
 
 }  // namespace ballast

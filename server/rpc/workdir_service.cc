@@ -21,13 +21,15 @@ constexpr int64_t kMostArrivingBytes = 4 * kMaxWorkdirBytes;
 
 class WorkdirService final : public v1::WorkdirService::Service {
  public:
-  WorkdirService(Coordinator& coordinator, const Door& door)
-      : coordinator_(coordinator), door_(door), folder_(coordinator.maintenance().archives()) {}
+  WorkdirService(Coordinator& coordinator, const Authorizer& authorizer)
+      : coordinator_(coordinator),
+        authorizer_(authorizer),
+        folder_(coordinator.maintenance().archives()) {}
 
   grpc::Status PutWorkdir(grpc::ServerContext* context,
                           grpc::ServerReader<v1::PutWorkdirRequest>* reader,
                           v1::PutWorkdirResponse* response) override {
-    return door_.Serve(context, kUsers, [&](const Caller&) -> absl::Status {
+    return authorizer_.Serve(context, kUsers, [&](const Caller&) -> absl::Status {
       RETURN_IF_ERROR(CheckRoom());
       std::string archive;
       const absl::Cleanup arrived = [&] { arriving_ -= std::ssize(archive); };
@@ -41,7 +43,7 @@ class WorkdirService final : public v1::WorkdirService::Service {
           return absl::InvalidArgumentError("is past the limit of " + HumanBytes(kMaxWorkdirBytes));
         }
       }
-      RETURN_IF_ERROR(door_.Recheck(context));
+      RETURN_IF_ERROR(authorizer_.Recheck(context));
       response->set_digest(WorkdirDigest(archive));
       RETURN_IF_ERROR(MakeFolders(folder_, 0700));
       return WriteFileAtomically(folder_ / *WorkdirFileName(response->digest()), archive);
@@ -50,7 +52,7 @@ class WorkdirService final : public v1::WorkdirService::Service {
 
   grpc::Status GetWorkdir(grpc::ServerContext* context, const v1::GetWorkdirRequest* request,
                           grpc::ServerWriter<v1::GetWorkdirResponse>* writer) override {
-    return door_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
+    return authorizer_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
       ASSIGN_OR_RETURN(const std::string name, WorkdirFileName(request->digest()));
       if (std::error_code error; !fs::exists(folder_ / name, error) && !error) {
         return absl::NotFoundError(
@@ -76,15 +78,16 @@ class WorkdirService final : public v1::WorkdirService::Service {
   }
 
   Coordinator& coordinator_;
-  const Door& door_;
+  const Authorizer& authorizer_;
   const fs::path folder_;
   std::atomic<int64_t> arriving_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewWorkdirService(Coordinator& coordinator, const Door& door) {
-  return std::make_unique<WorkdirService>(coordinator, door);
+std::unique_ptr<grpc::Service> NewWorkdirService(Coordinator& coordinator,
+                                                 const Authorizer& authorizer) {
+  return std::make_unique<WorkdirService>(coordinator, authorizer);
 }
 
 }  // namespace ballast

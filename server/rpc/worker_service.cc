@@ -14,8 +14,8 @@ constexpr int64_t kStepLimit = int64_t{1} << 53;
 
 class WorkerService final : public v1::WorkerService::Service {
  public:
-  WorkerService(Coordinator& coordinator, const Door& door)
-      : coordinator_(coordinator), door_(door) {}
+  WorkerService(Coordinator& coordinator, const Authorizer& authorizer)
+      : coordinator_(coordinator), authorizer_(authorizer) {}
 
   grpc::Status Join(grpc::ServerContext* context, const v1::JoinRequest* request,
                     v1::JoinResponse* response) override {
@@ -40,7 +40,7 @@ class WorkerService final : public v1::WorkerService::Service {
       response->set_recorded_step(step);
       Replicator* replicator = coordinator_.replicator();
       if (replicator != nullptr) replicator->Add(*request, step);
-      RETURN_IF_ERROR(coordinator_.Hear(*request));
+      RETURN_IF_ERROR(coordinator_.ProcessHeartbeat(*request));
       if (request->has_standing()) coordinator_.progress_watchers().Wake(request->key().job_id());
       // The worker drops its points on this answer.
       if (replicator == nullptr || (request->points().empty() && !request->has_rewound_to())) {
@@ -100,7 +100,7 @@ class WorkerService final : public v1::WorkerService::Service {
  private:
   grpc::Status Serve(const grpc::ServerContext* context, const v1::WorkerKey& key,
                      absl::FunctionRef<absl::Status()> handler) const {
-    return door_.Serve(context, kWorkers, [&](const Caller& caller) {
+    return authorizer_.Serve(context, kWorkers, [&](const Caller& caller) {
       if (caller.token.role() == v1::ROLE_WORKER &&
           (caller.worker.job_id() != key.job_id() || caller.worker.worker() != key.worker())) {
         return absl::PermissionDeniedError("the token is that of " + caller.token.name());
@@ -135,15 +135,16 @@ class WorkerService final : public v1::WorkerService::Service {
   }
 
   Coordinator& coordinator_;
-  const Door& door_;
+  const Authorizer& authorizer_;
   RendezvousStores stores_;
   Watchers key_watchers_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> NewWorkerService(Coordinator& coordinator, const Door& door) {
-  return std::make_unique<WorkerService>(coordinator, door);
+std::unique_ptr<grpc::Service> NewWorkerService(Coordinator& coordinator,
+                                                const Authorizer& authorizer) {
+  return std::make_unique<WorkerService>(coordinator, authorizer);
 }
 
 }  // namespace ballast

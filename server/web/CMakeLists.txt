@@ -11,7 +11,7 @@ endforeach()
 find_file(BALLAST_PLOTLY plotly.min.js HINTS ${plotly_folders} NO_CMAKE_FIND_ROOT_PATH REQUIRED)
 
 ballast_library(ballast_web
-  SOURCES census.cc pages.cc prometheus.cc web_server.cc
+  SOURCES cluster_statistics.cc pages.cc prometheus.cc web_server.cc
   DEPS ballast_rpc
   HEADERS_OF ballast_rpc_headers)
 target_link_libraries(ballast_web PRIVATE httplib::httplib nlohmann_json::nlohmann_json prometheus-cpp::core

@@ -9,7 +9,7 @@
 #include "server/core/job.h"
 #include "server/core/views.h"
 #include "server/rpc/job_queries.h"
-#include "server/web/census.h"
+#include "server/web/cluster_statistics.h"
 
 namespace ballast {
 namespace {
@@ -129,10 +129,10 @@ absl::StatusOr<std::string> JobsPage(Coordinator& coordinator, const Caller& cal
   for (const v1::Job& job : rest.jobs()) page["rest"].push_back(AsRow(job));
   page["next_page"] = rest.next_page_token();
 
-  const Census census = coordinator.Read(TakeCensus);
-  for (const auto& [state, count] : census.jobs) page["job_counts"][ShortName(state)] = count;
+  const ClusterStatistics statistics = coordinator.Read(CountCluster);
+  for (const auto& [state, count] : statistics.jobs) page["job_counts"][ShortName(state)] = count;
   page["slots"] = {{"ready", 0}, {"busy", 0}, {"wanted", 0}};
-  for (const auto& [device, slots] : census.slots) {
+  for (const auto& [device, slots] : statistics.slots) {
     for (const auto& [key, count] :
          {std::pair("ready", slots.ready), {"busy", slots.busy}, {"wanted", slots.wanted}}) {
       page["slots"][key] = page["slots"][key].get<int64_t>() + count;

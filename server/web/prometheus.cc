@@ -11,7 +11,7 @@
 #include "common/text.h"
 #include "server/core/views.h"
 #include "server/rpc/job_queries.h"
-#include "server/web/census.h"
+#include "server/web/cluster_statistics.h"
 
 namespace ballast {
 namespace {
@@ -55,14 +55,14 @@ Labels With(Labels labels, const Labels& more) {
   return labels;
 }
 
-void AddCensus(const Census& census, Gauges& gauges) {
-  for (const auto& [state, count] : census.jobs) {
+void AddStatistics(const ClusterStatistics& statistics, Gauges& gauges) {
+  for (const auto& [state, count] : statistics.jobs) {
     gauges.Add("jobs", "Jobs in each state.", {{"state", ShortName(state)}}, count);
   }
-  for (const auto& [state, count] : census.nodes) {
+  for (const auto& [state, count] : statistics.nodes) {
     gauges.Add("nodes", "Nodes in each state.", {{"state", ShortName(state)}}, count);
   }
-  for (const auto& [device, slots] : census.slots) {
+  for (const auto& [device, slots] : statistics.slots) {
     const Labels labels = {{"device", ShortName(device)}};
     gauges.Add("slots_ready", "Healthy slots on nodes that take workers.", labels, slots.ready);
     gauges.Add("slots_busy", "Slots that jobs hold.", labels, slots.busy);
@@ -148,7 +148,7 @@ prometheus::MetricFamily Summarize(const Coordinator::PassTimes& times) {
 
 absl::StatusOr<std::string> PrometheusText(Coordinator& coordinator) {
   Gauges gauges;
-  AddCensus(coordinator.Read(TakeCensus), gauges);
+  AddStatistics(coordinator.Read(CountCluster), gauges);
   std::vector<v1::Node> nodes;
   coordinator.Read([&](const Cluster& cluster) {
     for (const auto& [name, node] : cluster.nodes()) nodes.push_back(ViewNode(cluster, node));

@@ -28,12 +28,13 @@ int HttpStatus(const absl::Status& status) {
   return absl::IsInternal(status) || absl::IsDataLoss(status) ? 500 : 400;
 }
 
-void AddData(httplib::Server& server, Coordinator& coordinator, const Door& door) {
+void AddData(httplib::Server& server, Coordinator& coordinator, const Authorizer& authorizer) {
   using Page = absl::StatusOr<std::string> (*)(Coordinator&, const Caller&, const Query&);
   const auto add = [&](const char* path, const char* type, Page page) {
-    server.Get(path, [&coordinator, &door, type, page](const Request& request, Response& response) {
+    server.Get(path, [&coordinator, &authorizer, type, page](const Request& request,
+                                                             Response& response) {
       const absl::StatusOr<Caller> caller =
-          door.Admit(request.get_header_value("Authorization"), kViewers);
+          authorizer.Admit(request.get_header_value("Authorization"), kViewers);
       const absl::StatusOr<std::string> body =
           caller.ok() ? page(coordinator, *caller, {request.params.begin(), request.params.end()})
                       : caller.status();
@@ -84,7 +85,7 @@ void AddFiles(httplib::Server& server) {
 WebServer::WebServer() = default;
 
 absl::StatusOr<std::unique_ptr<WebServer>> WebServer::Start(Coordinator& coordinator,
-                                                            const Door& door,
+                                                            const Authorizer& authorizer,
                                                             const Options& options) {
   std::unique_ptr<WebServer> self(new WebServer);
   const bool tls = !options.tls_key.empty();
@@ -112,7 +113,7 @@ absl::StatusOr<std::unique_ptr<WebServer>> WebServer::Start(Coordinator& coordin
        {"X-Content-Type-Options", "nosniff"},
        {"Referrer-Policy", "no-referrer"}});
   AddFiles(server);
-  AddData(server, coordinator, door);
+  AddData(server, coordinator, authorizer);
 
   const std::string host = HostOf(options.listen);
   int port = PortOf(options.listen);

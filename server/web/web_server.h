@@ -6,7 +6,7 @@
 #include <string>
 #include <thread>
 
-#include "server/rpc/door.h"
+#include "server/rpc/authorizer.h"
 
 namespace httplib {
 class Server;
@@ -25,7 +25,8 @@ class WebServer {
   };
 
   static absl::StatusOr<std::unique_ptr<WebServer>> Start(Coordinator& coordinator,
-                                                          const Door& door, const Options& options);
+                                                          const Authorizer& authorizer,
+                                                          const Options& options);
   ~WebServer();
 
   const std::string& url() const { return url_; }

@@ -15,7 +15,7 @@
 #include "common/rpc.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/agent/roster.h"
+#include "server/agent/process_table.h"
 #include "server/sqlite/journal.h"
 #include "server/sqlite/logs.h"
 #include "server/sqlite/telemetry.h"
@@ -132,12 +132,12 @@ class PlayedAgent {
       }
       request.set_known_fingerprint(response->fingerprint());
       const absl::MutexLock lock(mutex_);
-      const Roster::Actions actions = roster_.Reconcile(*response);
+      const ProcessTable::Actions actions = process_table_.Reconcile(*response);
       for (const v1::Assignment& each : actions.start) {
         ends_[KeyOf(each.key())] = absl::Now() + absl::Seconds(std::stod(each.command(1)));
         v1::Process process;
         process.set_pid(1);
-        roster_.Update(KeyOf(each.key()), process);
+        process_table_.Update(KeyOf(each.key()), process);
       }
       for (const ProcessKey& key : actions.kill) ends_[key] = absl::InfinitePast();
       has_news_ = has_news_ || !actions.start.empty() || !actions.kill.empty();
@@ -161,12 +161,12 @@ class PlayedAgent {
       process.set_pid(1);
       process.mutable_exit();
       process.set_reaped(true);
-      roster_.Update(entry.first, process);
+      process_table_.Update(entry.first, process);
       return true;
     });
     v1::ReportNodeRequest report;
     *report.mutable_node() = node_;
-    for (v1::Process& process : roster_.Processes()) {
+    for (v1::Process& process : process_table_.Processes()) {
       process.set_master_port(29500);
       *report.add_processes() = std::move(process);
     }
@@ -177,7 +177,7 @@ class PlayedAgent {
   std::unique_ptr<Stub> stub_;
   v1::Node node_;
   absl::Mutex mutex_;
-  Roster roster_;
+  ProcessTable process_table_;
   std::map<ProcessKey, absl::Time> ends_;
   bool has_news_ = true;
 };

@@ -41,7 +41,7 @@ void World::End(Agent& agent, const ProcessKey& key, int signal) {
   process.set_pid(1);
   process.mutable_exit()->set_signal(signal);
   process.set_reaped(true);
-  agent.roster.Update(key, process);
+  agent.process_table.Update(key, process);
   agent.workers.erase(key);
 }
 
@@ -49,7 +49,7 @@ void World::RunAgent(Agent& agent) {
   v1::ReportNodeRequest report;
   *report.mutable_node() = agent.node;
   report.set_incarnation(agent.incarnation);
-  for (v1::Process& process : agent.roster.Processes()) {
+  for (v1::Process& process : agent.process_table.Processes()) {
     process.set_master_port(1);
     *report.add_processes() = std::move(process);
   }
@@ -62,7 +62,7 @@ void World::RunAgent(Agent& agent) {
     Send([this, &agent, call, incarnation, wanted] {
       if (agent.incarnation != incarnation || agent.poll != call) return;
       ++agent.poll;
-      const Roster::Actions actions = agent.roster.Reconcile(*wanted);
+      const ProcessTable::Actions actions = agent.process_table.Reconcile(*wanted);
       for (const ProcessKey& key : actions.kill) End(agent, key, SIGKILL);
       for (const ProcessKey& key : actions.terminate) End(agent, key, SIGTERM);
       for (const v1::Assignment& each : actions.start) Start(agent, each);
@@ -81,7 +81,7 @@ void World::Start(Agent& agent, const v1::Assignment& assignment) {
   worker.script_ticks = 1 + Pick(kSteps);
   v1::Process process;
   process.set_pid(1);
-  agent.roster.Update(KeyOf(assignment.key()), process);
+  agent.process_table.Update(KeyOf(assignment.key()), process);
 }
 
 void World::RunWorker(Agent& agent, Worker& worker) {

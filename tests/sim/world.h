@@ -9,7 +9,7 @@
 #include <random>
 #include <string>
 
-#include "server/agent/roster.h"
+#include "server/agent/process_table.h"
 #include "server/core/decide.h"
 
 namespace ballast::sim {
@@ -41,7 +41,7 @@ struct Agent {
   int64_t incarnation = 1;
   // Of the workers that it starts.
   bool upgraded = false;
-  Roster roster;
+  ProcessTable process_table;
   std::map<ProcessKey, Worker> workers;
   bool up = true;
   int64_t poll = 0;

@@ -56,7 +56,7 @@ std::vector<int> CoreTest::Members(const std::string& id) const {
 
 v1::ReportNodeRequest CoreTest::NodeReport(const std::string& name) const {
   v1::ReportNodeRequest report;
-  *report.mutable_node() = cluster_.pulse(name)->node;
+  *report.mutable_node() = cluster_.heartbeat(name)->node;
   report.set_incarnation(cluster_.node(name)->incarnation());
   return report;
 }

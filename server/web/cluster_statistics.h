@@ -7,7 +7,7 @@
 namespace ballast {
 
 // The cluster in numbers. Every state and device has an entry.
-struct Census {
+struct ClusterStatistics {
   struct Slots {
     // On nodes that take workers, and not withdrawn.
     int64_t ready = 0;
@@ -23,6 +23,6 @@ struct Census {
   std::map<v1::Device, Slots> slots;
 };
 
-Census TakeCensus(const Cluster& cluster);
+ClusterStatistics CountCluster(const Cluster& cluster);
 
 }  // namespace ballast

@@ -1,4 +1,4 @@
-#include "server/rpc/door.h"
+#include "server/rpc/authorizer.h"
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_format.h>
@@ -18,7 +18,7 @@ std::string_view HeaderOf(const grpc::ServerContext* context) {
 
 }  // namespace
 
-absl::StatusOr<Caller> Door::Admit(std::string_view header, Roles roles) const {
+absl::StatusOr<Caller> Authorizer::Admit(std::string_view header, Roles roles) const {
   ASSIGN_OR_RETURN(Caller caller, keyring_.Identify(header));
   if ((roles & (1U << caller.token.role())) != 0) return caller;
   return absl::PermissionDeniedError(
@@ -26,15 +26,15 @@ absl::StatusOr<Caller> Door::Admit(std::string_view header, Roles roles) const {
                       ShortName(caller.token.role())));
 }
 
-int Door::Count(const std::string& name, int change) const {
+int Authorizer::Count(const std::string& name, int change) const {
   const absl::MutexLock lock(mutex_);
   const int count = open_calls_[name] += change;
   if (count == 0) open_calls_.erase(name);
   return count;
 }
 
-grpc::Status Door::Serve(const grpc::ServerContext* context, Roles roles,
-                         absl::FunctionRef<absl::Status(const Caller&)> handler) const {
+grpc::Status Authorizer::Serve(const grpc::ServerContext* context, Roles roles,
+                               absl::FunctionRef<absl::Status(const Caller&)> handler) const {
   const absl::StatusOr<Caller> caller = Admit(HeaderOf(context), roles);
   if (!caller.ok()) return ToGrpc(caller.status());
   // All the nodes of a cluster may share one token.
@@ -49,7 +49,7 @@ grpc::Status Door::Serve(const grpc::ServerContext* context, Roles roles,
   return ToGrpc(handler(*caller));
 }
 
-absl::Status Door::Recheck(const grpc::ServerContext* context) const {
+absl::Status Authorizer::Recheck(const grpc::ServerContext* context) const {
   if (context->IsCancelled()) return absl::CancelledError("the caller has gone");
   return keyring_.Identify(HeaderOf(context)).status();
 }

@@ -1,4 +1,4 @@
-#include "server/web/census.h"
+#include "server/web/cluster_statistics.h"
 
 #include "server/core/job.h"
 #include "server/core/tokens.h"
@@ -8,22 +8,22 @@ namespace ballast {
 namespace {
 
 // With no node at all, as when a pool has been scaled to nothing, `auto` asks for GPUs.
-v1::Device DeviceWanted(const JobRecord& job, const Census& census) {
+v1::Device DeviceWanted(const JobRecord& job, const ClusterStatistics& statistics) {
   if (!job.pool().empty()) return job.pool() == kCpuPool ? v1::DEVICE_CPU : v1::DEVICE_GPU;
   const v1::Device asked = job.spec().device();
   if (asked == v1::DEVICE_CPU || asked == v1::DEVICE_GPU) return asked;
-  const bool only_cpus =
-      census.slots.at(v1::DEVICE_GPU).ready == 0 && census.slots.at(v1::DEVICE_CPU).ready > 0;
+  const bool only_cpus = statistics.slots.at(v1::DEVICE_GPU).ready == 0 &&
+                         statistics.slots.at(v1::DEVICE_CPU).ready > 0;
   return only_cpus ? v1::DEVICE_CPU : v1::DEVICE_GPU;
 }
 
-void CountNodes(const Cluster& cluster, Census& census) {
+void CountNodes(const Cluster& cluster, ClusterStatistics& statistics) {
   for (const auto& [name, record] : cluster.nodes()) {
     const v1::NodeState state = StateOf(record);
-    ++census.nodes[state];
+    ++statistics.nodes[state];
     if (state == v1::NODE_STATE_LOST) continue;
     for (const v1::Slot& slot : record.node().slots()) {
-      Census::Slots& slots = census.slots[slot.device()];
+      ClusterStatistics::Slots& slots = statistics.slots[slot.device()];
       const bool withdrawn = !slot.fault().empty() || (slot.device() == v1::DEVICE_GPU &&
                                                        !record.node().nccl_fault().empty());
       if (withdrawn) ++slots.withdrawn;
@@ -32,7 +32,7 @@ void CountNodes(const Cluster& cluster, Census& census) {
   }
 }
 
-void CountDemand(const Cluster& cluster, Census& census) {
+void CountDemand(const Cluster& cluster, ClusterStatistics& statistics) {
   // By owner, what their token still allows.
   std::map<std::string, std::pair<int64_t, int64_t>> left;
   const auto take = [](int64_t& room, int64_t count) {
@@ -41,7 +41,7 @@ void CountDemand(const Cluster& cluster, Census& census) {
     return taken;
   };
   for (const auto& [serial, job] : cluster.active_jobs()) {
-    Census::Slots& slots = census.slots[DeviceWanted(*job, census)];
+    ClusterStatistics::Slots& slots = statistics.slots[DeviceWanted(*job, statistics)];
     slots.busy += job->workers_size();
     if (job->target() != v1::JOB_STATE_RUNNING) continue;
     const int64_t cap = SlotCap(cluster, job->owner()).value_or(std::numeric_limits<int>::max());
@@ -53,18 +53,18 @@ void CountDemand(const Cluster& cluster, Census& census) {
 
 }  // namespace
 
-Census TakeCensus(const Cluster& cluster) {
-  Census census{.slots = {{v1::DEVICE_CPU, {}}, {v1::DEVICE_GPU, {}}}};
+ClusterStatistics CountCluster(const Cluster& cluster) {
+  ClusterStatistics statistics{.slots = {{v1::DEVICE_CPU, {}}, {v1::DEVICE_GPU, {}}}};
   for (int state = 1; state <= v1::JobState_MAX; ++state) {
     const auto known = static_cast<v1::JobState>(state);
-    census.jobs[known] = cluster.CountJobs(known);
+    statistics.jobs[known] = cluster.CountJobs(known);
   }
   for (int state = 1; state <= v1::NodeState_MAX; ++state) {
-    census.nodes[static_cast<v1::NodeState>(state)] = 0;
+    statistics.nodes[static_cast<v1::NodeState>(state)] = 0;
   }
-  CountNodes(cluster, census);
-  CountDemand(cluster, census);
-  return census;
+  CountNodes(cluster, statistics);
+  CountDemand(cluster, statistics);
+  return statistics;
 }
 
 }  // namespace ballast

@@ -20,9 +20,9 @@ inline constexpr Roles kAgents = kAdmins | (1U << v1::ROLE_AGENT);
 inline constexpr Roles kWorkers = kAdmins | (1U << v1::ROLE_WORKER);
 
 // Every handler goes through here. Thread-safe.
-class Door {
+class Authorizer {
  public:
-  Door(Keyring keyring, int max_streams)
+  Authorizer(Keyring keyring, int max_streams)
       : keyring_(std::move(keyring)), max_streams_(max_streams) {}
 
   const Keyring& keyring() const { return keyring_; }

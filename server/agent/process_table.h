@@ -16,7 +16,7 @@ inline ProcessKey KeyOf(const v1::WorkerKey& key) { return {key.job_id(), key.wo
 
 // The agent's decisions, free of processes and clocks: given what should run, what to start and
 // kill.
-class Roster {
+class ProcessTable {
  public:
   struct Actions {
     std::vector<v1::Assignment> start;

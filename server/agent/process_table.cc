@@ -1,10 +1,10 @@
-#include "server/agent/roster.h"
+#include "server/agent/process_table.h"
 
 #include <algorithm>
 
 namespace ballast {
 
-Roster::Actions Roster::Reconcile(const v1::PollAssignmentsResponse& wanted) {
+ProcessTable::Actions ProcessTable::Reconcile(const v1::PollAssignmentsResponse& wanted) {
   Actions actions;
   for (auto& [key, entry] : entries_) entry.assigned = false;
   for (const v1::Assignment& assignment : wanted.assignments()) {
@@ -30,7 +30,7 @@ Roster::Actions Roster::Reconcile(const v1::PollAssignmentsResponse& wanted) {
   return actions;
 }
 
-void Roster::Update(const ProcessKey& key, const v1::Process& process) {
+void ProcessTable::Update(const ProcessKey& key, const v1::Process& process) {
   const auto found = entries_.find(key);
   if (found == entries_.end()) return;
   v1::Process& known = found->second.process;
@@ -40,19 +40,19 @@ void Roster::Update(const ProcessKey& key, const v1::Process& process) {
   Forget();
 }
 
-std::vector<v1::Process> Roster::Processes() const {
+std::vector<v1::Process> ProcessTable::Processes() const {
   std::vector<v1::Process> processes;
   processes.reserve(entries_.size());
   for (const auto& [key, entry] : entries_) processes.push_back(entry.process);
   return processes;
 }
 
-bool Roster::idle() const {
+bool ProcessTable::idle() const {
   return std::ranges::all_of(entries_,
                              [](const auto& each) { return each.second.process.reaped(); });
 }
 
-void Roster::Forget() {
+void ProcessTable::Forget() {
   std::erase_if(entries_, [](const auto& each) {
     return !each.second.assigned && each.second.process.reaped();
   });
