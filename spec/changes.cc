@@ -78,7 +78,16 @@ v1::Training ReviseTraining(v1::Training applied, const v1::Training& before,
                             const v1::Training& after) {
   const int replicas = applied.replicas();
   const int numerics = applied.numerics();
+  const v1::Training was = applied;
   ClearDropped(before, after, applied);
+  // These have no default. They stand until the program joins, and gives its own.
+  if (applied.length_case() == v1::Training::LENGTH_NOT_SET) {
+    if (was.has_steps()) applied.set_steps(was.steps());
+    if (was.has_epochs()) applied.set_epochs(was.epochs());
+  }
+  if (applied.batch_case() == v1::Training::BATCH_NOT_SET && was.has_global_batch()) {
+    applied.set_global_batch(was.global_batch());
+  }
   return ResolveTraining(after, std::move(applied), replicas, numerics);
 }
 

@@ -31,6 +31,10 @@ absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments) {
   if (arguments.file.empty() == arguments.command.empty()) {
     return AsUsageError(absl::InvalidArgumentError("give a job file, or a command after --"));
   }
+  if (arguments.file.ends_with(".py")) {
+    return AsUsageError(absl::InvalidArgumentError(absl::StrFormat(
+        "%1$s is no job file. A command goes after two dashes: -- python %1$s", arguments.file)));
+  }
   v1::JobSpec spec;
   spec.set_name(ValidUtf8(fs::path(arguments.file).stem().string()));
   for (const std::string& word : arguments.command) {
@@ -73,7 +77,12 @@ absl::Status Conclude(const v1::Job& job, const Arguments& arguments) {
   const std::string what = absl::StrCat("job ", job.name(), " ", StateAndStep(job));
   if (!arguments.directory.empty() &&
       (job.state() == v1::JOB_STATE_PAUSED || job.state() == v1::JOB_STATE_QUEUED)) {
-    const absl::Status status = absl::AbortedError(what + ". To go on, launch it again");
+    const absl::Status status = absl::AbortedError(absl::StrCat(
+        "job ", job.name(), " has stopped",
+        IsPlainScript(job.spec()) ? ""
+                                  : absl::StrFormat(" at step %s, and is saved up to step %d",
+                                                    StepText(job), job.latest_checkpoint().step()),
+        ". To go on, launch it again"));
     // A batch system would start it again at once, and so undo the pause that was asked for.
     const bool as_asked =
         job.spec().has_pause_at_step() && job.spec().pause_at_step() == job.step();

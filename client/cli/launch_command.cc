@@ -7,6 +7,7 @@
 #include "common/status.h"
 #include "server/launch/launcher.h"
 #include "server/sqlite/logs.h"
+#include "spec/defaults.h"
 
 namespace ballast::cli {
 namespace {
@@ -51,7 +52,8 @@ absl::Status LaunchRun(const Arguments& arguments) {
     return WithExitStatus(absl::AbortedError("this node has left the run"), kExitUnfinished);
   }
   if (result->was_finished && !arguments.only_result) {
-    Say("the job had finished. To train on, give other settings, such as --set training.steps=N");
+    Say(absl::StrCat("the job had finished, and nothing was run. For a new run, give another --dir",
+                     IsPlainScript(job->spec()) ? "" : ". To train on, --set training.steps=N"));
   }
   if (!result->shows_job && job->state() == v1::JOB_STATE_SUCCEEDED) return absl::OkStatus();
   return Conclude(*job, arguments);

@@ -73,13 +73,21 @@ void PrintWorkers(const v1::Job& job) {
   table.Print();
 }
 
-void PrintFailure(const v1::Job& job) {
+void PrintFailure(const v1::Job& job, const std::string& reference) {
   const v1::Failure& failure = job.failure();
   if (job.state() != v1::JOB_STATE_FAILED) Print("\nlast failure: " + failure.cause());
   if (failure.log_tail().empty()) return;
   Print(absl::StrFormat("\nlast lines of worker %d (all: ballast logs %s --worker %d):",
-                        failure.worker(), job.id(), failure.worker()));
+                        failure.worker(), reference, failure.worker()));
   for (const std::string& line : failure.log_tail()) Print("  " + line);
+}
+
+// A batch job may wait in its queue for hours.
+void AwaitStart(const std::string& directory) {
+  RunReader run(directory);
+  if (!absl::IsNotFound(run.Get().status())) return;
+  Say("waiting for a job to start in " + directory);
+  while (absl::IsNotFound(run.Get().status())) absl::SleepFor(absl::Seconds(1));
 }
 
 Style StyleOf(v1::EventKind kind) {
@@ -106,7 +114,9 @@ absl::Status Status(const Arguments& arguments) {
   if (arguments.json) return PrintJson(job);
   PrintSummary(job);
   if (!job.workers().empty()) PrintWorkers(job);
-  if (job.has_failure()) PrintFailure(job);
+  if (job.has_failure()) {
+    PrintFailure(job, arguments.directory.empty() ? job.id() : "--dir " + arguments.directory);
+  }
   return absl::OkStatus();
 }
 
@@ -126,6 +136,7 @@ absl::Status Events(const Arguments& arguments) {
 }
 
 absl::Status Logs(const Arguments& arguments) {
+  if (arguments.follow && !arguments.directory.empty()) AwaitStart(arguments.directory);
   v1::StreamLogsRequest request;
   request.set_job(arguments.job);
   request.set_follow(arguments.follow);

@@ -27,6 +27,7 @@ namespace {
 constexpr absl::Duration kTurn = absl::Milliseconds(50);
 // For the expected nodes, so that the job starts once and not for each.
 constexpr absl::Duration kGatherTime = absl::Seconds(30);
+constexpr absl::Duration kLongestPoll = absl::Seconds(2);
 constexpr absl::Duration kPausePeriod = absl::Seconds(1);
 // After the grace, for the last writes.
 constexpr absl::Duration kTimeToExit = absl::Seconds(15);
@@ -85,6 +86,9 @@ class Launcher {
     LaunchResult result{.shows_job = led || !shares_output_};
     // Or it would be an earlier attempt's result.
     if (!NeedsStart()) result.job = ViewRun(state());
+    if (led && HasSucceeded(state(), options_.spec) && Progress() == first_progress_) {
+      Say("the job took no step in this launch: it had reached its end before");
+    }
     if (led && options_.requeue) Requeue();
     return result;
   }
@@ -163,14 +167,11 @@ class Launcher {
     const absl::Time contact = node_.agent().last_contact();
     const absl::Duration timeout = options_.heartbeat_timeout;
     const bool calm = absl::Now() - contact < timeout / 3 && !WantsPause();
-    next_poll_ = absl::Now() + timeout / (calm ? 5 : 20);
+    next_poll_ = absl::Now() + std::min(timeout / (calm ? 5 : 20), kLongestPoll);
     if (const absl::Status read = Refresh(); !read.ok()) return Endure(read);
     if (JobHasStopped()) return absl::OkStatus();
 
-    if (election_ == nullptr || election_name_ != node_.name()) {
-      election_name_ = node_.name();
-      election_ = std::make_unique<Election>(directory_, election_name_);
-    }
+    if (election_ == nullptr) election_ = std::make_unique<Election>(directory_, node_.name());
     const Lease& lease = state().lease();
     std::optional<std::string> reason = election_->Observe(entry_, contact, absl::Now());
     if (lease.id() == own_lease_id_ && !reason) reason = "";
@@ -264,6 +265,12 @@ class Launcher {
       SayOnce(absl::StrFormat("starting with %d of %d nodes. Each needs the same `ballast launch`",
                               slots.size(), nodes_));
     }
+    if (state().has_job() && !SameSpec(state().attempt_spec(), options_.spec)) {
+      SayOnce(
+          absl::StrFormat("%s has a job at step %d, which goes on with these settings. For a new "
+                          "run, give another --dir",
+                          directory_.uri(), SavedStep(job())));
+    }
     const auto notes = coordinator_->StartJob(
         state(), std::ssize(slots) == nodes_ ? total : nodes_ * node_.slots());
     if (absl::IsUnavailable(notes.status())) return absl::OkStatus();  // The lease is lost.
@@ -349,7 +356,6 @@ class Launcher {
   std::set<std::string> said_;
 
   std::unique_ptr<Election> election_;
-  std::string election_name_;
   std::string own_lease_id_ = "none";
   std::unique_ptr<RunCoordinator> coordinator_;
   bool out_of_time_ = false;

@@ -30,6 +30,11 @@ v1::JobSpec SpecToRun(const RunState& state, const std::string& uri) {
              state.attempt_spec().training().skip_steps().empty()) {
     *spec.mutable_training()->mutable_skip_steps() = before.training().skip_steps();
   }
+  // It applied to the first start only.
+  if (before.training().has_init_from() && !spec.training().has_init_from() &&
+      !state.job().checkpoints().empty()) {
+    *spec.mutable_training()->mutable_init_from() = before.training().init_from();
+  }
   return spec;
 }
 

@@ -48,6 +48,11 @@ v1::Job ViewRun(const RunState& state) {
   }
   v1::Job job = ViewJob(cluster, *cluster.job(state.job().id()), kAdminName);
   AddProgress(state.standing(), job);
+  // The scheduler's reason would point to `ballast nodes`, which a launch has not got.
+  const bool has_nodes = std::ranges::any_of(cluster.nodes(), [](const auto& each) {
+    return each.second.node().state() == v1::NODE_STATE_READY;
+  });
+  if (job.state() == v1::JOB_STATE_QUEUED && !has_nodes) job.set_message("waiting for nodes");
   return job;
 }
 

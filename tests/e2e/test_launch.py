@@ -78,6 +78,27 @@ def test_alone_it_runs_a_script_and_a_finished_run_exits_at_once(run):
     assert [p["workers"] for p in run.points(run.job)] == [2, 2, 2, 1, 1]
 
 
+def test_a_setting_that_is_no_longer_given_is_the_scripts_again(run):
+    command = tiny_script(run.folder, steps=4)["command"]
+    logs = run.popen("logs", "-f", run.job)
+    assert logs.stderr.readline().startswith("waiting for a job to start")
+    run.finish("--set", "training.steps=2", "--", *command)
+    assert logs.wait(timeout=60) == 0
+    output = run.finish("--", *command)
+    assert "has a job at step 2" in output
+    assert "succeeded at step 4/4" in output
+    assert "took no step in this launch" in run.finish("--", *command, "--lr=3")
+
+
+def test_a_run_moves_from_a_cluster_into_a_directory(run, new_cluster):
+    saved = new_cluster().up(1).train(probe("dropout=0.2", steps=4))["latest_checkpoint"]["uri"]
+    file = run.write(short_job("dropout=0.2", steps=8))
+    origin = [f"training.init_from.{each}" for each in (f"path={saved}", "continue_training=true")]
+    run.finish(file, "--set", origin[0], "--set", origin[1])
+    run.finish(file, "--set", "training.steps=12")
+    assert digest(run.status()) == digest(new_cluster().up(1).train(probe("dropout=0.2")))
+
+
 def test_the_replicas_are_the_slots_of_the_expected_nodes(run):
     file = run.write(short_job(replicas=None))
     for node in [run.launch(file, "--nodes", 2, "--cpu-slots", slots) for slots in (1, 3)]:
@@ -91,7 +112,9 @@ def test_a_failure_is_every_nodes_result_and_the_next_launch_tries_again(run):
     file = run.write(after(script, short_job(spec={"max_restarts": 0})))
     for node in [run.launch(file, "--nodes", 2) for _ in range(2)]:
         assert "exited with status 3" in exits(node, 1)
-    assert "out of luck" in run.cli("status", run.job).stdout
+    status = run.cli("status", run.job).stdout
+    assert "out of luck" in status
+    assert f"ballast logs --dir {run.directory}" in status
     run.cli("wait", run.job, status=1)
     (run.folder / "mended").touch()
     run.finish(file)
@@ -313,6 +336,7 @@ def test_mistakes_are_named(run):
         (["launch", "--", "true"], 2, "--dir is required"),
         (["launch", "--dir", "", "--", "true"], 2, "is empty"),
         (["launch", "--dir", "gs://bucket/a", "--", "true"], 2, "a folder or an s3:// URI"),
+        (["launch", "--dir", "a", "train.py"], 2, "-- python train.py"),
         (["launch", "--dir", "a"], 2, "a command after --"),
         (["launch", "--dir", "file", "--", "true"], 1, "Not a directory"),
         (["launch", "--dir", "a", "--interface", "no0", "--", "true"], 69, "no interface no0"),
