@@ -24,7 +24,7 @@ if [[ $1 != *-thread ]]; then
   ASAN_OPTIONS=$ASAN_OPTIONS:allow_user_poisoning=0 client_test --gtest_brief=1 || status=1
 fi
 SIM_SEEDS=50 simulation --gtest_brief=1 || status=1
-CHAOS_FAULTS=8 python -m pytest -q tests/e2e/test_api.py tests/e2e/test_chaos.py || status=1
+CHAOS_FAULTS=10 python -m pytest -q tests/e2e/test_api.py tests/e2e/test_chaos.py || status=1
 for report in "$reports"/*; do
   if [[ -f $report ]]; then
     cat "$report"
