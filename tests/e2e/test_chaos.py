@@ -93,8 +93,8 @@ class Chaos:
     def flip_bit(self, _):
         """It is repaired from the majority, or in a sharded job undone by going back."""
         victim = self.random.choice(members(self.train_on(self.random.choice([3, 4]))))
-        self.faults.set(f"parameter.flip.{victim['id']}")
-        self.faults.await_fired(f"parameter.flip.{victim['id']}")
+        self.faults.set(f"update.flip.{victim['id']}")
+        self.faults.await_fired(f"update.flip.{victim['id']}")
         self.findings += 1
         finding = self.await_finding()
         assert f"/out.weight on worker {victim['id']} differs" in finding

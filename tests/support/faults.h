@@ -20,6 +20,9 @@ namespace ballast {
 // `kill`, `stop`, `term` and `hang` act once, and rename the file to NAME.fired.
 //
 // `parameter.flip` flips a bit once, in a forward pass. While `loss.wrong` exists, losses are off.
+// `update.flip` waits for the first pass after an update, and so never hits an audit's. That one
+// follows the workers' comparison, and a sharded update can then overwrite the flip before any sees
+// it.
 class Faults {
  public:
   explicit Faults(std::filesystem::path folder = {}) : folder_(std::move(folder)) {}

@@ -13,6 +13,15 @@
 namespace ballast {
 namespace {
 
+// By storage, which a worker's replicas share. They run one at a time.
+std::map<const void*, double> last_sums;
+
+// Since the last call that saw it.
+bool WasUpdated(const at::Tensor& parameter) {
+  const auto sum = parameter.detach().cpu().sum(at::kDouble).item<double>();
+  return std::exchange(last_sums.try_emplace(parameter.data_ptr(), sum).first->second, sum) != sum;
+}
+
 namespace nn = torch::nn;
 
 constexpr int64_t kFeatures = 6;
@@ -84,7 +93,11 @@ class ProbeModel final : public nn::Module {
 
   // Each sample's loss.
   at::Tensor Forward(const Batch& batch, const Faults& faults) {
-    if (faults.Fire("parameter.flip")) out_->weight.data().view(at::kInt)[0][1].bitwise_xor_(1);
+    if (faults.Fire("parameter.flip") ||
+        (faults.Find("update.flip") && WasUpdated(out_->weight) && faults.Fire("update.flip"))) {
+      out_->weight.data().view(at::kInt)[0][1].bitwise_xor_(1);
+      last_sums.clear();
+    }
     const at::Tensor place = batch[2].remainder(8);
     at::Tensor x = batch[0].requires_grad_(options_.contains("penalty"));
     for (size_t i = 0; i < layers_.size(); ++i) {
