@@ -1,8 +1,8 @@
 add_subdirectory(core)
 add_subdirectory(sqlite)
+add_subdirectory(coordinator)
 add_subdirectory(rpc)
 add_subdirectory(web)
-add_subdirectory(agent)
 add_subdirectory(launch)
 
 ballast_program(ballast-server SOURCES main.cc server.cc

@@ -1,6 +1,7 @@
 #include <absl/strings/str_format.h>
 #include <sys/statvfs.h>
 
+#include "agent/inventory.h"
 #include "ballast/v1/doctor.pb.h"
 #include "checkpoint/store/store.h"
 #include "client/cli/commands.h"
@@ -14,7 +15,6 @@
 #include "common/uri.h"
 #include "common/version.h"
 #include "common/worker_env.h"
-#include "server/agent/inventory.h"
 
 namespace ballast::cli {
 namespace {

@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "agent/own_address.h"
 #include "checkpoint/checksum.h"
 #include "common/address.h"
 #include "common/contains.h"
@@ -12,7 +13,6 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/worker_env.h"
-#include "server/agent/own_address.h"
 
 namespace ballast {
 namespace {

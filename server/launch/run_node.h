@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "server/agent/agent.h"
+#include "agent/agent.h"
 #include "server/launch/port_forwarder.h"
 #include "server/launch/run_directory.h"
 #include "server/launch/slurm.h"

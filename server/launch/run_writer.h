@@ -5,8 +5,8 @@
 #include <memory>
 #include <thread>
 
+#include "server/coordinator/replicator.h"
 #include "server/launch/run_directory.h"
-#include "server/rpc/replicator.h"
 
 namespace ballast {
 

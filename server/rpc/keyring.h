@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/rpc/coordinator.h"
+#include "server/coordinator/coordinator.h"
 
 namespace ballast {
 

@@ -5,8 +5,8 @@
 
 #include <memory>
 
+#include "server/coordinator/coordinator.h"
 #include "server/rpc/authorizer.h"
-#include "server/rpc/coordinator.h"
 
 namespace ballast {
 

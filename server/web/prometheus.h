@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "server/rpc/coordinator.h"
+#include "server/coordinator/coordinator.h"
 
 namespace ballast {
 

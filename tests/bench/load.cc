@@ -10,12 +10,12 @@
 #include <cmath>
 #include <thread>
 
+#include "agent/process_table.h"
 #include "ballast/v1/agent_service.grpc.pb.h"
 #include "common/proto.h"
 #include "common/rpc.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/agent/process_table.h"
 #include "server/sqlite/journal.h"
 #include "server/sqlite/logs.h"
 #include "server/sqlite/telemetry.h"

@@ -1,4 +1,4 @@
-#include "server/agent/guarded_process.h"
+#include "agent/guarded_process.h"
 
 #include <absl/synchronization/mutex.h>
 

@@ -9,7 +9,7 @@
 #include <random>
 #include <string>
 
-#include "server/agent/process_table.h"
+#include "agent/process_table.h"
 #include "server/core/decide.h"
 
 namespace ballast::sim {

@@ -1,4 +1,4 @@
-#include "server/rpc/watchers.h"
+#include "server/coordinator/watchers.h"
 
 namespace ballast {
 

@@ -1,4 +1,4 @@
-#include "server/rpc/maintenance.h"
+#include "server/coordinator/maintenance.h"
 
 #include <absl/log/log.h>
 #include <absl/strings/numbers.h>
@@ -7,8 +7,8 @@
 #include "common/proto.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/coordinator/coordinator.h"
 #include "server/core/job.h"
-#include "server/rpc/coordinator.h"
 #include "server/sqlite/maintenance.h"
 #include "workdir/archive.h"
 

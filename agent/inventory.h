@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "agent/nvml.h"
 #include "ballast/v1/node.pb.h"
 #include "common/spawn.h"
-#include "server/agent/nvml.h"
 
 namespace ballast {
 

@@ -1,4 +1,4 @@
-#include "server/agent/own_address.h"
+#include "agent/own_address.h"
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/match.h>

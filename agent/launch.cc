@@ -1,4 +1,4 @@
-#include "server/agent/launch.h"
+#include "agent/launch.h"
 
 #include <absl/strings/match.h>
 #include <pwd.h>
@@ -6,11 +6,11 @@
 
 #include <span>
 
+#include "agent/job_folders.h"
+#include "agent/script_launch.h"
 #include "common/library_env.h"
 #include "common/status.h"
 #include "common/worker_env.h"
-#include "server/agent/job_folders.h"
-#include "server/agent/script_launch.h"
 #include "workdir/archive.h"
 #include "workdir/transfer.h"
 

@@ -3,9 +3,9 @@
 #include <filesystem>
 #include <string>
 
+#include "agent/guarded_process.h"
+#include "agent/inventory.h"
 #include "common/rpc.h"
-#include "server/agent/guarded_process.h"
-#include "server/agent/inventory.h"
 
 namespace ballast {
 

@@ -8,15 +8,15 @@
 #include <string>
 #include <thread>
 
+#include "agent/guarded_process.h"
+#include "agent/inventory.h"
+#include "agent/job_folders.h"
+#include "agent/log_tail.h"
+#include "agent/process_table.h"
+#include "agent/script_launch.h"
 #include "ballast/record/v1/record.pb.h"
 #include "ballast/v1/agent_service.grpc.pb.h"
 #include "common/rpc.h"
-#include "server/agent/guarded_process.h"
-#include "server/agent/inventory.h"
-#include "server/agent/job_folders.h"
-#include "server/agent/log_tail.h"
-#include "server/agent/process_table.h"
-#include "server/agent/script_launch.h"
 
 namespace ballast {
 

@@ -9,11 +9,11 @@
 #include <string>
 #include <thread>
 
+#include "server/coordinator/event_files.h"
+#include "server/coordinator/maintenance.h"
+#include "server/coordinator/replicator.h"
+#include "server/coordinator/watchers.h"
 #include "server/core/decide.h"
-#include "server/rpc/event_files.h"
-#include "server/rpc/maintenance.h"
-#include "server/rpc/replicator.h"
-#include "server/rpc/watchers.h"
 #include "server/sqlite/journal.h"
 #include "server/sqlite/logs.h"
 #include "server/sqlite/telemetry.h"

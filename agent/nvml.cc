@@ -1,4 +1,4 @@
-#include "server/agent/nvml.h"
+#include "agent/nvml.h"
 
 #include <absl/log/log.h>
 #include <dlfcn.h>

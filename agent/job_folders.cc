@@ -1,4 +1,4 @@
-#include "server/agent/job_folders.h"
+#include "agent/job_folders.h"
 
 #include <absl/log/log.h>
 #include <absl/strings/str_replace.h>

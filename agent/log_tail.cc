@@ -1,4 +1,4 @@
-#include "server/agent/log_tail.h"
+#include "agent/log_tail.h"
 
 #include <absl/strings/str_replace.h>
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-#include "server/agent/inventory.h"
+#include "agent/inventory.h"
 
 #include <absl/log/log.h>
 #include <absl/strings/ascii.h>

@@ -23,8 +23,8 @@
 #include <sstream>
 #include <string>
 
+#include "agent/guard_protocol.h"
 #include "common/worker_env.h"
-#include "server/agent/guard_protocol.h"
 
 namespace ballast {
 namespace {

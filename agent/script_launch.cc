@@ -1,4 +1,4 @@
-#include "server/agent/script_launch.h"
+#include "agent/script_launch.h"
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>

@@ -1,4 +1,4 @@
-#include "server/agent/process_table.h"
+#include "agent/process_table.h"
 
 #include <algorithm>
 

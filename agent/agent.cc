@@ -1,11 +1,11 @@
-#include "server/agent/agent.h"
+#include "agent/agent.h"
 
 #include <absl/log/log.h>
 #include <unistd.h>
 
+#include "agent/launch.h"
 #include "common/proto.h"
 #include "common/status.h"
-#include "server/agent/launch.h"
 
 namespace ballast {
 namespace {

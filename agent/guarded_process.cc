@@ -1,4 +1,4 @@
-#include "server/agent/guarded_process.h"
+#include "agent/guarded_process.h"
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
@@ -10,10 +10,10 @@
 #include <csignal>
 #include <cstring>
 
+#include "agent/guard_protocol.h"
+#include "agent/log_tail.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "server/agent/guard_protocol.h"
-#include "server/agent/log_tail.h"
 
 namespace ballast {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/rpc/coordinator.h"
+#include "server/coordinator/coordinator.h"
 
 #include <absl/log/log.h>
 

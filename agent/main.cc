@@ -6,12 +6,12 @@
 
 #include <algorithm>
 
+#include "agent/agent.h"
+#include "agent/own_address.h"
 #include "common/address.h"
 #include "common/daemon.h"
 #include "common/status.h"
 #include "common/version.h"
-#include "server/agent/agent.h"
-#include "server/agent/own_address.h"
 
 namespace ballast {
 namespace {

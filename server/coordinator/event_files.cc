@@ -1,4 +1,4 @@
-#include "server/rpc/event_files.h"
+#include "server/coordinator/event_files.h"
 
 #include <absl/log/log.h>
 #include <absl/strings/ascii.h>
