@@ -104,7 +104,7 @@ int64_t Plan::DataSize(int file) const {
   return manifest_.files(file).size() - manifest_.files(file).header_size();
 }
 
-std::vector<int> Plan::Share(int rank, int workers) const {
+std::vector<int> Plan::FilesOf(int rank, int workers) const {
   std::vector<int64_t> loads(workers);
   std::vector<int> share;
   const auto assign = [&](int file, int64_t worker) {

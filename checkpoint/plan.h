@@ -45,7 +45,7 @@ class Plan {
   int64_t DataSize(int file) const;
 
   // The files that worker `rank` of `workers` writes.
-  std::vector<int> Share(int rank, int workers) const;
+  std::vector<int> FilesOf(int rank, int workers) const;
 
   // `checksums` are the pieces', end to end.
   std::string Header(int file, const std::string& checksums) const;

@@ -55,7 +55,7 @@ class Machine {
     return value;
   }
 
-  std::string_view Line() {
+  std::string_view ReadLine() {
     const std::string_view line = Take(rest_.find('\n'));
     Take(1);
     return line;
@@ -63,7 +63,7 @@ class Machine {
 
   int64_t Decimal() {
     int64_t value = 0;
-    return absl::SimpleAtoi(Line(), &value) ? value : 0;
+    return absl::SimpleAtoi(ReadLine(), &value) ? value : 0;
   }
 
   Value& Push(Value::Kind kind, Value::Variant variant = kUsual) {
@@ -110,7 +110,7 @@ class Machine {
 
   // Before protocol 2, True and False are "01" and "00".
   void PushDecimal() {
-    std::string_view digits = Line();
+    std::string_view digits = ReadLine();
     if (digits.ends_with('L')) digits.remove_suffix(1);
     Value& value = Push(kInteger, digits == "01" || digits == "00" ? kBool : kUsual);
     if (!absl::SimpleAtoi(digits, &value.integer)) value = {kInteger, kInexact};
@@ -118,7 +118,7 @@ class Machine {
 
   void PushDecimalFloat() {
     Value& value = Push(kFloat);
-    if (!absl::SimpleAtod(Line(), &value.real)) value.variant = kInexact;
+    if (!absl::SimpleAtod(ReadLine(), &value.real)) value.variant = kInexact;
   }
 
   void PushText(std::string_view text, Value::Variant variant = kUsual) {
@@ -171,7 +171,7 @@ class Machine {
       case 0x8b: PushSigned(Unsigned(4)); break;
       case 'F': PushDecimalFloat(); break;
       case 'G': Push(kFloat).real = std::bit_cast<double>(__builtin_bswap64(Unsigned(8))); break;
-      case 'S': case 'V': PushText(Line(), kInexact); break;
+      case 'S': case 'V': PushText(ReadLine(), kInexact); break;
       case 'U': case 0x8c: PushText(Take(Unsigned(1))); break;
       case 'T': case 'X': PushText(Take(Unsigned(4))); break;
       case 0x8d: PushText(Take(Unsigned(8))); break;
@@ -206,11 +206,11 @@ class Machine {
 
   bool Object(unsigned char code) {
     switch (code) {
-      case 'c': { const std::string_view module = Line(); PushGlobal(module, Line()); break; }
+      case 'c': { const std::string_view module = ReadLine(); PushGlobal(module, ReadLine()); break; }
       case 0x93: { const auto names = PopCount(2); PushGlobal(names[0]->text, names[1]->text); break; }
       case 'R': case 0x81: PushCall(PopCount(2)); break;  // REDUCE, NEWOBJ
       case 0x92: PushCall(PopCount(3)); break;            // NEWOBJ_EX
-      case 'i': Line(); Line(); [[fallthrough]];          // Python 2's classic classes
+      case 'i': ReadLine(); ReadLine(); [[fallthrough]];          // Python 2's classic classes
       case 'o': PopToMark(); Push(kCall); break;
       case 'b': { const Value* state = Pop(); Top()->state = state; break; }
       case 'Q': { const Value* id = Pop(); Push(kPersistent).arguments = id; break; }

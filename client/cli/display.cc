@@ -31,14 +31,14 @@ bool IsWorthALine(const v1::Event& event) {
 }  // namespace
 
 void Display::Output(int worker, std::string_view text) {
-  Line(absl::StrFormat("[%d] %s", worker, text), !keep_stdout_);
+  PrintLine(absl::StrFormat("[%d] %s", worker, text), !keep_stdout_);
 }
 
 void Display::Show(const v1::Event& event) {
   if (IsWorthALine(event)) Remark(event.message());
 }
 
-void Display::Line(std::string_view text, bool to_stdout) {
+void Display::PrintLine(std::string_view text, bool to_stdout) {
   const absl::MutexLock lock(mutex_);
   line_.Draw("");
   to_stdout ? Print(text) : Say(text);

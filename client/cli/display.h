@@ -16,14 +16,14 @@ class Display {
   // With `keep_stdout`, the workers' output goes to standard error.
   explicit Display(bool keep_stdout) : keep_stdout_(keep_stdout) {}
 
-  void Remark(std::string_view text) { Line(text, /*to_stdout=*/false); }
+  void Remark(std::string_view text) { PrintLine(text, /*to_stdout=*/false); }
   void Output(int worker, std::string_view text);
   // Only those that are worth a line.
   void Show(const v1::Event& event);
   void Update(const v1::Job& job);
 
  private:
-  void Line(std::string_view text, bool to_stdout);
+  void PrintLine(std::string_view text, bool to_stdout);
   std::string Progress(const v1::Job& job) const;
 
   const bool keep_stdout_;

@@ -26,7 +26,7 @@ void PauseOnInterrupt(const std::stop_token& stop, const Client& client, const s
 
 }  // namespace
 
-void HoldInterrupts() {
+void BlockInterrupts() {
   const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }

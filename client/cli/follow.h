@@ -7,7 +7,7 @@
 namespace ballast::cli {
 
 // Keeps SIGINT and SIGTERM for Follow. Call it before any thread starts.
-void HoldInterrupts();
+void BlockInterrupts();
 
 // Where a job's history ended before it was resumed.
 struct Bookmark {

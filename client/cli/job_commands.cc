@@ -38,7 +38,7 @@ absl::Status PrintState(const v1::Job& job, const Arguments& arguments) {
 }
 
 absl::Status SubmitAndFollow(const v1::SubmitJobRequest& request, const Arguments& arguments) {
-  HoldInterrupts();
+  BlockInterrupts();
   return WithCluster(MaxWorkers(request.spec()), [&](const Client& client) -> absl::Status {
     ASSIGN_OR_RETURN(v1::Job job, SubmitTo(client, request));
     Say(absl::StrFormat("%s has the id %s",
@@ -71,7 +71,7 @@ absl::StatusOr<Bookmark> EndOfHistory(const Client& client, const std::string& i
 }
 
 absl::Status ResumeAndFollow(const Arguments& arguments) {
-  HoldInterrupts();
+  BlockInterrupts();
   // A local cluster needs enough slots for the job, and only a running one knows the job.
   v1::ResumeJobRequest request;
   RETURN_IF_ERROR(WithCluster(1, [&](const Client& client) -> absl::Status {

@@ -59,7 +59,7 @@ void PrintSummary(const v1::Job& job) {
 }
 
 void PrintWorkers(const v1::Job& job) {
-  Table table({"WORKER", "NODE", "SLOT", "PID", "STATE", "REPLICAS", "MEMORY", "PEAK", "DOING"});
+  Table table({"WORKER", "NODE", "SLOT", "PID", "STATE", "REPLICAS", "MEMORY", "PEAK", "ACTIVITY"});
   for (const v1::Worker& worker : job.workers()) {
     const int first = worker.first_replica();
     std::string replicas = worker.replica_count() > 0 ? absl::StrCat(first) : "-";

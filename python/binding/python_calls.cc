@@ -9,7 +9,7 @@ py::object ErrorType(const char* name) { return py::module_::import("ballast._er
 
 }  // namespace
 
-Held Hold(py::object object) {
+Retained Retain(py::object object) {
   return {new py::object(std::move(object)), [](py::object* each) {
             const py::gil_scoped_acquire gil;
             delete each;

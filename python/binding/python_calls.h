@@ -12,8 +12,8 @@ namespace ballast {
 namespace py = pybind11;
 
 // An object that any thread may drop.
-using Held = std::shared_ptr<py::object>;
-Held Hold(py::object object);
+using Retained = std::shared_ptr<py::object>;
+Retained Retain(py::object object);
 
 // A file's names and a library's messages need not be UTF-8.
 py::object Text(const std::string& bytes);
@@ -43,7 +43,7 @@ auto InEngine(const Action& action) {
 }
 
 template <typename Result = void, typename... Arguments>
-Result Call(const Held& object, const char* method, const Arguments&... arguments) {
+Result Call(const Retained& object, const char* method, const Arguments&... arguments) {
   return InPython([&] { return object->attr(method)(arguments...).template cast<Result>(); });
 }
 

@@ -23,7 +23,7 @@ Pairs AsPairs(const NamedTensors& named) {
 
 class PythonStreams final : public Streams {
  public:
-  explicit PythonStreams(Held source) : source_(std::move(source)) {}
+  explicit PythonStreams(Retained source) : source_(std::move(source)) {}
 
   std::string Read(const MicroBatch& first, int end) override {
     return Call<std::string>(source_, "read", first.step, first.epoch, first.replica, end,
@@ -41,13 +41,13 @@ class PythonStreams final : public Streams {
   void Advance() override { Call(source_, "advance"); }
 
  private:
-  Held source_;
+  Retained source_;
 };
 
 class PythonSource final : public Source {
  public:
   explicit PythonSource(const py::object& source)
-      : source_(Hold(source)),
+      : source_(Retain(source)),
         size_(source.attr("size").cast<int64_t>()),
         epochs_{source.attr("epoch_samples").cast<int64_t>(), source.attr("aligned").cast<bool>()},
         batch_size_(source.attr("batch_size").cast<int64_t>()),
@@ -87,7 +87,7 @@ class PythonSource final : public Source {
                         batch.pass, batch.passes, indices, seeds);
   }
 
-  Held source_;
+  Retained source_;
   int64_t size_;
   Epochs epochs_;
   int64_t batch_size_;
@@ -98,7 +98,7 @@ class PythonSource final : public Source {
 
 class PythonModules final : public TrackedModules {
  public:
-  explicit PythonModules(const py::object& modules) : modules_(Hold(modules)) {}
+  explicit PythonModules(const py::object& modules) : modules_(Retain(modules)) {}
 
   std::optional<Listing> List() override {
     using Entries = std::vector<std::tuple<std::string, std::string, at::Tensor, bool>>;
@@ -118,12 +118,12 @@ class PythonModules final : public TrackedModules {
   }
 
  private:
-  Held modules_;
+  Retained modules_;
 };
 
 class PythonState final : public TrackedState {
  public:
-  explicit PythonState(const py::object& tracked) : tracked_(Hold(tracked)) {}
+  explicit PythonState(const py::object& tracked) : tracked_(Retain(tracked)) {}
 
   Snapshot Save() override {
     auto [tensors, description] = Call<std::pair<Pairs, std::string>>(tracked_, "save");
@@ -181,7 +181,7 @@ class PythonState final : public TrackedState {
   }
 
  private:
-  Held tracked_;
+  Retained tracked_;
 };
 
 // Not through Python, where the engine's own exceptions would lose their types.
@@ -212,7 +212,7 @@ std::unique_ptr<Source> WrapSource(const py::object& source) {
 }
 
 LossFunction WrapLoss(const py::object& function) {
-  const auto forward = [function = Hold(function)](const Inputs& inputs, int /*slot*/) {
+  const auto forward = [function = Retain(function)](const Inputs& inputs, int /*slot*/) {
     auto [total, weight, metrics] = InPython([&] {
       return (*function)(py::bytes(inputs.structure), inputs.tensors, inputs.samples)
           .cast<std::tuple<at::Tensor, at::Tensor, std::map<std::string, at::Tensor>>>();
@@ -223,11 +223,11 @@ LossFunction WrapLoss(const py::object& function) {
 }
 
 std::function<std::string()> WrapOutput(const py::object& function) {
-  return [function = Hold(function)] { return Call<std::string>(function, "__call__"); };
+  return [function = Retain(function)] { return Call<std::string>(function, "__call__"); };
 }
 
 PredictFunction WrapPredict(const py::object& function) {
-  return [function = Hold(function)](const Inputs& inputs) {
+  return [function = Retain(function)](const Inputs& inputs) {
     return InPython([&] {
       return (*function)(py::bytes(inputs.structure), inputs.tensors).cast<std::string>();
     });
@@ -235,10 +235,10 @@ PredictFunction WrapPredict(const py::object& function) {
 }
 
 Generators::Others PythonGenerators() {
-  const Held generators = Hold(py::module_::import("ballast._generators"));
+  const Retained generators = Retain(py::module_::import("ballast._generators"));
   return {.seed = [generators](uint64_t seed) { Call(generators, "seed", seed); },
           .save = [generators]() -> std::function<void()> {
-            return [restore = InPython([&] { return Hold(generators->attr("save")()); })] {
+            return [restore = InPython([&] { return Retain(generators->attr("save")()); })] {
               Call(restore, "__call__");
             };
           }};

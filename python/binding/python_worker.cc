@@ -161,7 +161,7 @@ void DefinePasses(py::class_<PythonWorker>& worker) {
   worker
       .def("attempt",
            [](Self self, Object work) {
-             const Held held = Hold(work);
+             const Retained held = Retain(work);
              self.Call([&](Session& session) { session.Attempt([&] { Call(held, "__call__"); }); });
            })
       .def("backward",

@@ -51,7 +51,7 @@ absl::Status Coordinator::Load() {
     for (const auto& [id, job] : saved.jobs) {
       v1::ReportWorkerRequest report;
       report.mutable_key()->set_job_id(id);
-      *report.mutable_standing() = replicator_->LoadStanding();
+      *report.mutable_standing() = replicator_->LoadProgress();
       RETURN_IF_ERROR(telemetry_.Record(report).status());
     }
   }

@@ -14,7 +14,7 @@ class Replicator {
 
   // What the coordinator before this one had stored.
   virtual Change Load() const = 0;
-  virtual v1::Standing LoadStanding() const = 0;
+  virtual v1::Standing LoadProgress() const = 0;
 
   // Durable on return. After an error this coordinator may have been replaced, and nothing more is
   // stored.

@@ -30,7 +30,7 @@ void SkipNumbersInUse(JobRecord& job, int64_t generation, int worker, Draft& dra
   job.set_next_worker_id(Beyond(std::max(worker, job.next_worker_id())));
   // A resume since the backup would have deleted its store probe.
   if (WorkersIn(job, v1::WORKER_STATE_MEMBER).empty() && !IsPlainScript(job.spec()))
-    job.clear_witness();
+    job.clear_store_probe();
   draft.Record(job, v1::EVENT_KIND_WARNING,
                absl::StrFormat("the job has got further than the coordinator knew, as after a "
                                "restore from a backup. Its generations go on from %d",

@@ -13,7 +13,7 @@ bool Unchanged(const Record* before, const Record& after) {
   return before != nullptr && CanonicalBytes(*before) == CanonicalBytes(after);
 }
 
-int64_t LastHeardStep(const Cluster& cluster, const JobRecord& job) {
+int64_t LastReportedStep(const Cluster& cluster, const JobRecord& job) {
   int64_t step = SavedStep(job);
   for (const WorkerRecord& worker : job.workers()) {
     const WorkerHeartbeat* heartbeat = cluster.heartbeat(job.id(), worker.id());
@@ -46,7 +46,7 @@ void Draft::Record(const JobRecord& job, v1::EventKind kind, std::string message
   v1::Event event;
   *event.mutable_time() = ToTimestamp(now_);
   event.set_kind(kind);
-  event.set_step(LastHeardStep(cluster_, job));
+  event.set_step(LastReportedStep(cluster_, job));
   event.set_message(std::move(message));
   change_.events.push_back({job.id(), std::move(event)});
 }

@@ -23,13 +23,13 @@ int MostExclusions(const JobRecord& job) {
   const bool borne_out = !job.checkpoints().empty() ||
                          job.running_seconds() > kSecondsUntilEstablished ||
                          std::ranges::any_of(job.workers(), [&](const WorkerRecord& each) {
-                           const bool elsewhere = each.node() != job.witness().node();
+                           const bool elsewhere = each.node() != job.store_probe().node();
                            if (each.has_script()) return elsewhere && each.pid() != 0;
                            return each.state() == v1::WORKER_STATE_MEMBER ||
                                   (elsewhere && each.state() == v1::WORKER_STATE_READY);
                          });
   if (borne_out) return INT_MAX;
-  return job.has_witness() ? 1 : 3;
+  return job.has_store_probe() ? 1 : 3;
 }
 
 // How many slots like the worker's own the job could have on other nodes.

@@ -36,7 +36,7 @@ bool MustSaveToLeave(const JobRecord& job, const std::vector<int>& members) {
 }
 
 // Why these members must save and wait in place of training, or "".
-std::string ReasonToHold(const JobRecord& job, const std::vector<int>& members, absl::Time now) {
+std::string ReasonToSuspend(const JobRecord& job, const std::vector<int>& members, absl::Time now) {
   if (job.target() == v1::JOB_STATE_PAUSED) return "saving to pause";
   if (job.target() == v1::JOB_STATE_FAILED) return "saving before it fails";
   if (MustSaveToLeave(job, members)) return "saving to give up its slots";
@@ -89,11 +89,11 @@ void ComparePlatforms(JobRecord& job, const std::vector<int>& members, Draft& dr
 
 void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft& draft) {
   ComparePlatforms(job, members, draft);
-  const std::string hold = ReasonToHold(job, members, draft.now());
+  const std::string suspension = ReasonToSuspend(job, members, draft.now());
   v1::Generation& generation = *job.mutable_generation();
   generation.set_number(generation.number() + 1);
   RankByNode(job, members, generation);
-  generation.set_hold(!hold.empty());
+  generation.set_hold(!suspension.empty());
   generation.set_recovery(recovery);
   const std::vector<int> givers = HandingOver(job, members);
   generation.mutable_handing_over()->Assign(givers.begin(), givers.end());
@@ -104,9 +104,9 @@ void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft&
   generation.clear_pause_at_step();
   if (const auto step = NextStop(job)) generation.set_pause_at_step(*step);
   if (job.has_parent()) *generation.mutable_parent() = job.parent();
-  job.set_parked(false);
+  job.set_saved_and_waiting(false);
   job.clear_suspect_time();
-  if (hold.empty()) job.clear_train_after();
+  if (suspension.empty()) job.clear_train_after();
 
   for (WorkerRecord& worker : *job.mutable_workers()) {
     if (std::ranges::binary_search(members, worker.id())) {
@@ -120,7 +120,7 @@ void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft&
       absl::StrFormat("generation %d: %s for %s", generation.number(),
                       Count(std::ssize(members), "worker"), Count(Replicas(job), "replica"));
   if (!givers.empty()) absl::StrAppend(&text, ", ", givers.size(), " handing over shards");
-  if (!hold.empty()) absl::StrAppend(&text, ", ", hold);
+  if (!suspension.empty()) absl::StrAppend(&text, ", ", suspension);
   draft.Record(job, v1::EVENT_KIND_GENERATION, std::move(text));
   WarnOfLoopback(job, draft);
 }
@@ -174,7 +174,7 @@ void Evolve(JobRecord& job, const std::vector<int>& members, Draft& draft) {
       return FindWorker(job, id)->failed_save_generation() == job.generation().number();
     });
     // If it cannot be saved the slots are still owed, and the job goes back to its last checkpoint.
-    if (job.parked() || save_failed) {
+    if (job.saved_and_waiting() || save_failed) {
       for (const int id : members) StopWorker(*FindWorker(job, id), kExitGrace, draft.now());
       StartCold(job, draft);
       return;
@@ -182,7 +182,7 @@ void Evolve(JobRecord& job, const std::vector<int>& members, Draft& draft) {
     next = members;
   }
   const v1::Generation& current = job.generation();
-  if (next != members || current.hold() == ReasonToHold(job, next, draft.now()).empty() ||
+  if (next != members || current.hold() == ReasonToSuspend(job, next, draft.now()).empty() ||
       !std::ranges::equal(HandingOver(job, next), current.handing_over()) ||
       CanonicalBytes(current.training()) != CanonicalBytes(job.training())) {
     Form(job, next, /*recovery=*/false, draft);

@@ -124,7 +124,7 @@ absl::Status Handle(const v1::PauseJobRequest& request, Draft& draft) {
   if (job->target() != v1::JOB_STATE_RUNNING) return WrongState(*job, "pause");
   job->set_target(v1::JOB_STATE_PAUSED);
   job->clear_pause_error();
-  // Members that already hold may have failed to save. Let that be reported again.
+  // Members that are already suspended may have failed to save. Let that be reported again.
   for (WorkerRecord& worker : *job->mutable_workers()) worker.clear_failed_save_generation();
   draft.Record(*job, v1::EVENT_KIND_REQUEST, "asked to pause");
   return absl::OkStatus();
@@ -168,7 +168,7 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   job->clear_train_after();
   // A script would not notice that its checkpoints are missing, so it keeps its store probe.
   if (!was_script || !IsPlainScript(job->spec()) || job->checkpoint_folder() != folder)
-    job->clear_witness();
+    job->clear_store_probe();
   job->clear_excluded_nodes();
   job->clear_release();
   job->clear_rollbacks();

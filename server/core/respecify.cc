@@ -71,7 +71,7 @@ void LeaveParent(JobRecord& job, Draft& draft) {
   }
   // A program reads its settings as it starts.
   for (WorkerRecord& worker : *job.mutable_workers()) StopWorker(worker, kExitGrace, draft.now());
-  job.clear_witness();
+  job.clear_store_probe();
   job.set_just_resumed(true);
 }
 

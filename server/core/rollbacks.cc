@@ -109,7 +109,7 @@ void RollBack(JobRecord& job, const v1::Rollback& rollback, const std::string& c
   for (WorkerRecord& worker : *job.mutable_workers()) {
     StopWorker(worker, absl::ZeroDuration(), draft.now());
   }
-  job.clear_witness();
+  job.clear_store_probe();
 }
 
 void NoteSaveForRollbacks(JobRecord& job, const v1::CommitCheckpointRequest& request) {

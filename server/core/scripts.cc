@@ -24,8 +24,8 @@ void Launch(JobRecord& job, Draft& draft) {
   place.set_restart_count(static_cast<int>(generation.number()));
   place.set_max_restarts(MaxRestarts(job.spec()));
   place.set_checkpoint_folder(job.checkpoint_folder());
-  place.set_probe_worker(job.witness().worker());
-  place.set_probe_node(job.witness().node());
+  place.set_probe_worker(job.store_probe().worker());
+  place.set_probe_node(job.store_probe().node());
   // The job may have had another launch before it was resumed.
   generation.clear_hold();
   generation.clear_recovery();
@@ -89,13 +89,13 @@ void ReconcileScript(JobRecord& job, Draft& draft) {
 void ReleaseOtherRanks(JobRecord& job, const WorkerRecord& worker, const v1::Process& process) {
   if (!worker.has_script() || worker.script().rank() != 0) return;
   if (process.left_store_probe()) {
-    job.mutable_witness()->set_worker(worker.id());
-    job.mutable_witness()->set_node(worker.node());
+    job.mutable_store_probe()->set_worker(worker.id());
+    job.mutable_store_probe()->set_node(worker.node());
   }
   for (WorkerRecord& each : *job.mutable_workers()) {
     each.mutable_script()->set_master_port(process.master_port());
-    each.mutable_script()->set_probe_worker(job.witness().worker());
-    each.mutable_script()->set_probe_node(job.witness().node());
+    each.mutable_script()->set_probe_worker(job.store_probe().worker());
+    each.mutable_script()->set_probe_node(job.store_probe().node());
   }
 }
 

@@ -29,7 +29,7 @@ std::string Explain(const JobRecord& job) {
     return members == 0 ? "stopping its processes" : "running on " + Count(members, "slot");
   }
   if (members == 0) return "starting its workers";
-  if (job.generation().hold()) return "holding its state until it has enough workers";
+  if (job.generation().hold()) return "suspended until it has enough workers";
   if (job.has_own_recipe()) {
     return absl::StrCat("following its parent up to step ", job.parent().step());
   }
@@ -46,9 +46,9 @@ v1::Worker ViewWorker(const Cluster& cluster, const JobRecord& job, const Worker
   if (record.state() == v1::WORKER_STATE_MEMBER) {
     const auto& members = job.generation().members();
     const auto rank = std::ranges::find(members, record.id()) - members.begin();
-    const Range share = SplitRange(job.generation().training().replicas(), members.size(), rank);
-    worker.set_first_replica(static_cast<int>(share.begin));
-    worker.set_replica_count(static_cast<int>(share.size()));
+    const Range range = SplitRange(job.generation().training().replicas(), members.size(), rank);
+    worker.set_first_replica(static_cast<int>(range.begin));
+    worker.set_replica_count(static_cast<int>(range.size()));
   }
   if (const WorkerHeartbeat* heartbeat = cluster.heartbeat(job.id(), record.id())) {
     worker.set_activity(heartbeat->status.activity());
@@ -102,12 +102,12 @@ v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string&
   return view;
 }
 
-void AddProgress(const v1::Standing& standing, v1::Job& job) {
-  job.set_step(std::max(standing.step(), job.latest_checkpoint().step()));
-  job.set_verified_step(standing.verified_step());
-  job.set_total_steps(standing.total_steps());
-  *job.mutable_metrics() = standing.metrics();
-  if (job.stepping()) job.set_samples_per_second(standing.samples_per_second());
+void AddProgress(const v1::Standing& progress, v1::Job& job) {
+  job.set_step(std::max(progress.step(), job.latest_checkpoint().step()));
+  job.set_verified_step(progress.verified_step());
+  job.set_total_steps(progress.total_steps());
+  *job.mutable_metrics() = progress.metrics();
+  if (job.stepping()) job.set_samples_per_second(progress.samples_per_second());
 }
 
 v1::NodeState StateOf(const NodeRecord& node) {
@@ -127,9 +127,9 @@ v1::Node ViewNode(const Cluster& cluster, const NodeRecord& node) {
       for (v1::Slot& slot : *view.mutable_slots()) {
         if (worker.node() != name || worker.slot() != slot.id()) continue;
         slot.set_job_id(id);
-        const WorkerHeartbeat* heard = cluster.heartbeat(id, worker.id());
-        if (slot.device() == v1::DEVICE_CPU && heard != nullptr) {
-          slot.set_memory_used_bytes(heard->status.memory_bytes());
+        const WorkerHeartbeat* heartbeat_of_worker = cluster.heartbeat(id, worker.id());
+        if (slot.device() == v1::DEVICE_CPU && heartbeat_of_worker != nullptr) {
+          slot.set_memory_used_bytes(heartbeat_of_worker->status.memory_bytes());
         }
       }
     }
@@ -170,7 +170,7 @@ absl::StatusOr<v1::PollAssignmentsResponse> ViewAssignments(const Cluster& clust
 v1::JoinResponse ViewSettings(const Cluster& cluster, const JobRecord& job, int worker) {
   v1::JoinResponse response;
   response.set_node(FindWorker(job, worker)->node());
-  if (job.has_witness()) *response.mutable_witness() = job.witness();
+  if (job.has_store_probe()) *response.mutable_witness() = job.store_probe();
   *response.mutable_spec() = job.spec();
   response.mutable_spec()->clear_env();
   *response.mutable_spec()->mutable_training() = job.training();

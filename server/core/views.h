@@ -15,7 +15,7 @@ namespace ballast {
 v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string& reader = "");
 
 // Adds those.
-void AddProgress(const v1::Standing& standing, v1::Job& job);
+void AddProgress(const v1::Standing& progress, v1::Job& job);
 
 v1::NodeState StateOf(const NodeRecord& node);
 

@@ -114,7 +114,7 @@ void NoteFailedSave(JobRecord& job, WorkerRecord& worker, const v1::WorkerStatus
                     Draft& draft) {
   const int64_t generation = status.failed_save_generation();
   if (generation != job.generation().number() || generation == worker.failed_save_generation() ||
-      worker.state() != v1::WORKER_STATE_MEMBER || job.parked()) {
+      worker.state() != v1::WORKER_STATE_MEMBER || job.saved_and_waiting()) {
     return;
   }
   worker.set_failed_save_generation(generation);
@@ -176,9 +176,9 @@ absl::Status Handle(const v1::JoinRequest& request, Draft& draft) {
   worker.set_platform(request.platform());
   worker.set_outlives_training(request.outlives_training());
   SkipNumbersInUse(job, request.stored_generation(), worker.id(), draft);
-  if (request.left_witness() && !job.has_witness()) {
-    job.mutable_witness()->set_worker(worker.id());
-    job.mutable_witness()->set_node(worker.node());
+  if (request.left_witness() && !job.has_store_probe()) {
+    job.mutable_store_probe()->set_worker(worker.id());
+    job.mutable_store_probe()->set_node(worker.node());
   }
   if (!request.store_error().empty()) ExcludeForStore(job, worker, request.store_error(), draft);
   return absl::OkStatus();
@@ -235,7 +235,7 @@ absl::Status Handle(const v1::CommitCheckpointRequest& request, Draft& draft) {
     job.clear_failure();
     EndJob(job, v1::JOB_STATE_SUCCEEDED, "", draft.now());
   } else if (request.parked() && request.generation() == job.generation().number()) {
-    job.set_parked(true);
+    job.set_saved_and_waiting(true);
     if (request.checkpoint().step() >= NextStop(job).value_or(INT64_MAX)) ReachStop(job, draft);
   }
   return absl::OkStatus();

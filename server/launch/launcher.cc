@@ -24,7 +24,7 @@
 namespace ballast {
 namespace {
 
-constexpr absl::Duration kTurn = absl::Milliseconds(50);
+constexpr absl::Duration kTickPeriod = absl::Milliseconds(50);
 // For the expected nodes, so that the job starts once and not for each.
 constexpr absl::Duration kGatherTime = absl::Seconds(30);
 constexpr absl::Duration kLongestPoll = absl::Seconds(2);
@@ -74,8 +74,9 @@ class Launcher {
   }
 
   absl::StatusOr<LaunchResult> Run() {
-    absl::Status status = Turn();
-    for (; status.ok() && !JobHasStopped() && !HasLeft(); status = Turn()) absl::SleepFor(kTurn);
+    absl::Status status = Poll();
+    for (; status.ok() && !JobHasStopped() && !HasLeft(); status = Poll())
+      absl::SleepFor(kTickPeriod);
     node_.agent().Stop();
     node_.agent().SendFinalReport();
     const bool led = coordinator_ != nullptr;
@@ -126,7 +127,7 @@ class Launcher {
            });
   }
 
-  absl::Status Turn() {
+  absl::Status Poll() {
     RETURN_IF_ERROR(AsNodesTrouble(node_.CheckAgent()));
     if (coordinator_ == nullptr && absl::Now() >= next_poll_) RETURN_IF_ERROR(Follow());
     if (coordinator_ != nullptr) {

@@ -47,7 +47,7 @@ v1::Job ViewRun(const RunState& state) {
     cluster.Apply({.worker_heartbeat = WorkerHeartbeat{state.job().id(), id, {}, status}});
   }
   v1::Job job = ViewJob(cluster, *cluster.job(state.job().id()), kAdminName);
-  AddProgress(state.standing(), job);
+  AddProgress(state.progress(), job);
   // The scheduler's reason would point to `ballast nodes`, which a launch has not got.
   const bool has_nodes = std::ranges::any_of(cluster.nodes(), [](const auto& each) {
     return each.second.node().state() == v1::NODE_STATE_READY;

@@ -89,7 +89,7 @@ absl::Status RunWriter::Write(absl::FunctionRef<void(RunState&)> edit) {
   }
   RunState& state = next.state;
   absl::Status status = SealFullTails(state);
-  if (news.has_standing()) state.clear_standing();
+  if (news.has_progress()) state.clear_progress();
   state.MergeFrom(news);
   edit(state);
   for (auto each = state.mutable_workers()->begin(); each != state.mutable_workers()->end();) {
@@ -141,9 +141,9 @@ Change RunWriter::Load() const {
   return RecordsOf(entry_.state);
 }
 
-v1::Standing RunWriter::LoadStanding() const {
+v1::Standing RunWriter::LoadProgress() const {
   const absl::MutexLock lock(mutex_);
-  return entry_.state.standing();
+  return entry_.state.progress();
 }
 
 absl::Status RunWriter::Commit(const Change& change) {
@@ -159,7 +159,7 @@ void RunWriter::Add(const v1::ReportWorkerRequest& report, int64_t step) {
   const absl::MutexLock lock(mutex_);
   (*news_.mutable_workers())[report.key().worker()] = report.status();
   if (report.has_standing() && report.standing().step() == step) {
-    *news_.mutable_standing() = report.standing();
+    *news_.mutable_progress() = report.standing();
   }
   if (report.points().empty() && !report.has_rewound_to()) return;
   v1::ReportWorkerRequest& kept = *news_.mutable_metrics()->mutable_tail()->add_reports();

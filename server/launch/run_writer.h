@@ -28,7 +28,7 @@ class RunWriter final : public Replicator {
   absl::Status Refresh(RunEntry& entry) const;
 
   Change Load() const override;
-  v1::Standing LoadStanding() const override;
+  v1::Standing LoadProgress() const override;
   absl::Status Commit(const Change& change) override;
   void Add(const v1::ReportWorkerRequest& report, int64_t step) override;
   absl::Status AwaitDurable() override;
@@ -48,7 +48,7 @@ class RunWriter final : public Replicator {
 
   mutable absl::Mutex mutex_;
   RunEntry entry_ ABSL_GUARDED_BY(mutex_);
-  // The standing, the workers and the tails' new items, for the next entry.
+  // The progress, the workers and the tails' new items, for the next entry.
   RunState news_ ABSL_GUARDED_BY(mutex_);
   size_t news_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   // The number of that entry, and of the one that has the last points.

@@ -95,7 +95,7 @@ absl::Status Slurm::Requeue() const {
 absl::Duration TimeToSave(const record::v1::RunState& state, absl::Duration length) {
   const record::v1::JobRecord& job = state.job();
   if (IsPlainScript(job.spec())) return std::min(StopTimeout(job.spec()) + kTimeToStop, length / 2);
-  const double speed = state.standing().samples_per_second();
+  const double speed = state.progress().samples_per_second();
   const absl::Duration step = absl::Seconds(speed > 0 ? job.training().global_batch() / speed : 0);
   // A save may be under way, and the next be slower.
   const absl::Duration save =

@@ -13,9 +13,9 @@
 namespace ballast {
 namespace {
 
-absl::Status AddStanding(Coordinator& coordinator, v1::Job& job) {
-  ASSIGN_OR_RETURN(const v1::Standing standing, coordinator.telemetry().Standing(job.id()));
-  AddProgress(standing, job);
+absl::Status AddStoredProgress(Coordinator& coordinator, v1::Job& job) {
+  ASSIGN_OR_RETURN(const v1::Standing progress, coordinator.telemetry().Progress(job.id()));
+  AddProgress(progress, job);
   return absl::OkStatus();
 }
 
@@ -61,7 +61,7 @@ absl::StatusOr<v1::Job> DescribeJob(Coordinator& coordinator, const Caller& call
   RETURN_IF_ERROR(coordinator.ReadJob(id, [&](const Cluster& cluster, const JobRecord& job) {
     view = ViewJob(cluster, job, caller.owner());
   }));
-  RETURN_IF_ERROR(AddStanding(coordinator, view));
+  RETURN_IF_ERROR(AddStoredProgress(coordinator, view));
   return view;
 }
 
@@ -88,7 +88,8 @@ absl::StatusOr<v1::ListJobsResponse> FindJobs(Coordinator& coordinator, const Ca
       last = job.serial();
     }
   });
-  for (v1::Job& job : *response.mutable_jobs()) RETURN_IF_ERROR(AddStanding(coordinator, job));
+  for (v1::Job& job : *response.mutable_jobs())
+    RETURN_IF_ERROR(AddStoredProgress(coordinator, job));
   return response;
 }
 

@@ -5,7 +5,7 @@
 namespace ballast {
 namespace {
 
-constexpr char kSelectStanding[] = "SELECT standing FROM standings WHERE job = ?";
+constexpr char kSelectProgress[] = "SELECT standing FROM standings WHERE job = ?";
 
 // An evaluation adds values to a step that already has a point, with its time. Leaves in `point`
 // the values that are new.
@@ -45,30 +45,30 @@ absl::Status StorePoints(Transaction& sql, const v1::ReportWorkerRequest& report
 
 absl::StatusOr<int64_t> Telemetry::Record(const v1::ReportWorkerRequest& report, OnNews on_news) {
   const std::string& job = report.key().job_id();
-  v1::Standing standing;
+  v1::Standing progress;
   if (report.points().empty() && !report.has_rewound_to() && !report.has_standing()) {
-    ASSIGN_OR_RETURN(standing, Standing(job));
-    return standing.step();
+    ASSIGN_OR_RETURN(progress, Progress(job));
+    return progress.step();
   }
   RETURN_IF_ERROR(database_.Transact(Database::Durability::kProcessDeath, [&](Transaction& sql) {
     RETURN_IF_ERROR(
-        sql.Query(kSelectStanding, {job}, [&](const Row& row) { return row.Parse(0, standing); }));
+        sql.Query(kSelectProgress, {job}, [&](const Row& row) { return row.Parse(0, progress); }));
     RETURN_IF_ERROR(StorePoints(sql, report, on_news));
     if (!report.has_standing() ||
-        (!report.has_rewound_to() && report.standing().step() < standing.step())) {
+        (!report.has_rewound_to() && report.standing().step() < progress.step())) {
       return absl::OkStatus();
     }
-    standing = report.standing();
-    return sql.Run("REPLACE INTO standings VALUES (?, ?)", {job, &standing});
+    progress = report.standing();
+    return sql.Run("REPLACE INTO standings VALUES (?, ?)", {job, &progress});
   }));
-  return standing.step();
+  return progress.step();
 }
 
-absl::StatusOr<v1::Standing> Telemetry::Standing(const std::string& job) {
-  v1::Standing standing;
-  RETURN_IF_ERROR(database_.Query(kSelectStanding, {job},
-                                  [&](const Row& row) { return row.Parse(0, standing); }));
-  return standing;
+absl::StatusOr<v1::Standing> Telemetry::Progress(const std::string& job) {
+  v1::Standing progress;
+  RETURN_IF_ERROR(database_.Query(kSelectProgress, {job},
+                                  [&](const Row& row) { return row.Parse(0, progress); }));
+  return progress;
 }
 
 absl::StatusOr<std::vector<v1::Point>> Telemetry::Points(const std::string& job, int64_t after_step,

@@ -18,12 +18,12 @@ class Telemetry {
 
   explicit Telemetry(Database& database) : database_(database) {}
 
-  // Stores the report's points and standing, and returns the step that the job now stands at.
+  // Stores the report's points and progress, and returns the step that the job now stands at.
   absl::StatusOr<int64_t> Record(
       const v1::ReportWorkerRequest& report, OnNews on_news = [](const std::vector<v1::Point>&) {});
 
   // Empty for a job that has not reported.
-  absl::StatusOr<v1::Standing> Standing(const std::string& job);
+  absl::StatusOr<v1::Standing> Progress(const std::string& job);
 
   absl::StatusOr<std::vector<v1::Point>> Points(const std::string& job, int64_t after_step,
                                                 int limit);

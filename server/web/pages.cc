@@ -199,9 +199,9 @@ absl::StatusOr<std::string> CurvesPage(Coordinator& coordinator, const Caller& c
                                        const Query& query) {
   ASSIGN_OR_RETURN(const std::string id,
                    ResolveJob(coordinator, caller, Text(query, "job"), Intent::kRead));
-  ASSIGN_OR_RETURN(const v1::Standing standing, coordinator.telemetry().Standing(id));
+  ASSIGN_OR_RETURN(const v1::Standing progress, coordinator.telemetry().Progress(id));
   const int64_t last =
-      std::clamp<int64_t>(Number(query, "to", standing.step()), 0, standing.step());
+      std::clamp<int64_t>(Number(query, "to", progress.step()), 0, progress.step());
   const int64_t first = std::clamp<int64_t>(Number(query, "from", 0), 0, last);
   ASSIGN_OR_RETURN(const std::vector<Span> spans,
                    coordinator.telemetry().Spans(id, first, last, kSpansPerCurve));

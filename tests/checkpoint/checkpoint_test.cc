@@ -22,8 +22,8 @@ std::vector<TensorInfo> SmallTensors() {
   return {{"b", "U8", {3}}, {"a", "F32", {2, 2}}, {"empty", "F16", {0, 4}}, {"scalar", "I64", {}}};
 }
 
-void WriteShare(const std::string& uri, const Plan& plan, int rank, int workers) {
-  for (const int file : plan.Share(rank, workers)) {
+void WriteOwnFiles(const std::string& uri, const Plan& plan, int rank, int workers) {
+  for (const int file : plan.FilesOf(rank, workers)) {
     std::mt19937 random(file);
     std::string data(plan.DataSize(file), '\0');
     for (char& byte : data) byte = static_cast<char>(random());
@@ -33,7 +33,7 @@ void WriteShare(const std::string& uri, const Plan& plan, int rank, int workers)
 
 v1::Manifest Save(const std::string& uri, const std::vector<TensorInfo>& tensors) {
   const Plan plan = Must(Plan::Make(tensors));
-  WriteShare(uri, plan, 0, 1);
+  WriteOwnFiles(uri, plan, 0, 1);
   return Must(TryToComplete(*OpenStore(uri), plan, {})).value_or(v1::Manifest());
 }
 
@@ -49,7 +49,7 @@ TEST(Checkpoint, ExistsOnlyOnceEveryShareIsWritten) {
   for (const int rank : {2, 0, 1}) {
     EXPECT_FALSE(Must(TryToComplete(*OpenStore(folder / "c"), plan, {})).has_value());
     EXPECT_TRUE(absl::IsNotFound(Verify(folder / "c")));
-    WriteShare(folder / "c", plan, rank, 3);
+    WriteOwnFiles(folder / "c", plan, rank, 3);
   }
   const auto manifest = Must(TryToComplete(*OpenStore(folder / "c"), plan, {}));
   Must(Verify(folder / "c"));

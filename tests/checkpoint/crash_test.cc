@@ -72,7 +72,7 @@ absl::Status Save(const std::string& job, SaveId id, bool& acknowledged) {
   v1::Manifest details;
   details.mutable_progress()->set_step(id.step);
   for (const int rank : {1, 0}) {
-    for (const int file : plan.Share(rank, 2)) {
+    for (const int file : plan.FilesOf(rank, 2)) {
       const std::string data(plan.DataSize(file), ByteOf(plan.pieces(file)[0].tensor, id.step));
       const std::string& name = plan.manifest().files(file).name();
       const bool copied = reuse.TryCopy(id, name, HeaderFor(plan, file, data), data, [] {});

@@ -42,7 +42,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("options", "training"), MODELS)
-def test_an_audit_of_every_step_gives_no_false_alarm(cluster, options, training):
+def test_an_audit_of_every_step_gives_no_false_positive(cluster, options, training):
     job = cluster.train(probe(*options, workers=3, audit_every_steps=1, **training))
     assert job["same_bits"]
     assert audited(cluster, job) == list(range(1, 13))

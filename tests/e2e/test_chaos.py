@@ -199,7 +199,7 @@ def run_chaos(new_cluster, faults, options, kinds, count, sharding=None, **field
     assert digest(final) == digest(reference)
     assert cluster.values(job) == cluster.values(reference["id"])
     assert final["same_bits"]
-    assert len(chaos.list_findings()) == chaos.findings, "a false alarm"
+    assert len(chaos.list_findings()) == chaos.findings, "a false positive"
     assert_kept(cluster, job)
     assert processes_of(job) == []
     print(f"{dict(fired)} in {steps} steps and {final['generation']} generations")

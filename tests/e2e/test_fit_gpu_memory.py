@@ -47,7 +47,7 @@ def test_activations_that_fill_4_devices_run_on_1(gpus, tmp_path, form):
     job = gpus.train(
         on_gpus(tmp_path / "one", *options, capacity=highest(tmp_path / "full"), **fields)
     )
-    assert "parks its replicas' activations" in gpus.events(job["id"], "WARNING")[0]
+    assert "offloads its replicas' activations" in gpus.events(job["id"], "WARNING")[0]
     assert digest(job) == digest(reference)
 
 

@@ -91,7 +91,7 @@ class TestFewerGpus:
         job = gpus.resume(job, 2, "training.steps=4")
         assert digest(job) == digest(reference)
         assert job["same_bits"]
-        assert "parks its replicas' activations" in gpus.events(job["id"], "WARNING")[0]
+        assert "offloads its replicas' activations" in gpus.events(job["id"], "WARNING")[0]
 
     @pytest.mark.long
     def test_a_job_that_cannot_fit_waits_for_workers_and_is_not_shrunk_again(

@@ -84,7 +84,7 @@ def test_a_stock_model_on_every_worker_count(cluster, images, model, precision):
     assert all(job["same_bits"] for job in jobs)
 
 
-def test_a_step_that_runs_out_of_memory_is_parked_and_keeps_its_bits(cluster):
+def test_a_step_that_runs_out_of_memory_is_offloaded_and_keeps_its_bits(cluster):
     # Its activations are 3.6 GB, and all else is under 1 GB.
     options = ("width=512", "depth=48")
     fields = {"global_batch": 16384, "steps": 2, "loader_workers": 0}
@@ -92,7 +92,7 @@ def test_a_step_that_runs_out_of_memory_is_parked_and_keeps_its_bits(cluster):
     fraction = 2e9 / torch.cuda.get_device_properties(0).total_memory
     capped = ON_GPU | {"env": {"PYTORCH_ALLOC_CONF": f"per_process_memory_fraction:{fraction:f}"}}
     job = cluster.train(fit_probe(*options, spec=capped, **fields))
-    assert "parks its replicas' activations" in cluster.events(job["id"], "WARNING")[0]
+    assert "offloads its replicas' activations" in cluster.events(job["id"], "WARNING")[0]
     assert digest(job) == digest(reference)
 
 

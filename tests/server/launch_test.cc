@@ -164,7 +164,7 @@ TEST(TimeToSaveTest, FollowsTheSavesAndTheSteps) {
   EXPECT_EQ(time("", absl::Minutes(1)), 30);
   EXPECT_EQ(time("job { save_seconds: 1 }"), 23);
   EXPECT_EQ(time("job { save_seconds: 200 training { global_batch: 60 } } "
-                 "standing { samples_per_second: 2 }"),
+                 "progress { samples_per_second: 2 }"),
             680);
   EXPECT_EQ(time("job { spec { launch: LAUNCH_TORCHRUN timeouts { stop_seconds: 90 } } }"), 110);
 }

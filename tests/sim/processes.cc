@@ -14,16 +14,16 @@
 namespace ballast::sim {
 namespace {
 
-void Save(Worker& worker, bool parked) {
+void Save(Worker& worker, bool waits) {
   v1::CommitCheckpointRequest& commit = worker.commit.emplace();
   *commit.mutable_key() = worker.key;
   commit.set_generation(worker.generation.number());
   commit.mutable_checkpoint()->set_step(worker.step);
   commit.mutable_checkpoint()->set_uri(
       absl::StrCat("/s/", worker.key.job_id(), "/", worker.generation.number(), "-", worker.step));
-  commit.set_parked(parked);
+  commit.set_parked(waits);
   commit.set_finished(worker.step == kSteps);
-  worker.parked = parked;
+  worker.saved_and_waiting = waits;
 }
 
 }  // namespace
@@ -100,9 +100,9 @@ void World::RunWorker(Agent& agent, Worker& worker) {
   if (newer && member && offered.number() > worker.directive.broken_through()) {
     worker.generation = offered;
     worker.status.set_generation(offered.number());
-    worker.parked = false;
+    worker.saved_and_waiting = false;
   }
-  if (worker.generation.number() > worker.directive.broken_through() && !worker.parked)
+  if (worker.generation.number() > worker.directive.broken_through() && !worker.saved_and_waiting)
     Train(worker);
   Talk(agent, worker);
 }
@@ -129,8 +129,8 @@ void World::Train(Worker& worker) {
     peer->step = step;
     peer->holds_shards = !Contains(generation.handing_over(), peer->key.worker());
     peer->status.set_settled_generation(generation.number());
-    const bool park = generation.hold() || step == kSteps;
-    if (park || step % 4 == 0) Save(*peer, park);
+    const bool waits = generation.hold() || step == kSteps;
+    if (waits || step % 4 == 0) Save(*peer, waits);
   }
 }
 

@@ -28,7 +28,7 @@ struct Worker {
   std::optional<v1::CommitCheckpointRequest> commit;
   // In a sharded job, it may hold the only copy of a shard.
   bool holds_shards = false;
-  bool parked = false;
+  bool saved_and_waiting = false;
   bool frozen = false;
   bool dismissed = false;
   // For a plain script, which tells the coordinator nothing: the ticks of work that it has left.

@@ -29,7 +29,7 @@ def note(what):
         file.write(f"{ballast.context().step} {training}\n")
 
 
-def hold(build):
+def delay(build):
     def held(*arguments):
         if (folder / f"hold{worker}").exists():
             (folder / "held").touch()
@@ -41,7 +41,7 @@ def hold(build):
 
 
 graphs = torch._dynamo.output_graph.OutputGraph
-graphs.call_user_compiler = hold(graphs.call_user_compiler)
+graphs.call_user_compiler = delay(graphs.call_user_compiler)
 
 
 class Net(nn.Module):

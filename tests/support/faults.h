@@ -27,7 +27,7 @@ class Faults {
  public:
   explicit Faults(std::filesystem::path folder = {}) : folder_(std::move(folder)) {}
 
-  void Reach(const std::string& point) const {
+  void Trigger(const std::string& point) const {
     if (folder_.empty()) return;
     if (Find(point + ".slow")) std::this_thread::sleep_for(std::chrono::milliseconds(20));
     if (Find(point + ".crawl")) std::this_thread::sleep_for(std::chrono::milliseconds(250));

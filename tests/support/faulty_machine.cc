@@ -20,7 +20,7 @@ Faults& Injected() {
 class FaultyGroup final : public GlooGroup {
  public:
   using GlooGroup::GlooGroup;
-  ~FaultyGroup() override { Injected().Reach("destroy"); }
+  ~FaultyGroup() override { Injected().Trigger("destroy"); }
 
  private:
   // Rounds travel as float64, and all that workers agree on outside them begins with an int64.
@@ -38,7 +38,7 @@ class FaultyGroup final : public GlooGroup {
   }
 
   void Drain() override {
-    if (std::exchange(closed_, false)) Injected().Reach("commit");
+    if (std::exchange(closed_, false)) Injected().Trigger("commit");
   }
 
   mutable bool in_rounds_ = false;
@@ -79,7 +79,7 @@ class FaultyCpu final : public Device {
   MemoryUse Memory() const override { return cpu_->Memory(); }
 
   std::unique_ptr<Group> Connect(const GroupOptions& options) const override {
-    Injected().Reach("connect");
+    Injected().Trigger("connect");
     if (options.size == 1) return cpu_->Connect(options);
     if (Injected().Find("like-nccl")) return std::make_unique<AbortingGroup>(options, id());
     return std::make_unique<FaultyGroup>(options, id());
@@ -100,7 +100,7 @@ std::unique_ptr<Device> OpenFaultyCpu() { return std::make_unique<FaultyCpu>(); 
 // These take the place of the C library's in this program.
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" int fsync(int file) {
-  ballast::Injected().Reach("save");
+  ballast::Injected().Trigger("save");
   if (!ballast::Injected().Find("save.full")) return static_cast<int>(syscall(SYS_fsync, file));
   errno = ENOSPC;
   return -1;

@@ -45,13 +45,13 @@ void RunProbeLoop(Run& run, const ProbeOptions& options) {
     CountIn(step, options);
     begun.add_(1);
     if (step.number == 2) late.requires_grad_(true);
-    faults.Reach("top");
+    faults.Trigger("top");
     CountDown("before the first call");
     step.Backward([&](const Batch& batch) { return task->ComputeLoss(*critic, batch); }, "critic");
     CountDown("before the first update");
     critics.Step();
     critics.ZeroGrad();
-    faults.Reach("between");
+    faults.Trigger("between");
     CountDown("before the second call");
     // It also leaves a gradient on the critic, which the next step adds to.
     step.Backward([&](const Batch& batch) {

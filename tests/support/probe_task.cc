@@ -103,7 +103,7 @@ class ProbeModel final : public nn::Module {
     for (size_t i = 0; i < layers_.size(); ++i) {
       x = layers_[i](x);
       if (i == 0 && x.requires_grad()) {
-        x.register_hook([&faults](const at::Tensor& /*grad*/) { faults.Reach("backward"); });
+        x.register_hook([&faults](const at::Tensor& /*grad*/) { faults.Trigger("backward"); });
       }
       x = (norms_.empty() ? x : norms_[i](x)).tanh();
     }
@@ -177,7 +177,7 @@ class ProbeTask final : public Task {
   const Dataset* evaluation_data() const override { return &evaluation_; }
 
   Loss ComputeLoss(nn::Module& model, const Batch& batch) const override {
-    faults_.Reach(model.is_training() ? "forward" : "eval");
+    faults_.Trigger(model.is_training() ? "forward" : "eval");
     TORCH_CHECK(batch[0].storage().nbytes() == batch[0].nbytes(), "the micro-batch is a view");
     if (model.is_training() && options_.contains("trace")) Trace(batch[2].cpu());
     // As cuDNN does, a thread that was once short of memory keeps to another algorithm.

@@ -1,7 +1,7 @@
 ballast_library(ballast_runtime_objects
   SOURCES checkpointer.cc convert.cc coordinator_client.cc coordinator_stub.cc keep_policy.cc
           local_coordinator.cc replay_check.cc
-          outbox.cc restore.cc save_deadline.cc save_timer.cc saver.cc share_copy.cc state_check.cc
+          outbox.cc restore.cc save_deadline.cc save_timer.cc saver.cc host_copy.cc state_check.cc
           state_guard.cc store_check.cc unrecorded.cc weights_file.cc worker_runtime.cc ../interface/cancellation.cc
   DEPS ballast_spec ballast_import ballast_workdir
   HEADERS_OF ballast_rpc_headers)

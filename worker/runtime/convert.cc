@@ -148,13 +148,13 @@ WeightsSource FromProto(const v1::InitFrom& from) {
 }
 
 v1::Standing ToProto(const JobProgress& progress) {
-  v1::Standing standing;
-  standing.set_step(progress.step);
-  standing.set_total_steps(progress.total_steps);
-  standing.set_samples_per_second(progress.samples_per_second);
-  standing.set_verified_step(progress.verified_step);
-  CopyMetrics(progress.metrics, *standing.mutable_metrics());
-  return standing;
+  v1::Standing proto;
+  proto.set_step(progress.step);
+  proto.set_total_steps(progress.total_steps);
+  proto.set_samples_per_second(progress.samples_per_second);
+  proto.set_verified_step(progress.verified_step);
+  CopyMetrics(progress.metrics, *proto.mutable_metrics());
+  return proto;
 }
 
 v1::StepTime ToProto(const StepTime& time) {

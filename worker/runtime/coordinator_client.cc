@@ -153,12 +153,12 @@ std::vector<std::string> CoordinatorClient::same_bits_ended_by() const {
   return same_bits_ended_by_;
 }
 
-void CoordinatorClient::Record(const v1::Point& point, std::optional<v1::Standing> standing) {
+void CoordinatorClient::Record(const v1::Point& point, std::optional<v1::Standing> progress) {
   const absl::MutexLock lock(mutex_);
   outbox_.Add(point);
-  if (!standing) return;
-  status_.set_step(standing->step());
-  outbox_.set_standing(*std::move(standing));
+  if (!progress) return;
+  status_.set_step(progress->step());
+  outbox_.set_progress(*std::move(progress));
 }
 
 void CoordinatorClient::FlushPoints() {
@@ -171,18 +171,18 @@ void CoordinatorClient::CopyUnsent(v1::Manifest& manifest) const {
   outbox_.CopyUnsent(manifest);
 }
 
-void CoordinatorClient::Rewind(v1::Standing standing) {
+void CoordinatorClient::Rewind(v1::Standing progress) {
   const absl::MutexLock lock(mutex_);
   // Those were damaged, and the job has forgotten them.
   std::erase_if(accepted_,
-                [&](const auto& each) { return each.checkpoint().step() > standing.step(); });
-  outbox_.Rewind(std::move(standing));
+                [&](const auto& each) { return each.checkpoint().step() > progress.step(); });
+  outbox_.Rewind(std::move(progress));
   has_news_ = true;
   Await([this] { return !outbox_.urgent(); }, absl::InfiniteDuration());
 }
 
 void CoordinatorClient::RollBack(const v1::Rollback& rollback, const std::string& cause,
-                                 const std::function<void(const v1::Notice&)>& if_unheard) {
+                                 const std::function<void(const v1::Notice&)>& if_undelivered) {
   SetActivity("waiting for the job to go back", absl::InfiniteDuration());
   v1::Notice notice;
   *notice.mutable_rollback() = rollback;
@@ -193,7 +193,7 @@ void CoordinatorClient::RollBack(const v1::Rollback& rollback, const std::string
       return Await(done, timeout);
     };
     if (within(kUsualAnswerTime)) return;
-    if (if_unheard) if_unheard(notice);
+    if (if_undelivered) if_undelivered(notice);
     within(absl::InfiniteDuration());
   };
   try {
@@ -202,7 +202,7 @@ void CoordinatorClient::RollBack(const v1::Rollback& rollback, const std::string
     Notify(v1::EVENT_KIND_ROLLBACK, cause, notice);
     await([] { return false; });
   } catch (const Orphaned&) {
-    if (if_unheard) if_unheard(notice);
+    if (if_undelivered) if_undelivered(notice);
     std::cerr << "error: " + cause + ", and the coordinator cannot be reached\n";
     _exit(1);
   } catch (const Dismissed&) {  // NOLINT(bugprone-empty-catch): it is what was awaited.

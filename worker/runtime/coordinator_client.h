@@ -66,18 +66,18 @@ class CoordinatorClient {
   // What it has been told has ended the same-bits promise, and what it has reported itself.
   std::vector<std::string> same_bits_ended_by() const;
 
-  void Record(const v1::Point& point, std::optional<v1::Standing> standing = std::nullopt);
+  void Record(const v1::Point& point, std::optional<v1::Standing> progress = std::nullopt);
   // See Outbox.
   void FlushPoints();
   void CopyUnsent(v1::Manifest& manifest) const;
 
   // Drops the metrics of later steps, and waits until the coordinator has. Throws as Join does.
-  void Rewind(v1::Standing standing);
+  void Rewind(v1::Standing progress);
 
   // Tells the coordinator, waits to be dismissed, and exits. Nothing more is saved or run.
-  // `if_unheard` may be called more than once.
+  // `if_undelivered` may be called more than once.
   [[noreturn]] void RollBack(const v1::Rollback& rollback, const std::string& cause,
-                             const std::function<void(const v1::Notice&)>& if_unheard = {});
+                             const std::function<void(const v1::Notice&)>& if_undelivered = {});
 
   // Sent after the metrics so far. If it is accepted, `on_accepted` runs on the client's thread.
   using OnAccepted = std::function<void(const v1::CommitCheckpointResponse&)>;

@@ -18,10 +18,10 @@ constexpr absl::Duration kProgressPeriod = absl::Seconds(5);
 
 void Say(const std::string& text) { std::cerr << "ballast: " + Printable(text) + "\n"; }
 
-std::string ProgressText(const v1::Standing& standing) {
-  std::string text = absl::StrFormat("step %d", standing.step());
-  if (standing.total_steps() > 0) absl::StrAppendFormat(&text, "/%d", standing.total_steps());
-  for (const auto& [name, value] : std::map(standing.metrics().begin(), standing.metrics().end())) {
+std::string ProgressText(const v1::Standing& progress) {
+  std::string text = absl::StrFormat("step %d", progress.step());
+  if (progress.total_steps() > 0) absl::StrAppendFormat(&text, "/%d", progress.total_steps());
+  for (const auto& [name, value] : std::map(progress.metrics().begin(), progress.metrics().end())) {
     absl::StrAppendFormat(&text, "  %s %.4g", name, value);
   }
   return text;
@@ -73,10 +73,10 @@ absl::StatusOr<v1::ReportWorkerResponse> LocalCoordinator::Report(
   for (const v1::Point& point : report.points()) {
     if (const std::string news = replay_ ? replay_->Add(point) : ""; !news.empty()) Say(news);
   }
-  const v1::Standing& standing = report.standing();
+  const v1::Standing& progress = report.standing();
   if (!report.points().empty() &&
-      (absl::Now() > next_progress_ || standing.step() == standing.total_steps())) {
-    Say(ProgressText(standing));
+      (absl::Now() > next_progress_ || progress.step() == progress.total_steps())) {
+    Say(ProgressText(progress));
     next_progress_ = absl::Now() + kProgressPeriod;
   }
   const v1::WorkerStatus& status = report.status();
@@ -94,7 +94,7 @@ absl::StatusOr<v1::ReportWorkerResponse> LocalCoordinator::Report(
   }
   over_ = over_ || !failure_.empty();
   v1::ReportWorkerResponse response;
-  response.set_recorded_step(standing.step());
+  response.set_recorded_step(progress.step());
   return response;
 }
 

@@ -53,11 +53,11 @@ void Outbox::Add(const v1::Point& point) {
   }
 }
 
-void Outbox::Rewind(v1::Standing standing) {
+void Outbox::Rewind(v1::Standing progress) {
   while (!points_.empty()) DropPoint();
   gap_.reset();
-  if (leader_) rewound_to_ = standing.step();
-  standing_ = std::move(standing);
+  if (leader_) rewound_to_ = progress.step();
+  progress_ = std::move(progress);
   rewound_since_fill_ = true;
 }
 
@@ -71,7 +71,7 @@ void Outbox::Fill(v1::ReportWorkerRequest& report, bool with_points) {
   const int64_t count = send && with_points ? BatchSize(points_) : 0;
   ParseAll(points_ | std::views::take(count), *report.mutable_points());
   if (count == std::ssize(points_) && (count > 0 || rewound_to_)) {
-    *report.mutable_standing() = standing_;
+    *report.mutable_standing() = progress_;
   }
   if (send && count < std::ssize(points_)) Flush();
   filled_through_ = first_point_ + count - 1;

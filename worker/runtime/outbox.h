@@ -22,10 +22,10 @@ class Outbox {
 
   void Add(v1::Notice notice);
   void Add(const v1::Point& point);
-  void set_standing(v1::Standing standing) { standing_ = std::move(standing); }
+  void set_progress(v1::Standing progress) { progress_ = std::move(progress); }
 
-  // The job has gone back to `standing`.
-  void Rewind(v1::Standing standing);
+  // The job has gone back to `progress`.
+  void Rewind(v1::Standing progress);
 
   // Has the points that are kept sent once, leader or not.
   void Flush();
@@ -60,7 +60,7 @@ class Outbox {
   std::deque<v1::Notice> notices_;
   int64_t notices_made_ = 0;
   std::optional<int64_t> rewound_to_;
-  v1::Standing standing_;
+  v1::Standing progress_;
   // Points are numbered as they are added.
   std::deque<StoredPoint> points_;
   size_t bytes_ = 0;
@@ -69,7 +69,7 @@ class Outbox {
   int64_t filled_through_ = -1;
   // The steps that were dropped for lack of room, until a report gets through.
   std::optional<Gap> gap_;
-  // The standing in the last response says nothing of points that were added after a rewind.
+  // The progress in the last response says nothing of points that were added after a rewind.
   bool rewound_since_fill_ = false;
 };
 

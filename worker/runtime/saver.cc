@@ -63,10 +63,10 @@ void Saver::Start(Save save, StateSnapshot snapshot) {
   });
 }
 
-std::vector<ShareCopy::Part> Saver::Copy(const Save& save, StateSnapshot snapshot) {
+std::vector<HostCopy::Part> Saver::Copy(const Save& save, StateSnapshot snapshot) {
   std::vector<uint64_t> fingerprints;
   if (save.needs_approval) fingerprints = snapshot.fingerprints();
-  std::vector<ShareCopy::Part> parts = copy_.Take(std::move(snapshot), save.rank, save.workers);
+  std::vector<HostCopy::Part> parts = copy_.Take(std::move(snapshot), save.rank, save.workers);
   {
     const absl::MutexLock lock(mutex_);
     fingerprints_ = std::move(fingerprints);
@@ -132,7 +132,7 @@ bool Saver::Wanted(const Save& save) const {
   return !abandoned_ && !save.cancellation->cancelled();
 }
 
-absl::Status Saver::SaveFile(const Save& save, Store& store, const ShareCopy::Part& part) {
+absl::Status Saver::SaveFile(const Save& save, Store& store, const HostCopy::Part& part) {
   const std::string& name = copy_.plan().manifest().files(part.file).name();
   const std::string_view data(part.data.data(), part.data.size());
   const std::string header = HeaderFor(copy_.plan(), part.file, data);
@@ -141,8 +141,8 @@ absl::Status Saver::SaveFile(const Save& save, Store& store, const ShareCopy::Pa
 }
 
 // Leaves in `parts` what is still to be written.
-absl::Status Saver::WriteShare(const Save& save, Store& store,
-                               std::vector<ShareCopy::Part>& parts) {
+absl::Status Saver::WriteOwnFiles(const Save& save, Store& store,
+                                  std::vector<HostCopy::Part>& parts) {
   if (save.rank == 0) RETURN_IF_ERROR(KeepWorkdir(save.details.spec()));
   absl::Status written = ParallelFor(std::ssize(parts), kFilesAtOnce, [&](int, int64_t index) {
     if (!Wanted(save)) return absl::OkStatus();
@@ -152,7 +152,7 @@ absl::Status Saver::WriteShare(const Save& save, Store& store,
     error_.reset();
     return absl::OkStatus();
   });
-  std::erase_if(parts, [](const ShareCopy::Part& part) { return part.file == kWritten; });
+  std::erase_if(parts, [](const HostCopy::Part& part) { return part.file == kWritten; });
   return written;
 }
 
@@ -183,10 +183,10 @@ absl::Status Saver::CommitUnrecorded(const Save& save) {
 }
 
 // Returns whether the checkpoint is whole, which it is not while a peer is still writing.
-absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<ShareCopy::Part>& parts) {
+absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<HostCopy::Part>& parts) {
   const std::unique_ptr<Store> store = OpenStore(save.id.Uri(folder_));
   RETURN_IF_ERROR(
-      deadline_.ShowWhile(*store, save.rank, [&] { return WriteShare(save, *store, parts); }));
+      deadline_.ShowWhile(*store, save.rank, [&] { return WriteOwnFiles(save, *store, parts); }));
   if (!parts.empty() || !AwaitApproval(save)) return false;
   ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
                    save.rank == 0 ? TryToComplete(*store, copy_.plan(), save.details, on_progress_)
@@ -205,7 +205,7 @@ absl::StatusOr<bool> Saver::Attempt(const Save& save, std::vector<ShareCopy::Par
   return true;
 }
 
-void Saver::Write(const Save& save, std::vector<ShareCopy::Part> parts) {
+void Saver::Write(const Save& save, std::vector<HostCopy::Part> parts) {
   absl::Duration peer_wait = absl::Milliseconds(1);
   for (int errors = 0; Wanted(save);) {
     const absl::StatusOr<bool> whole = Attempt(save, parts);

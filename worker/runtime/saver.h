@@ -10,8 +10,8 @@
 #include "checkpoint/catalog.h"
 #include "checkpoint/reuse.h"
 #include "worker/runtime/coordinator_client.h"
+#include "worker/runtime/host_copy.h"
 #include "worker/runtime/save_deadline.h"
-#include "worker/runtime/share_copy.h"
 
 namespace ballast {
 
@@ -63,11 +63,11 @@ class Saver {
   void AwaitSweep() const;
 
  private:
-  std::vector<ShareCopy::Part> Copy(const Save& save, StateSnapshot snapshot);
-  void Write(const Save& save, std::vector<ShareCopy::Part> parts);
-  absl::StatusOr<bool> Attempt(const Save& save, std::vector<ShareCopy::Part>& parts);
-  absl::Status WriteShare(const Save& save, Store& store, std::vector<ShareCopy::Part>& parts);
-  absl::Status SaveFile(const Save& save, Store& store, const ShareCopy::Part& part);
+  std::vector<HostCopy::Part> Copy(const Save& save, StateSnapshot snapshot);
+  void Write(const Save& save, std::vector<HostCopy::Part> parts);
+  absl::StatusOr<bool> Attempt(const Save& save, std::vector<HostCopy::Part>& parts);
+  absl::Status WriteOwnFiles(const Save& save, Store& store, std::vector<HostCopy::Part>& parts);
+  absl::Status SaveFile(const Save& save, Store& store, const HostCopy::Part& part);
   absl::Status KeepWorkdir(const v1::JobSpec& spec);
   absl::Status CommitUnrecorded(const Save& save);
   v1::Checkpoint Describe(const SaveId& id, const v1::Manifest& manifest) const;
@@ -84,7 +84,7 @@ class Saver {
   const Store::OnProgress on_progress_ = [this] { deadline_.Extend(); };
   FileReuse reuse_;
   // The writing thread's.
-  ShareCopy copy_;
+  HostCopy copy_;
   bool workdir_kept_ = false;
   bool unrecorded_committed_ = false;
 

@@ -25,7 +25,7 @@ namespace ballast {
 namespace {
 
 constexpr int64_t kSmallSharedMemory = 256 << 20;
-// So that a report, which repeats them in the job's standing, fits in a message.
+// So that a report, which repeats them in the job's progress, fits in a message.
 constexpr int64_t kMostPointBytes = 2 << 20;
 
 // A rebuilt program may compute something else.

@@ -328,7 +328,7 @@ def out_of_memory(machine: Machine) -> str:
             for limit in ([f"--memory-limit={DEEP_LIMIT}"], [])
         )
         final = _expect_same_bits(cluster, job, reference)
-        offloaded = any("now parks" in each for each in cluster.events(job, "WARNING"))
+        offloaded = any("now offloads" in each for each in cluster.events(job, "WARNING"))
         _expect(offloaded, "the step did not run out of memory")
     return f"{final[:12]} with activations offloaded, and with room for them"
 

@@ -11,8 +11,8 @@ from ballast._scratch_cluster import Json, ScratchCluster
 from ballast._selftest.checks import ENDLESS, Check, NotTried
 from ballast._selftest.machine import LOOPBACK, Machine
 from ballast._speed import pairing
+from ballast._speed.time_slices import TimeSlicer
 from ballast._speed.torchrun import Torchrun
-from ballast._speed.turns import Turns
 
 GIB = 1 << 30
 PROGRAM = "ballast._speed.program"
@@ -73,7 +73,7 @@ def settings(machine: Machine) -> dict[str, str]:
 @contextlib.contextmanager
 def _ballast(
     cluster: ScratchCluster, words: list[str], workers: int, warnings: list[str]
-) -> Iterator[Turns]:
+) -> Iterator[TimeSlicer]:
     address = cluster.folder / "ballast"
 
     def check() -> None:
@@ -82,7 +82,7 @@ def _ballast(
             raise Error(f"the job is not running: {status['message']}")
 
     training = {"replicas": workers, "global_batch": workers, "steps": ENDLESS, "loader_workers": 0}
-    with Turns(address, workers, check) as turns:
+    with TimeSlicer(address, workers, check) as slicer:
         job = cluster.submit(
             {
                 "command": [sys.executable, "-P", "-m", PROGRAM, "ballast", str(address), *words],
@@ -93,13 +93,13 @@ def _ballast(
                 "checkpoint": {"every_steps": ENDLESS},
             }
         )
-        yield turns
+        yield slicer
         # Such as that it offloaded activations, or allowed a kernel that is not deterministic.
         warnings += [*cluster.events(job, "WARNING"), *cluster.events(job, "SAME_BITS_ENDED")]
 
 
 @contextlib.contextmanager
-def _peer(cluster: ScratchCluster, words: list[str], workers: int) -> Iterator[Turns]:
+def _peer(cluster: ScratchCluster, words: list[str], workers: int) -> Iterator[TimeSlicer]:
     address = cluster.folder / "peer"
 
     def check() -> None:
@@ -108,11 +108,11 @@ def _peer(cluster: ScratchCluster, words: list[str], workers: int) -> Iterator[T
         except Error as error:  # Such as for want of a compiler, which is no fault of Ballast's.
             raise NotTried(str(error)) from None
 
-    with Turns(address, workers, check) as turns:
+    with TimeSlicer(address, workers, check) as slicer:
         command = ["--module", PROGRAM, "peer", address, *words]
         torchrun = Torchrun(command, workers, 0, cluster.folder / "peer.log", **LOOPBACK)
         try:
-            yield turns
+            yield slicer
         finally:
             torchrun.stop()
 

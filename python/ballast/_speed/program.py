@@ -12,7 +12,7 @@ import ballast
 from ballast._speed import peer
 from ballast._speed.compiling import require_compiled
 from ballast._speed.models import Gpt2, ResNet50, make_model
-from ballast._speed.turns import TurnTaker
+from ballast._speed.time_slices import TimeSliceClient
 
 
 class Stopwatch:
@@ -35,9 +35,9 @@ class Stopwatch:
 
 def take_turns(args: argparse.Namespace) -> Iterator[None]:
     """Yields for each step that may be taken."""
-    turns, first = TurnTaker(args.address), True
+    slicer, first = TimeSliceClient(args.address), True
     while True:
-        steps = turns.wait()
+        steps = slicer.wait()
         yield
         if args.compiled:
             require_compiled()
@@ -48,7 +48,7 @@ def take_turns(args: argparse.Namespace) -> Iterator[None]:
         if first and args.gpu:  # Trying cuDNN's algorithms leaves memory that the other side needs.
             torch.cuda.empty_cache()
         first = False
-        turns.answer(seconds)
+        slicer.answer(seconds)
 
 
 def paced_optimizer(model: ResNet50 | Gpt2, args: argparse.Namespace) -> torch.optim.Optimizer:
@@ -95,7 +95,7 @@ def train_with_ddp(args: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", choices=["ballast", "peer"])
-    parser.add_argument("address", help="of the socket that gives the turns")
+    parser.add_argument("address", help="of the socket that grants the time slices")
     parser.add_argument("model", choices=["resnet50", "gpt2"])
     parser.add_argument("batch", type=int, help="for this worker")
     parser.add_argument("--compiled", action="store_true")

@@ -14,7 +14,7 @@ const RUNNING = {
   Step: step,
   Loss: loss,
   "Samples/s": (job) => count(Math.round(job.samples_per_second)),
-  Doing: message,
+  Activity: message,
 };
 const QUEUED = { ...JOB, Priority: (job) => job.priority, Submitted: (job) => age(job.create_time), "Why it waits": message };
 const REST = {

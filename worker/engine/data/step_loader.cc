@@ -5,9 +5,9 @@ namespace ballast {
 MicroBatch MicroBatchOf(const Settings& settings, const Progress& progress, const Epochs& epochs,
                         int replica, int pass) {
   const int64_t samples = epochs.StepSamples(progress.position, settings.global_batch);
-  const Range share = SplitRange(samples, settings.replicas, replica);
-  const Range part = SplitRange(share.size(), settings.accumulation, pass);
-  const int64_t first = progress.position + share.begin;
+  const Range range = SplitRange(samples, settings.replicas, replica);
+  const Range part = SplitRange(range.size(), settings.accumulation, pass);
+  const int64_t first = progress.position + range.begin;
   return {{first + part.begin, first + part.end},
           progress.step,
           epochs.Completed(progress),

@@ -237,7 +237,7 @@ std::vector<int64_t> ReplicaExchange::AgreeOnRows(const std::vector<Seat>& seats
   if (layout_.workers > 1) {
     const std::string mine = Encode(std::exchange(parts, {}));
     for (const Rounds::Received& each :
-         rounds.Share(seats[0].tag, [&] { return Rounds::Message{.bytes = mine}; })) {
+         rounds.AllGather(seats[0].tag, [&] { return Rounds::Message{.bytes = mine}; })) {
       std::ranges::copy(ByteReader(each.bytes).Get<std::vector<GatherPart>>(),
                         std::back_inserter(parts));
     }

@@ -52,7 +52,7 @@ std::vector<at::Tensor> Clones(const std::vector<at::Tensor>& tensors) {
 
 Replicas::Replicas(const Model& model, TrackedModules& tracked, int count,
                    std::span<const Model> copies)
-    : model_(model), copies_(copies), attributes_(tracked.WatchAttributes()), turns_(count + 1) {
+    : model_(model), copies_(copies), attributes_(tracked.WatchAttributes()), states_(count + 1) {
   std::unordered_set<const c10::TensorImpl*> seen;
   for (const NamedTensors* registered : {&model.parameters, &model.buffers}) {
     for (const NamedTensor& each : *registered) seen.insert(each.tensor.unsafeGetTensorImpl());
@@ -105,43 +105,43 @@ const at::Tensor& Replicas::Handle(const Model& model, size_t index) const {
                                       : unregistered_[index - model.buffers.size()];
 }
 
-void Replicas::Read(const Model& model, Turn& turn) const {
-  turn.begun = true;
-  turn.gradients.resize(model.parameters.size());
-  turn.trainable.resize(model.parameters.size());
+void Replicas::Read(const Model& model, State& state) const {
+  state.begun = true;
+  state.gradients.resize(model.parameters.size());
+  state.trainable.resize(model.parameters.size());
   for (size_t i = 0; i < model.parameters.size(); ++i) {
-    turn.gradients[i] = std::exchange(model.parameters[i].tensor.mutable_grad(), {});
-    turn.trainable[i] = model.parameters[i].tensor.requires_grad();
+    state.gradients[i] = std::exchange(model.parameters[i].tensor.mutable_grad(), {});
+    state.trainable[i] = model.parameters[i].tensor.requires_grad();
   }
-  turn.values.resize(model.buffers.size() + unregistered_.size());
-  for (size_t i = 0; i < turn.values.size(); ++i) turn.values[i] = Handle(model, i).tensor_data();
+  state.values.resize(model.buffers.size() + unregistered_.size());
+  for (size_t i = 0; i < state.values.size(); ++i) state.values[i] = Handle(model, i).tensor_data();
 }
 
-void Replicas::Write(const Model& model, Turn& turn) const {
+void Replicas::Write(const Model& model, State& state) const {
   for (size_t i = 0; i < model.parameters.size(); ++i) {
     const at::Tensor& parameter = model.parameters[i].tensor;
-    parameter.mutable_grad() = std::exchange(turn.gradients[i], {});
-    if (parameter.requires_grad() != turn.trainable[i])
-      parameter.set_requires_grad(turn.trainable[i]);
+    parameter.mutable_grad() = std::exchange(state.gradients[i], {});
+    if (parameter.requires_grad() != state.trainable[i])
+      parameter.set_requires_grad(state.trainable[i]);
   }
-  for (size_t i = 0; i < turn.values.size(); ++i) Point(Handle(model, i), turn.values[i]);
+  for (size_t i = 0; i < state.values.size(); ++i) Point(Handle(model, i), state.values[i]);
 }
 
 void Replicas::BeginTurn(int slot) {
   current_ = slot;
-  Turn& turn = turns_[slot];
-  if (turn.begun) {
+  State& state = states_[slot];
+  if (state.begun) {
     attributes_->Restore(slot);
   } else {
-    turn = {true, std::vector<at::Tensor>(start_.trainable.size()), start_.trainable,
-            Clones(start_.values)};
-    for (const at::Tensor& each : turn.values) turn.versions.push_back(each._version());
+    state = {true, std::vector<at::Tensor>(start_.trainable.size()), start_.trainable,
+             Clones(start_.values)};
+    for (const at::Tensor& each : state.values) state.versions.push_back(each._version());
   }
-  Write(model(), turn);
+  Write(model(), state);
 }
 
 void Replicas::EndTurn() {
-  Read(model(), turns_[current_]);
+  Read(model(), states_[current_]);
   attributes_->Stash(current_);
 }
 
@@ -156,7 +156,7 @@ void Replicas::Finish() {
 
 void Replicas::Discard() {
   EndTurn();
-  turns_[current_] = {};
+  states_[current_] = {};
   attributes_->Stash(current_);  // Nothing has changed now, so this frees what it held.
 }
 
@@ -173,13 +173,13 @@ std::vector<at::Tensor> Replicas::start_buffers() const {
 }
 
 std::vector<at::Tensor> Replicas::first_buffers() const {
-  return {turns_[0].values.begin(), turns_[0].values.begin() + std::ssize(model_.buffers)};
+  return {states_[0].values.begin(), states_[0].values.begin() + std::ssize(model_.buffers)};
 }
 
 std::vector<int> Replicas::first_toggled() const {
   std::vector<int> toggled;
   for (int i = 0; i < std::ssize(start_.trainable); ++i) {
-    if (turns_[0].trainable[i] != start_.trainable[i]) toggled.push_back(i);
+    if (states_[0].trainable[i] != start_.trainable[i]) toggled.push_back(i);
   }
   return toggled;
 }
@@ -195,9 +195,9 @@ void Replicas::Commit(const std::vector<at::Tensor>& buffers, const std::vector<
   // The buffers go last, because an attribute may be a view of one.
   for (size_t i = start_.values.size(); i-- > 0;) {
     const at::Tensor& own = Handle(model_, i);
-    const at::Tensor& value = i < buffers.size() ? buffers[i] : turns_[0].values[i];
+    const at::Tensor& value = i < buffers.size() ? buffers[i] : states_[0].values[i];
     if (own.is_alias_of(value)) continue;
-    if (i >= buffers.size() && value._version() != turns_[0].versions[i])
+    if (i >= buffers.size() && value._version() != states_[0].versions[i])
       attributes_->NoteWrite(own);
     if (own.sizes() == value.sizes() && own.dtype() == value.dtype() && IsWritable(own)) {
       // So an attribute's version counts only the loop's own writes.

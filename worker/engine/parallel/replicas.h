@@ -29,7 +29,7 @@ class Replicas {
   int current() const { return current_; }
 
   // A slot beyond the replicas', for one that is computed again. With copies it has the first's.
-  int spare() const { return static_cast<int>(turns_.size()) - 1; }
+  int spare() const { return static_cast<int>(states_.size()) - 1; }
 
   // Calls `hook` with a parameter's index whenever its gradient has been added to, until it is
   // given another.
@@ -58,7 +58,7 @@ class Replicas {
   void Commit(const std::vector<at::Tensor>& buffers, const std::vector<int>& toggled);
 
  private:
-  struct Turn {
+  struct State {
     bool begun = false;
     std::vector<at::Tensor> gradients;
     std::vector<bool> trainable;
@@ -72,8 +72,8 @@ class Replicas {
     return copies_.empty() ? model_ : copies_[slot % spare()];
   }
   const at::Tensor& Handle(const Model& model, size_t index) const;
-  void Read(const Model& model, Turn& turn) const;
-  void Write(const Model& model, Turn& turn) const;
+  void Read(const Model& model, State& state) const;
+  void Write(const Model& model, State& state) const;
   void Reset();
 
   const Model& model_;
@@ -81,8 +81,8 @@ class Replicas {
   const std::unique_ptr<Attributes> attributes_;
   // Small tensors that are plain attributes. They follow the turn as buffers do.
   std::vector<at::Tensor> unregistered_;
-  Turn start_;
-  std::vector<Turn> turns_;
+  State start_;
+  std::vector<State> states_;
   int current_ = 0;
   std::function<void(int)> hook_;
 };

@@ -151,7 +151,7 @@ at::Tensor Rounds::CheckTags(std::vector<at::Tensor> also_read) {
   return host.slice(0, codes.numel());
 }
 
-std::vector<Rounds::Received> Rounds::Share(int64_t tag, const std::function<Message()>& make) {
+std::vector<Rounds::Received> Rounds::AllGather(int64_t tag, const std::function<Message()>& make) {
   Sizes::Round& size = Begin();
   Message message = make();
   if (tag == kClosing) sizes_.closing = round_;

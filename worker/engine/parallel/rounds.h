@@ -76,7 +76,7 @@ class Rounds {
 
   // A round that returns every worker's message, once `before_each` and then `make` have run. It
   // waits for the device, throws Mismatch unless all rounds so far had equal tags, and confirms.
-  std::vector<Received> Share(int64_t tag, const std::function<Message()>& make);
+  std::vector<Received> AllGather(int64_t tag, const std::function<Message()>& make);
 
  private:
   // What one all-to-all sends or receives: for each worker, `head` words and then its rows.

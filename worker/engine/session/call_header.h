@@ -11,7 +11,7 @@
 namespace ballast {
 
 struct CallHeader {
-  enum class Kind : uint8_t { kBoundary, kBackward, kPredict, kRead, kShare, kExchange };
+  enum class Kind : uint8_t { kBoundary, kBackward, kPredict, kRead, kBroadcast, kExchange };
 
   Kind kind = Kind::kBoundary;
   // Completed steps, and the calls made since.

@@ -90,11 +90,12 @@ void Recovery::HandleOutOfMemory(const std::string& cause, const Circumstances& 
     return;
   }
   offloading_since_size_ = group_.generation().size();
-  runtime_.Notify(EventKind::kWarning,
-                  std::format("worker {} ran out of memory in step {}, and now parks its replicas' "
-                              "activations in host memory (offloading). That is slower, and gives "
-                              "the same bits",
-                              runtime_.worker(), now.step));
+  runtime_.Notify(
+      EventKind::kWarning,
+      std::format("worker {} ran out of memory in step {}, and now offloads its replicas' "
+                  "activations to host memory. That is slower, and gives "
+                  "the same bits",
+                  runtime_.worker(), now.step));
   runtime_.ReportBroken(BreakKind::kRetry, cause);
 }
 

@@ -288,7 +288,7 @@ auto Session::Call(CallHeader header, const Action& action) {
   RefuseInsidePass();
   header.step = state_.progress.step;
   header.calls = stage_.calls;
-  was_false_alarm_ = false;
+  states_matched_ = false;
   return Guarded([&] {
     for (bool differ = false;;) {
       try {
@@ -362,8 +362,8 @@ StepInfo Session::ReadStreams() {
 
 std::string Session::FromMain(const std::string& mine) {
   if (!stage_.info) return mine;
-  const auto share = [&](const std::string& value) {
-    return Call({.kind = CallHeader::Kind::kShare}, [&](Group& group) {
+  const auto broadcast = [&](const std::string& value) {
+    return Call({.kind = CallHeader::Kind::kBroadcast}, [&](Group& group) {
       const std::vector<std::string> all = group.GatherBytes((is_main() ? "1" : "0") + value);
       return std::ranges::max_element(all, {}, [](const std::string& each) { return each[0]; })
           ->substr(1);
@@ -371,7 +371,7 @@ std::string Session::FromMain(const std::string& mine) {
   };
   // After a fault, some may have made the first call without the main worker. The second mends
   // that.
-  return share(share(mine));
+  return broadcast(broadcast(mine));
 }
 
 BackwardResult Session::Backward(const LossFunction& loss, const std::string& name) {
@@ -393,13 +393,13 @@ BackwardResult Session::Backward(const LossFunction& loss, const std::string& na
                                                     TensorsOf(state_.model().parameters));
     }
     call.kernels = kernels();
-    call.compare = !was_false_alarm_;
+    call.compare = !states_matched_;
     if (trainer_ != nullptr) return trainer_->Backward(loss, call);
     auditor_.BeginGroup(total_steps());
     trainer_ = std::make_unique<Trainer>(settings(), device_, group, state_, generators_, *data_,
                                          recovery_.workarounds());
     BackwardResult first = trainer_->Backward(loss, call);
-    // The last group may have hosted more replicas. Doing this sooner would slow a recovery.
+    // The last group may have hosted more replicas. Trimming sooner would slow a recovery.
     device_.Trim();
     return first;
   });
@@ -428,7 +428,7 @@ std::vector<std::string> Session::Predict(const Source& source, const PredictFun
                                 .workarounds = workarounds,
                                 .call = options_.evaluations ? 0 : stage_.calls,
                                 .epoch = stage_.info ? stage_.info->epoch : 0,
-                                .kernels = stage_.info && !was_false_alarm_ ? kernels() : 0,
+                                .kernels = stage_.info && !states_matched_ ? kernels() : 0,
                                 .on_progress = std::move(on_progress)};
     std::vector<std::string> results = prediction.Run(source, predict);
     generators_.Seed(prediction.SeedAt(source.size()));

@@ -183,7 +183,7 @@ class Session {
   std::unique_ptr<Trainer> trainer_;
   Stage stage_;
   // The workers' fingerprints differed in the call in hand, and their states did not.
-  bool was_false_alarm_ = false;
+  bool states_matched_ = false;
   // What ended an earlier call. Its peers have not made that call, so it can make no other.
   std::optional<std::string> failure_;
 };

@@ -15,7 +15,7 @@ uint64_t Session::kernels() const {
 // The workers of the call in hand have found that their parameters differ.
 void Session::Reconcile() {
   if (!group_.is_detour()) {
-    was_false_alarm_ = !keeper_->checkpoints().CompareNow();
+    states_matched_ = !keeper_->checkpoints().CompareNow();
     return;
   }
   // They are only a part of the job, and need not hold a majority.

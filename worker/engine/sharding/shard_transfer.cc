@@ -57,7 +57,7 @@ Round NextRound(std::vector<Shipments>& waiting, int rank) {
   return round;
 }
 
-NamedTensors MakeRoomFor(const Shipment& shipment, ModelState& state) {
+NamedTensors AllocateFor(const Shipment& shipment, ModelState& state) {
   ShardDescriptions descriptions;
   Outline all;
   for (const auto& [parameter, outline] : shipment.shards) {
@@ -111,7 +111,7 @@ void CopyShards(Group& group, const std::vector<ShardCopy>& copies, ModelState& 
   while (!std::ranges::all_of(waiting, &Shipments::empty)) {
     const Round round = NextRound(waiting, group.rank());
     try {
-      const NamedTensors incoming = MakeRoomFor(round.incoming, state);
+      const NamedTensors incoming = AllocateFor(round.incoming, state);
       Exchange(group, round, Parcel::Cut(outgoing[round.to], limit), Parcel::Cut(incoming, limit),
                on_progress);
       if (FingerprintOf(incoming, on_progress) != round.incoming.hash) {

@@ -15,10 +15,10 @@ namespace ballast {
 namespace {
 
 // Results pass through the device, so they are gathered a few batches at a time.
-constexpr int64_t kTurnsPerGather = 16;
+constexpr int64_t kBatchesPerGather = 16;
 
-void GatherInTurns(const std::vector<std::string>& mine, Group& group,
-                   std::vector<std::string>& results) {
+void GatherInRounds(const std::vector<std::string>& mine, Group& group,
+                    std::vector<std::string>& results) {
   auto all = DecodeEach<std::vector<std::string>>(group.GatherBytes(Encode(mine)));
   for (size_t i = 0; i < all[0].size(); ++i) {
     for (std::vector<std::string>& worker : all) {
@@ -75,9 +75,9 @@ std::vector<std::string> Prediction::Run(const Source& source,
     std::vector<std::string> mine;
     for (int64_t turn = 0; turn < turns; ++turn) {
       if (turn < std::ssize(batches)) mine.push_back(run_one(batches.begin() + turn));
-      if (turn + 1 < turns && (turn + 1) % kTurnsPerGather != 0) continue;
+      if (turn + 1 < turns && (turn + 1) % kBatchesPerGather != 0) continue;
       if (turn + 1 == turns) watch.Compare(kernels, group);
-      GatherInTurns(std::exchange(mine, {}), group, results);
+      GatherInRounds(std::exchange(mine, {}), group, results);
     }
   };
   ReplicaScheduler(workarounds.fresh_threads).Run(1, run_all, [] {});

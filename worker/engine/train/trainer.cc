@@ -268,7 +268,7 @@ std::vector<Trainer::Summary> Trainer::RunReplicas(Attempt& attempt, bool& gathe
     closing = true;
     std::vector<Summary> summaries;
     for (Rounds::Received& each :
-         rounds.Share(Rounds::kClosing, [&] { return Summarize(attempt, mine, watched); })) {
+         rounds.AllGather(Rounds::kClosing, [&] { return Summarize(attempt, mine, watched); })) {
       summaries.push_back(ByteReader(each.bytes).Get<Summary>());
       summaries.back().TakeValues(each.values);
     }

@@ -16,8 +16,8 @@ from ballast._scratch_cluster import polls
 _SILENT_SECONDS = 5
 
 
-class Turns(contextlib.ExitStack):
-    """The end that gives the turns. `check` raises if the side has failed."""
+class TimeSlicer(contextlib.ExitStack):
+    """The end that grants the time slices. `check` raises if the side has failed."""
 
     def __init__(self, address: Path, workers: int, check: Callable[[], None]) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Turns(contextlib.ExitStack):
         return float(answer)
 
 
-class TurnTaker:
+class TimeSliceClient:
     """A worker's end."""
 
     def __init__(self, address: str) -> None:

@@ -14,8 +14,8 @@
 
 namespace ballast {
 
-// One worker's share of a checkpoint in host memory, laid out as its files' bytes.
-class ShareCopy {
+// One worker's part of a checkpoint in host memory, laid out as its files' bytes.
+class HostCopy {
  public:
   struct Part {
     int file;

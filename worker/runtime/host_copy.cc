@@ -1,4 +1,4 @@
-#include "worker/runtime/share_copy.h"
+#include "worker/runtime/host_copy.h"
 
 #include <sys/mman.h>
 
@@ -17,7 +17,7 @@ int64_t RoundUp(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit 
 
 }  // namespace
 
-void ShareCopy::Reserve(int64_t bytes) {
+void HostCopy::Reserve(int64_t bytes) {
   if (bytes <= capacity_) return;
   buffer_.reset();
   capacity_ = 0;
@@ -29,7 +29,7 @@ void ShareCopy::Reserve(int64_t bytes) {
   madvise(buffer_.get(), size, MADV_HUGEPAGE);
 }
 
-std::vector<ShareCopy::Part> ShareCopy::Take(StateSnapshot snapshot, int rank, int workers) {
+std::vector<HostCopy::Part> HostCopy::Take(StateSnapshot snapshot, int rank, int workers) {
   std::map<std::string, int> writers;
   for (const auto& [name, holders] : snapshot.holders) {
     // One that has lost its peers saves only if it holds everything.
@@ -43,7 +43,7 @@ std::vector<ShareCopy::Part> ShareCopy::Take(StateSnapshot snapshot, int rank, i
     frozen_ = std::move(snapshot.frozen);
     writers_ = std::move(writers);
   }
-  const std::vector<int> files = plan_.Share(rank, workers);
+  const std::vector<int> files = plan_.FilesOf(rank, workers);
   int64_t total = 0;
   for (const int file : files) total += RoundUp(plan_.DataSize(file), kFileAlignment);
   Reserve(total);
@@ -66,7 +66,7 @@ std::vector<ShareCopy::Part> ShareCopy::Take(StateSnapshot snapshot, int rank, i
   return parts;
 }
 
-std::optional<std::string> ShareCopy::FindDiverged(const TrainingState& state) const {
+std::optional<std::string> HostCopy::FindDiverged(const TrainingState& state) const {
   for (const auto& [range, bytes] : copies_) {
     const TensorInfo& info = infos_[range.tensor];
     if (state.HasDiverged(info, {bytes, static_cast<size_t>(range.size)})) return info.name;
