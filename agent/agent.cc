@@ -73,8 +73,9 @@ void Agent::Stop() {
   for (auto& [key, child] : children) {
     child.process.reset();
     while (last.logs().ByteSizeLong() < kMostFinalBytes) {
-      const std::optional<v1::LogChunk> chunk = child.log.Peek(/*complete=*/true);
+      std::optional<v1::LogChunk> chunk = child.log.Peek(/*complete=*/true);
       if (!chunk) break;
+      if (child.rank) chunk->set_rank(*child.rank);
       *last.mutable_logs()->add_chunks() = *chunk;
       child.log.Acknowledge(*chunk);
       if (options_.on_output) options_.on_output(*chunk);
@@ -157,6 +158,10 @@ void Agent::PollUntilStopped() {
     for (const ProcessKey& key : actions.kill) children_.at(key).process->Kill();
     for (const ProcessKey& key : actions.terminate) children_.at(key).process->Terminate();
     for (const v1::Assignment& assignment : actions.start) Start(assignment);
+    for (const v1::Assignment& assignment : response.assignments()) {
+      const auto child = children_.find(KeyOf(assignment.key()));
+      if (child != children_.end() && assignment.has_rank()) child->second.rank = assignment.rank();
+    }
     has_news_ = true;
   }
 }
@@ -252,15 +257,18 @@ absl::Status Agent::Report() {
 absl::Status Agent::SendLogs(v1::ReportNodeRequest& report) {
   for (v1::Process& process : *report.mutable_processes()) {
     LogTail* log = nullptr;
+    std::optional<int> rank;
     {
       // Only this thread removes children or touches their logs.
       const absl::MutexLock lock(mutex_);
       const auto child = children_.find(KeyOf(process.key()));
       if (child == children_.end()) continue;
       log = &child->second.log;
+      rank = child->second.rank;
     }
-    const std::optional<v1::LogChunk> chunk = log->Peek(process.reaped());
+    std::optional<v1::LogChunk> chunk = log->Peek(process.reaped());
     if (!chunk) continue;
+    if (rank) chunk->set_rank(*rank);
     v1::AppendLogsRequest request;
     *request.add_chunks() = *chunk;
     RETURN_IF_ERROR(connection_.Call(*stub_, &Stub::AppendLogs, request).status());

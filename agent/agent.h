@@ -55,8 +55,6 @@ class Agent {
   // For a node that is cut off, and has learnt in another way that it is counted as lost.
   void KillWorkers();
 
-  int64_t incarnation() const { return incarnation_; }
-
   // When the coordinator last answered. The infinite past if it never has.
   absl::Time last_contact() const;
 
@@ -76,6 +74,8 @@ class Agent {
     ReservedPort port;
     bool leaves_store_probe = false;
     std::shared_ptr<void> folders;
+    // Unset under a coordinator of 0.2.
+    std::optional<int> rank;
   };
 
   void PollUntilStopped();

@@ -17,8 +17,9 @@ class LogTail {
   LogTail(v1::WorkerKey key, std::filesystem::path path, std::string secret)
       : key_(std::move(key)), path_(std::move(path)), secret_(std::move(secret)) {}
 
-  // The next whole lines, if any. A very long line is cut, and once the file is `complete` its last
-  // line needs no ending. The secret is masked, in the file too.
+  // The next whole lines, or else news of a line that is being redrawn. A very long line is cut,
+  // and once the file is `complete` its last line needs no ending. The secret is masked, in the
+  // file too.
   std::optional<v1::LogChunk> Peek(bool complete) const;
 
   // The file keeps its length, but gives back the disk under all but its last 64 MiB.
@@ -29,6 +30,8 @@ class LogTail {
   std::filesystem::path path_;
   std::string secret_;
   int64_t offset_ = 0;
+  // Past `offset_` while a line is unfinished.
+  int64_t sent_through_ = 0;
 };
 
 }  // namespace ballast

@@ -1,7 +1,8 @@
 find_package(OpenSSL REQUIRED)
 
 ballast_library(ballast_common
-  SOURCES address.cc daemon.cc files.cc points.cc proto.cc rpc.cc spawn.cc tensorboard.cc text.cc
+  SOURCES address.cc daemon.cc files.cc log_lines.cc points.cc proto.cc rpc.cc spawn.cc
+          tensorboard.cc text.cc
   DEPS ballast_proto absl::log absl::log_initialize absl::statusor absl::strings absl::synchronization
        absl::random_random absl::cleanup absl::check absl::log_globals absl::crc32c OpenSSL::Crypto
   HEADERS_OF ballast_rpc_headers)

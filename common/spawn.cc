@@ -12,6 +12,7 @@
 #include <csignal>
 #include <thread>
 
+#include "common/log_lines.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -119,7 +120,12 @@ std::vector<std::string> LastLines(const std::filesystem::path& log, size_t coun
   std::string tail(8192, '\0');
   const int64_t start = std::max<int64_t>(0, lseek(file->get(), 0, SEEK_END) - std::ssize(tail));
   tail.resize(ReadAt(*file, start, tail).value_or(0));
-  std::vector<std::string> lines = absl::StrSplit(ValidUtf8(tail), '\n', absl::SkipEmpty());
+  v1::LogChunk chunk;
+  chunk.set_data(std::move(tail));
+  std::vector<std::string> lines;
+  for (const auto& [offset, line] : SplitLines(chunk)) {
+    if (!line.text().empty()) lines.push_back(line.text());
+  }
   if (lines.size() > count) lines.erase(lines.begin(), lines.end() - static_cast<int64_t>(count));
   return lines;
 }

@@ -39,6 +39,7 @@ struct Arguments {
   std::optional<int> max_priority;
   std::optional<int> cpu_slots;
   std::optional<int> worker;
+  std::optional<int> rank;
   std::optional<int> nodes;
   int64_t step = 0;
   double heartbeat_timeout = 10;

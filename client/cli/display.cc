@@ -1,5 +1,6 @@
 #include "client/cli/display.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/str_format.h>
 
 #include <iostream>
@@ -30,9 +31,20 @@ bool IsWorthALine(const v1::Event& event) {
 
 }  // namespace
 
-void Display::Output(int worker, std::string_view text) {
-  PrintLine(absl::StrFormat("[%d] %s", worker, text), !keep_stdout_);
+void Display::Output(const v1::LogLine& line) {
+  {
+    const absl::MutexLock lock(mutex_);
+    bars_.erase(line.worker());
+    if (line.unfinished()) {
+      if (!absl::StripAsciiWhitespace(line.text()).empty()) bars_[line.worker()] = LogText(line);
+      DrawStatus();
+      return;
+    }
+  }
+  PrintLine(LogText(line), !keep_stdout_);
 }
+
+void Display::DrawStatus() const { line_.Draw(bars_.empty() ? status_ : bars_.begin()->second); }
 
 void Display::Show(const v1::Event& event) {
   if (IsWorthALine(event)) Remark(event.message());
@@ -43,7 +55,7 @@ void Display::PrintLine(std::string_view text, bool to_stdout) {
   line_.Draw("");
   to_stdout ? Print(text) : Say(text);
   std::cout.flush();
-  line_.Draw(status_);
+  DrawStatus();
 }
 
 void Display::Update(const v1::Job& job) {
@@ -53,7 +65,7 @@ void Display::Update(const v1::Job& job) {
   const bool due = training ? absl::Now() > next_plain_line_ : status != status_;
   status_ =
       job.state() == v1::JOB_STATE_RUNNING || job.state() == v1::JOB_STATE_QUEUED ? status : "";
-  line_.Draw(status_);
+  DrawStatus();
   if (line_.visible() || !due || status_.empty()) return;
   Say(status_);
   if (training) next_plain_line_ = absl::Now() + kPlainLinePeriod;

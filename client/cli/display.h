@@ -2,6 +2,7 @@
 
 #include <absl/synchronization/mutex.h>
 
+#include <map>
 #include <string>
 
 #include "ballast/v1/job.pb.h"
@@ -17,19 +18,22 @@ class Display {
   explicit Display(bool keep_stdout) : keep_stdout_(keep_stdout) {}
 
   void Remark(std::string_view text) { PrintLine(text, /*to_stdout=*/false); }
-  void Output(int worker, std::string_view text);
+  void Output(const v1::LogLine& line);
   // Only those that are worth a line.
   void Show(const v1::Event& event);
   void Update(const v1::Job& job);
 
  private:
   void PrintLine(std::string_view text, bool to_stdout);
+  void DrawStatus() const;
   std::string Progress(const v1::Job& job) const;
 
   const bool keep_stdout_;
   StatusLine line_;
   absl::Mutex mutex_;
   std::string status_;
+  // The workers' unfinished lines, by id. The first stands in the place of the status.
+  std::map<int, std::string> bars_;
   absl::Time next_plain_line_ = absl::InfinitePast();
 };
 

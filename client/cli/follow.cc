@@ -42,7 +42,7 @@ absl::StatusOr<v1::Job> Follow(const Client& client, const std::string& id, Book
     request.set_follow(true);
     request.set_after_line(after.log_line);
     const auto show = [&](const v1::StreamLogsResponse& batch) {
-      for (const v1::LogLine& line : batch.lines()) display.Output(line.worker(), line.text());
+      for (const v1::LogLine& line : batch.lines()) display.Output(line);
     };
     // Whatever ends this stream ends the watch too, which reports it.
     client.Logs(request, show).IgnoreError();

@@ -4,9 +4,9 @@
 #include "client/cli/display.h"
 #include "client/cli/job_requests.h"
 #include "client/cli/output.h"
+#include "common/log_lines.h"
 #include "common/status.h"
 #include "server/launch/launcher.h"
-#include "server/sqlite/logs.h"
 #include "spec/defaults.h"
 
 namespace ballast::cli {
@@ -27,8 +27,8 @@ absl::StatusOr<LaunchResult> LaunchAndShow(const v1::JobSpec& spec, const Argume
                           .say = [&](const std::string& text) { display.Remark(text); },
                           .on_output =
                               [&](const v1::LogChunk& chunk) {
-                                for (const auto& [offset, text] : SplitLines(chunk)) {
-                                  display.Output(chunk.key().worker(), text);
+                                for (const auto& [offset, line] : SplitLines(chunk)) {
+                                  display.Output(line);
                                 }
                               },
                           .on_event = [&](const v1::Event& event) { display.Show(event); },

@@ -273,7 +273,9 @@ class Grammar {
         ->excludes("--json", "--csv");
     CLI::App* logs = AddReport(&app_, "logs", Logs, "Show the output of a job's workers", " -f");
     logs->add_flag("-f,--follow", arguments_.follow, "Go on while the job does");
-    logs->add_option("--worker", arguments_.worker, "Only this worker's");
+    logs->add_option("--rank", arguments_.rank, "Only this rank's");
+    logs->add_option("--worker", arguments_.worker,
+                     "Only that of the process with this id in --json");
   }
 
   void DeclareHistory() {

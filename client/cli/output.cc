@@ -65,6 +65,17 @@ void Say(std::string_view line) { std::cerr << Printable(line) + "\n"; }
 
 bool IsTerminal(int descriptor) { return isatty(descriptor) != 0 && GetEnv("TERM") != "dumb"; }
 
+std::string_view FitToWidth(std::string_view text, size_t columns) {
+  size_t end = 0;
+  for (size_t width = 0, next = 1; next <= text.size(); ++next) {
+    if (next < text.size() && (text[next] & 0xc0) == 0x80) continue;
+    width += Width(text.substr(end, next - end));
+    if (width > columns) break;
+    end = next;
+  }
+  return text.substr(0, end);
+}
+
 Table::Table(const std::vector<std::string>& headings) {
   std::vector<Cell> row;
   row.reserve(headings.size());
@@ -113,6 +124,10 @@ std::string TimeText(const google::protobuf::Timestamp& time) {
 
 std::string AgeText(const google::protobuf::Timestamp& time) {
   return HumanDuration(absl::Now() - FromTimestamp(time)) + " ago";
+}
+
+std::string LogText(const v1::LogLine& line) {
+  return absl::StrCat("[", line.rank(), "] ", line.text());
 }
 
 std::string StepText(const v1::Job& job) {

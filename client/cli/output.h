@@ -22,6 +22,9 @@ void Say(std::string_view line);
 // Whether the descriptor is a terminal that can move its cursor.
 bool IsTerminal(int descriptor);
 
+// As much of the text as takes up to so many of a terminal's columns.
+std::string_view FitToWidth(std::string_view text, size_t columns);
+
 // Only a terminal gets these, and not with $NO_COLOR.
 enum class Style : uint8_t {
   kPlain = 0,
@@ -65,6 +68,9 @@ std::string TimeText(const google::protobuf::Timestamp& time);
 
 // "12s ago".
 std::string AgeText(const google::protobuf::Timestamp& time);
+
+// "[2] text", with the rank that wrote it.
+std::string LogText(const v1::LogLine& line);
 
 // "120/500".
 std::string StepText(const v1::Job& job);

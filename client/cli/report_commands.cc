@@ -6,6 +6,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
+#include "client/cli/status_line.h"
 #include "client/client.h"
 #include "common/proto.h"
 #include "common/text.h"
@@ -59,15 +60,18 @@ void PrintSummary(const v1::Job& job) {
 }
 
 void PrintWorkers(const v1::Job& job) {
-  Table table({"WORKER", "NODE", "SLOT", "PID", "STATE", "REPLICAS", "MEMORY", "PEAK", "ACTIVITY"});
-  for (const v1::Worker& worker : job.workers()) {
+  Table table({"RANK", "NODE", "SLOT", "PID", "STATE", "REPLICAS", "MEMORY", "PEAK", "ACTIVITY"});
+  std::vector<v1::Worker> workers(job.workers().begin(), job.workers().end());
+  std::ranges::stable_sort(workers, {}, &v1::Worker::rank);
+  for (const v1::Worker& worker : workers) {
     const int first = worker.first_replica();
     std::string replicas = worker.replica_count() > 0 ? absl::StrCat(first) : "-";
     if (worker.replica_count() > 1)
       absl::StrAppend(&replicas, "-", first + worker.replica_count() - 1);
-    table.Add({absl::StrCat(worker.id()), worker.node(), worker.slot(), absl::StrCat(worker.pid()),
-               ShortName(worker.state()), replicas, HumanBytes(worker.memory_bytes()),
-               HumanBytes(worker.peak_memory_bytes()), worker.activity()});
+    table.Add({absl::StrCat(worker.rank()), worker.node(), worker.slot(),
+               absl::StrCat(worker.pid()), ShortName(worker.state()), replicas,
+               HumanBytes(worker.memory_bytes()), HumanBytes(worker.peak_memory_bytes()),
+               worker.activity()});
   }
   Print("");
   table.Print();
@@ -77,8 +81,8 @@ void PrintFailure(const v1::Job& job, const std::string& reference) {
   const v1::Failure& failure = job.failure();
   if (job.state() != v1::JOB_STATE_FAILED) Print("\nlast failure: " + failure.cause());
   if (failure.log_tail().empty()) return;
-  Print(absl::StrFormat("\nlast lines of worker %d (all: ballast logs %s --worker %d):",
-                        failure.worker(), reference, failure.worker()));
+  Print(absl::StrFormat("\nlast lines of rank %d (all: ballast logs %s --rank %d):", failure.rank(),
+                        reference, failure.rank()));
   for (const std::string& line : failure.log_tail()) Print("  " + line);
 }
 
@@ -141,11 +145,16 @@ absl::Status Logs(const Arguments& arguments) {
   request.set_job(arguments.job);
   request.set_follow(arguments.follow);
   if (arguments.worker) request.set_worker(*arguments.worker);
+  if (arguments.rank) request.set_rank(*arguments.rank);
   v1::StreamLogsResponse all;
+  const StatusLine bar;
   const auto show = [&](const v1::StreamLogsResponse& batch) {
     if (!arguments.json) {
       for (const v1::LogLine& line : batch.lines()) {
-        Print(arguments.worker ? line.text() : absl::StrCat("[", line.worker(), "] ", line.text()));
+        const std::string text = arguments.worker || arguments.rank ? line.text() : LogText(line);
+        const bool is_bar = arguments.follow && line.unfinished();
+        bar.Draw(is_bar ? text : "");
+        if (!is_bar) Print(text);
       }
     } else if (arguments.follow) {
       std::cout << ToJson(batch);

@@ -18,7 +18,7 @@ void StatusLine::Draw(const std::string& text) const {
   winsize size{};
   ioctl(STDERR_FILENO, TIOCGWINSZ, &size);
   const size_t columns = size.ws_col > 0 ? size.ws_col - 1 : 79;
-  std::cerr << "\r\x1b[K" + ValidUtf8(Printable(text).substr(0, columns));
+  std::cerr << absl::StrCat("\r\x1b[K", FitToWidth(Printable(text), columns));
 }
 
 std::string StatusLine::Bar(int64_t done, int64_t total) {

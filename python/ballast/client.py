@@ -182,9 +182,11 @@ class Client:
             yield news
 
     def logs(
-        self, job: str, follow: bool = False, worker: int | None = None
+        self, job: str, follow: bool = False, worker: int | None = None, rank: int | None = None
     ) -> Iterator[job_pb2.LogLine]:
-        request = api.StreamLogsRequest(job=self.status(job).id, follow=follow, worker=worker)
+        """`worker` is a process's id. A line that is `unfinished` is replaced by its next one."""
+        job = self.status(job).id
+        request = api.StreamLogsRequest(job=job, follow=follow, worker=worker, rank=rank)
         for batch in self._stream(self._jobs.StreamLogs, request):
             for line in batch.lines:
                 request.after_line = line.sequence

@@ -157,6 +157,7 @@ void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, v1::Failure f
   StopWorker(worker, absl::ZeroDuration(), draft.now());
   failure.set_cause(absl::StrCat(Describe(worker), " ", failure.cause()));
   failure.set_worker(worker.id());
+  failure.set_rank(RankOf(worker));
   failure.set_node(worker.node());
   if (worker.finishing()) FailAfterTraining(job, failure);
   worker.clear_finishing();

@@ -20,7 +20,7 @@ enum class Blame : uint8_t {
 inline constexpr char kLaunchHint[] =
     ". If it is a plain script, which does not call ballast.fit, set `launch: torchrun`";
 
-// Takes a worker out of its job and has it killed. `failure.cause` completes "worker 2 on node-b".
+// Takes a worker out of its job and has it killed. `failure.cause` completes "rank 2 on node-b".
 void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, v1::Failure failure,
                 Draft& draft);
 void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, const std::string& cause,

@@ -116,6 +116,7 @@ void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft&
       worker.set_state(v1::WORKER_STATE_DEPARTING);
     }
   }
+  AssignRanks(job);
   std::string text =
       absl::StrFormat("generation %d: %s for %s", generation.number(),
                       Count(std::ssize(members), "worker"), Count(Replicas(job), "replica"));

@@ -42,8 +42,8 @@ absl::StatusOr<const JobRecord*> JobOfLiveWorker(const Cluster& cluster, const v
   const JobRecord* job = cluster.job(key.job_id());
   const WorkerRecord* worker = job == nullptr ? nullptr : FindWorker(*job, key.worker());
   if (worker == nullptr || worker->state() == v1::WORKER_STATE_STOPPING) {
-    return absl::AbortedError(
-        absl::StrFormat("worker %d is no longer part of job %s", key.worker(), key.job_id()));
+    return absl::AbortedError(absl::StrFormat(
+        "the worker with the id %d is no longer part of job %s", key.worker(), key.job_id()));
   }
   return job;
 }
@@ -61,8 +61,23 @@ bool IsStaying(const WorkerRecord& worker) {
          worker.state() != v1::WORKER_STATE_STOPPING;
 }
 
+int RankOf(const WorkerRecord& worker) { return worker.has_rank() ? worker.rank() : worker.id(); }
+
+void AssignRanks(JobRecord& job) {
+  int rank = 0;
+  for (const int id : job.generation().members()) {
+    WorkerRecord* worker = FindWorker(job, id);
+    if (worker != nullptr && worker->state() == v1::WORKER_STATE_MEMBER) worker->set_rank(rank++);
+  }
+  for (WorkerRecord& worker : *job.mutable_workers()) {
+    if (worker.state() == v1::WORKER_STATE_STARTING || worker.state() == v1::WORKER_STATE_READY) {
+      worker.set_rank(rank++);
+    }
+  }
+}
+
 std::string Describe(const WorkerRecord& worker) {
-  return absl::StrFormat("worker %d on %s", worker.id(), worker.node());
+  return absl::StrFormat("rank %d on %s", RankOf(worker), worker.node());
 }
 
 int Replicas(const JobRecord& job) {

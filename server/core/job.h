@@ -33,7 +33,13 @@ std::vector<int> WorkersIn(const JobRecord& job, v1::WorkerState state);
 // Whether the job can count on the worker: it has not been asked to leave or to stop.
 bool IsStaying(const WorkerRecord& worker);
 
-// "worker 2 on node-b".
+// See Worker.rank in job.proto.
+int RankOf(const WorkerRecord& worker);
+
+// Numbers the generation's living members in order, and after them the workers that wait to join.
+void AssignRanks(JobRecord& job);
+
+// "rank 2 on node-b".
 std::string Describe(const WorkerRecord& worker);
 
 int Replicas(const JobRecord& job);

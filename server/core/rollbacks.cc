@@ -36,11 +36,10 @@ void Withdraw(const JobRecord& job, const WorkerRecord& worker, int64_t step, Dr
   (*node.mutable_withdrawn())[worker.slot()] =
       absl::StrFormat("it computed step %d of job %s wrongly", step, job.id());
   MarkWithdrawnSlots(node, *node.mutable_node());
-  draft.Record(
-      job, v1::EVENT_KIND_WARNING,
-      absl::StrFormat("slot %2$s of %1$s, which worker %3$d had, is out of service. To put "
-                      "it back: ballast drain %1$s --undo --slot %2$s",
-                      worker.node(), worker.slot(), worker.id()));
+  draft.Record(job, v1::EVENT_KIND_WARNING,
+               absl::StrFormat("slot %2$s of %1$s, which rank %3$d had, is out of service. To put "
+                               "it back: ballast drain %1$s --undo --slot %2$s",
+                               worker.node(), worker.slot(), RankOf(worker)));
 }
 
 // Returns the last step that stays.

@@ -330,6 +330,7 @@ class Pass {
       worker.set_state(v1::WORKER_STATE_STARTING);
       *worker.mutable_place_time() = ToTimestamp(draft_.now());
     }
+    if (!free.empty()) AssignRanks(draft_.Edit(*claim.job));
     return true;
   }
 

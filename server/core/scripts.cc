@@ -36,6 +36,7 @@ void Launch(JobRecord& job, Draft& draft) {
     for (const WorkerRecord* worker : workers) place.add_node_slots(worker->slot());
     for (WorkerRecord* worker : workers) {
       *worker->mutable_script() = place;
+      worker->set_rank(place.rank());
       if (place.per_node() && worker != workers[0]) worker->set_rides_with(workers[0]->id());
       worker->set_state(v1::WORKER_STATE_MEMBER);
       worker->set_generation(generation.number());

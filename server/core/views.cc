@@ -39,6 +39,7 @@ std::string Explain(const JobRecord& job) {
 v1::Worker ViewWorker(const Cluster& cluster, const JobRecord& job, const WorkerRecord& record) {
   v1::Worker worker;
   worker.set_id(record.id());
+  worker.set_rank(RankOf(record));
   worker.set_node(record.node());
   worker.set_slot(record.slot());
   worker.set_pid(record.pid());
@@ -153,6 +154,7 @@ absl::StatusOr<v1::PollAssignmentsResponse> ViewAssignments(const Cluster& clust
       assignment.mutable_key()->set_job_id(id);
       assignment.mutable_key()->set_worker(worker.id());
       assignment.set_slot(worker.slot());
+      assignment.set_rank(RankOf(worker));
       *assignment.mutable_command() = job.spec().command();
       *assignment.mutable_env() = job.spec().env();
       assignment.set_directory(job.directory());

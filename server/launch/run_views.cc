@@ -1,11 +1,11 @@
 #include "server/launch/run_views.h"
 
+#include "common/log_lines.h"
 #include "common/proto.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/core/job.h"
 #include "server/core/views.h"
-#include "server/sqlite/logs.h"
 
 namespace ballast {
 namespace {
@@ -29,6 +29,11 @@ void AddPoints(const v1::ReportWorkerRequest& report, std::map<int64_t, v1::Poin
     auto& values = *points.try_emplace(point.step(), point).first->second.mutable_values();
     for (const auto& [name, value] : point.values()) values[name] = value;
   }
+}
+
+bool IsWanted(const v1::StreamLogsRequest& request, const v1::LogLine& line) {
+  return (!request.has_worker() || request.worker() == line.worker()) &&
+         (!request.has_rank() || request.rank() == line.rank());
 }
 
 }  // namespace
@@ -132,28 +137,33 @@ absl::Status RunReader::Logs(const v1::StreamLogsRequest& request,
   RETURN_IF_ERROR(Refresh());
   // By worker. An agent sends a chunk again if it gets no answer.
   std::map<int, int64_t> last_offsets;
+  // Kept back until all is read, because a later line may take the place of one.
+  std::map<int, v1::LogLine> unfinished;
   int64_t sequence = 0;
-  const auto show = [&](const Segment& segment) {
-    v1::StreamLogsResponse batch;
+  v1::StreamLogsResponse batch;
+  const auto send = [&] {
+    if (!batch.lines().empty()) on_lines(batch);
+    batch.Clear();
+  };
+  const auto read = [&](const Segment& segment) {
     for (const v1::LogChunk& chunk : segment.chunks()) {
-      const int worker = chunk.key().worker();
-      int64_t& last = last_offsets.try_emplace(worker, -1).first->second;
-      for (const auto& [offset, text] : SplitLines(chunk)) {
+      int64_t& last = last_offsets.try_emplace(chunk.key().worker(), -1).first->second;
+      for (auto& [offset, line] : SplitLines(chunk)) {
         if (offset <= last) continue;
-        last = offset;
-        ++sequence;
-        if (request.has_worker() && request.worker() != worker) continue;
-        v1::LogLine& line = *batch.add_lines();
-        line.set_sequence(sequence);
-        line.set_worker(worker);
-        line.set_text(text);
+        if (!line.unfinished()) last = offset;
+        line.set_sequence(++sequence);
+        unfinished.erase(line.worker());
+        if (!IsWanted(request, line)) continue;
+        (line.unfinished() ? unfinished[line.worker()] : *batch.add_lines()) = line;
       }
     }
-    if (!batch.lines().empty()) on_lines(batch);
+    send();
   };
   HistoryCursor cursor;
   for (bool more = true; more;) {
-    RETURN_IF_ERROR(directory_.ReadHistory(kOutputHistory, entry_.state.output(), cursor, show));
+    RETURN_IF_ERROR(directory_.ReadHistory(kOutputHistory, entry_.state.output(), cursor, read));
+    for (const auto& [worker, line] : std::exchange(unfinished, {})) *batch.add_lines() = line;
+    send();
     ASSIGN_OR_RETURN(more, request.follow() ? AwaitNews() : false);
   }
   return absl::OkStatus();

@@ -1,6 +1,7 @@
 #include "ballast/v1/agent_service.grpc.pb.h"
 #include "common/rpc.h"
 #include "common/status.h"
+#include "server/core/job.h"
 #include "server/core/views.h"
 #include "server/rpc/services.h"
 
@@ -51,8 +52,13 @@ class AgentService final : public v1::AgentService::Service {
   grpc::Status AppendLogs(grpc::ServerContext* context, const v1::AppendLogsRequest* request,
                           v1::AppendLogsResponse* /*response*/) override {
     return authorizer_.Serve(context, kAgents, [&](const Caller&) -> absl::Status {
-      for (const v1::LogChunk& chunk : request->chunks()) {
-        if (!coordinator_.ReadJob(chunk.key().job_id(), [](auto&, auto&) {}).ok()) continue;
+      for (v1::LogChunk chunk : request->chunks()) {
+        // An agent of 0.2 knows no ranks.
+        const auto add_rank = [&](const Cluster&, const JobRecord& job) {
+          const WorkerRecord* worker = FindWorker(job, chunk.key().worker());
+          if (worker != nullptr && !chunk.has_rank()) chunk.set_rank(RankOf(*worker));
+        };
+        if (!coordinator_.ReadJob(chunk.key().job_id(), add_rank).ok()) continue;
         if (Replicator* replicator = coordinator_.replicator()) replicator->Add(chunk);
         RETURN_IF_ERROR(coordinator_.logs().Append(chunk));
         coordinator_.progress_watchers().Wake(chunk.key().job_id());

@@ -121,7 +121,9 @@ class JobService final : public v1::JobService::Service {
   grpc::Status StreamLogs(Context* context, const v1::StreamLogsRequest* request,
                           grpc::ServerWriter<v1::StreamLogsResponse>* writer) override {
     return ServeRead(context, request->job(), [&](const Caller&, const std::string& id) {
-      const auto worker = request->has_worker() ? std::optional(request->worker()) : std::nullopt;
+      Logs::Filter filter;
+      if (request->has_worker()) filter.worker = request->worker();
+      if (request->has_rank()) filter.rank = request->rank();
       int64_t after = request->after_line();
       return Stream(context, id, [&]() -> absl::StatusOr<Flow> {
         // Read first: a worker's lines are stored before its end is.
@@ -129,7 +131,7 @@ class JobService final : public v1::JobService::Service {
         RETURN_IF_ERROR(coordinator_.ReadJob(
             id, [&](const Cluster&, const JobRecord& job) { active = IsActive(job); }));
         ASSIGN_OR_RETURN(const auto lines,
-                         coordinator_.logs().Lines(id, worker, after, kStreamBatch));
+                         coordinator_.logs().Lines(id, filter, after, kStreamBatch));
         if (lines.empty()) return active && request->follow() ? Flow::kWait : Flow::kEnd;
         after = lines.back().sequence();
         v1::StreamLogsResponse response;

@@ -1,9 +1,7 @@
 #include "server/sqlite/logs.h"
 
-#include <absl/strings/strip.h>
-
+#include "common/log_lines.h"
 #include "common/status.h"
-#include "common/text.h"
 
 namespace ballast {
 namespace {
@@ -11,31 +9,29 @@ namespace {
 // About what a row and its indexes take, so that empty lines count too.
 constexpr int64_t kBytesPerLine = 64;
 
-// Returns the bytes that were new.
+// Returns by how many bytes the job's output has grown.
 absl::StatusOr<int64_t> Insert(Transaction& sql, const v1::LogChunk& chunk) {
+  const std::string& job = chunk.key().job_id();
   int64_t added = 0;
-  for (const auto& [offset, text] : SplitLines(chunk)) {
+  RETURN_IF_ERROR(
+      sql.Query("DELETE FROM log_lines WHERE job = ?1 AND worker = ?2 AND unfinished AND "
+                "byte_offset = (SELECT max(byte_offset) FROM log_lines WHERE job = ?1 AND "
+                "worker = ?2) RETURNING octet_length(text)",
+                {job, chunk.key().worker()}, [&](const Row& row) {
+                  added -= row.Integer(0) + kBytesPerLine;
+                  return absl::OkStatus();
+                }));
+  for (const auto& [offset, line] : SplitLines(chunk)) {
     RETURN_IF_ERROR(sql.Run(
-        "INSERT OR IGNORE INTO log_lines (job, worker, byte_offset, text) VALUES (?, ?, ?, ?)",
-        {chunk.key().job_id(), chunk.key().worker(), offset, text}));
-    added += sql.changes() * (std::ssize(text) + kBytesPerLine);
+        "INSERT OR IGNORE INTO log_lines (job, worker, byte_offset, text, rank, unfinished) "
+        "VALUES (?, ?, ?, ?, ?, ?)",
+        {job, line.worker(), offset, line.text(), line.rank(), line.unfinished() ? 1 : 0}));
+    added += sql.changes() * (std::ssize(line.text()) + kBytesPerLine);
   }
   return added;
 }
 
 }  // namespace
-
-std::vector<std::pair<int64_t, std::string>> SplitLines(const v1::LogChunk& chunk) {
-  const std::string_view data = chunk.data();
-  std::vector<std::pair<int64_t, std::string>> lines;
-  for (size_t start = 0; start < data.size();) {
-    const size_t end = std::min(data.find('\n', start), data.size());
-    lines.emplace_back(chunk.offset() + static_cast<int64_t>(start),
-                       ValidUtf8(absl::StripSuffix(data.substr(start, end - start), "\r")));
-    start = end + 1;
-  }
-  return lines;
-}
 
 absl::Status Logs::Append(const v1::LogChunk& chunk) {
   const std::string& job = chunk.key().job_id();
@@ -61,18 +57,22 @@ absl::Status Logs::Append(const v1::LogChunk& chunk) {
   });
 }
 
-absl::StatusOr<std::vector<v1::LogLine>> Logs::Lines(const std::string& job,
-                                                     std::optional<int> worker, int64_t after,
-                                                     int limit) {
+absl::StatusOr<std::vector<v1::LogLine>> Logs::Lines(const std::string& job, Filter filter,
+                                                     int64_t after, int limit) {
   std::vector<v1::LogLine> lines;
   RETURN_IF_ERROR(database_.Query(
-      "SELECT sequence, worker, text FROM log_lines INDEXED BY log_lines_by_job "
-      "WHERE job = ?1 AND sequence > ?2 AND (NOT ?3 OR worker = ?4) ORDER BY sequence LIMIT ?5",
-      {job, after, worker ? 1 : 0, worker.value_or(0), limit}, [&](const Row& row) {
+      "SELECT sequence, worker, text, coalesce(rank, worker), unfinished FROM log_lines "
+      "INDEXED BY log_lines_by_job WHERE job = ?1 AND sequence > ?2 AND (NOT ?3 OR worker = ?4) "
+      "AND (NOT ?5 OR coalesce(rank, worker) = ?6) ORDER BY sequence LIMIT ?7",
+      {job, after, filter.worker ? 1 : 0, filter.worker.value_or(0), filter.rank ? 1 : 0,
+       filter.rank.value_or(0), limit},
+      [&](const Row& row) {
         v1::LogLine& line = lines.emplace_back();
         line.set_sequence(row.Integer(0));
         line.set_worker(static_cast<int>(row.Integer(1)));
         line.set_text(row.Text(2));
+        line.set_rank(static_cast<int>(row.Integer(3)));
+        line.set_unfinished(row.Integer(4) != 0);
         return absl::OkStatus();
       }));
   return lines;

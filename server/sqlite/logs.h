@@ -12,17 +12,19 @@
 
 namespace ballast {
 
-// The chunk's lines as valid text, each with where it begins in the worker's output.
-std::vector<std::pair<int64_t, std::string>> SplitLines(const v1::LogChunk& chunk);
-
 // Workers' output. A job that has more than `limit` bytes of it loses its oldest lines.
 class Logs {
  public:
   Logs(Database& database, int64_t limit) : database_(database), limit_(limit) {}
 
+  // A line that the worker had left unfinished makes way.
   absl::Status Append(const v1::LogChunk& chunk);
 
-  absl::StatusOr<std::vector<v1::LogLine>> Lines(const std::string& job, std::optional<int> worker,
+  struct Filter {
+    std::optional<int> worker;
+    std::optional<int> rank;
+  };
+  absl::StatusOr<std::vector<v1::LogLine>> Lines(const std::string& job, Filter filter,
                                                  int64_t after, int limit);
 
   absl::StatusOr<std::vector<std::string>> JobsWithOutput();

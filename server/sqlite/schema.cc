@@ -54,6 +54,10 @@ CREATE TABLE jobs_to_summarize (job TEXT PRIMARY KEY) STRICT;
 INSERT INTO jobs_to_summarize SELECT job FROM standings;
 INSERT INTO log_volumes SELECT job, sum(octet_length(text) + 64) FROM log_lines GROUP BY job;
 )sql",
+    R"sql(
+ALTER TABLE log_lines ADD COLUMN rank INTEGER;                           -- Null: as `worker`
+ALTER TABLE log_lines ADD COLUMN unfinished INTEGER NOT NULL DEFAULT 0;
+)sql",
 };
 
 }  // namespace

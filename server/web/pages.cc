@@ -224,9 +224,9 @@ absl::StatusOr<std::string> LogsPage(Coordinator& coordinator, const Caller& cal
   ASSIGN_OR_RETURN(const std::string id,
                    ResolveJob(coordinator, caller, Text(query, "job"), Intent::kRead));
   ASSIGN_OR_RETURN(const int64_t tail, coordinator.logs().StartOfTail(id, kLogLines));
-  ASSIGN_OR_RETURN(const std::vector<v1::LogLine> lines,
-                   coordinator.logs().Lines(id, std::nullopt,
-                                            std::max(tail, Number(query, "after", 0)), kLogLines));
+  ASSIGN_OR_RETURN(
+      const std::vector<v1::LogLine> lines,
+      coordinator.logs().Lines(id, {}, std::max(tail, Number(query, "after", 0)), kLogLines));
   return Dump({{"lines", AsArray(lines)}});
 }
 

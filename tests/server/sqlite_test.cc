@@ -115,8 +115,7 @@ TEST(Logs, LinesThatAreSentAgainAreStoredOnce) {
     Must(logs.Append(FromText<v1::LogChunk>("key { job_id: 'j' } data: '" + data + "'")));
   }
   std::string all;
-  for (const v1::LogLine& line : Must(logs.Lines("j", std::nullopt, 0, 10)))
-    all += line.text() + "|";
+  for (const v1::LogLine& line : Must(logs.Lines("j", {}, 0, 10))) all += line.text() + "|";
   EXPECT_EQ(all, "a||b|");
 }
 

@@ -60,13 +60,10 @@ bool HaveOneType(const ByRank& values, size_t workers) {
          });
 }
 
-std::string Describe(const Outvoted& tensor, bool has_majority, const v1::Generation& generation) {
-  std::vector<int> others;
-  others.reserve(tensor.receivers.size());
-  for (const int rank : tensor.receivers) others.push_back(generation.members(rank));
-  return absl::StrFormat(
-      "%s on worker %s differs from %s", tensor.name, absl::StrJoin(others, ", "),
-      has_majority ? "the rest" : absl::StrCat("worker ", generation.members(tensor.source), "'s"));
+std::string Describe(const Outvoted& tensor, bool has_majority) {
+  return absl::StrFormat("%s on rank %s differs from %s", tensor.name,
+                         absl::StrJoin(tensor.receivers, ", "),
+                         has_majority ? "the rest" : absl::StrCat("rank ", tensor.source, "'s"));
 }
 
 // Each list has a name and a value for each tensor. A shard's is compared among its holders.
@@ -93,7 +90,7 @@ std::optional<StateDifference> FindDifference(
     const std::optional<Outvoted> tensor = CountVotes(name, values, ranks);
     if (!tensor) continue;
     const bool has_majority = 2 * tensor->receivers.size() < ranks.size();
-    if (difference.first.empty()) difference.first = Describe(*tensor, has_majority, generation);
+    if (difference.first.empty()) difference.first = Describe(*tensor, has_majority);
     can_repair = can_repair && has_majority && HaveOneType(values, ranks.size());
     difference.tensors.push_back(*tensor);
   }

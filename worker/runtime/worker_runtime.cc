@@ -40,16 +40,16 @@ std::string ExecutableChecksum() {
 }
 
 // A container gets 64 MiB unless it asks, and NCCL then fails without saying why.
-void WarnOfSmallSharedMemory(CoordinatorClient& coordinator) {
+void WarnOfSmallSharedMemory(CoordinatorClient& coordinator, int rank) {
   struct statvfs info{};
   if (statvfs("/dev/shm", &info) != 0) return;
   const auto bytes = static_cast<int64_t>(info.f_blocks * info.f_frsize);
   if (bytes == 0 || bytes > kSmallSharedMemory) return;
   coordinator.Notify(
       v1::EVENT_KIND_WARNING,
-      absl::StrFormat("/dev/shm has only %s where worker %d runs. NCCL needs about 1 GiB; in a "
+      absl::StrFormat("/dev/shm has only %s where rank %d runs. NCCL needs about 1 GiB; in a "
                       "container, set --shm-size or mount a memory volume there",
-                      HumanBytes(bytes), coordinator.worker()));
+                      HumanBytes(bytes), rank));
 }
 
 // An older coordinator does not say, and then each worker counts as a node.
@@ -150,7 +150,8 @@ class WorkerRuntime final : public Runtime {
 
   Generation EnterNextGeneration() override {
     membership_ = coordinator_.EnterNextGeneration();
-    if (!settled_ && membership_.size() > 1) WarnOfSmallSharedMemory(coordinator_);
+    if (!settled_ && membership_.size() > 1)
+      WarnOfSmallSharedMemory(coordinator_, membership_.rank);
     const v1::Generation& generation = membership_.generation;
     std::vector<int> handing_over;
     for (int rank = 0; rank < membership_.size(); ++rank) {

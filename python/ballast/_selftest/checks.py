@@ -176,8 +176,8 @@ def audits(machine: Machine) -> str:
         final = _expect_same_bits(cluster, job, reference)
         found = [*cluster.events(job, "REPAIR"), *cluster.events(job, "ROLLBACK")]
         _expect(
-            len(found) == 2 and "on worker 1 differs" in found[0] and "worker 2 comp" in found[1],
-            f"it should have repaired worker 1 and found worker 2 faulty: {found}",
+            len(found) == 2 and "on rank 1 differs" in found[0] and "rank 2 comp" in found[1],
+            f"it should have repaired rank 1 and found rank 2 faulty: {found}",
         )
         cluster.run("diff", job, reference)
     return f"{final[:12]} through a flipped bit and a slot that computes wrongly"

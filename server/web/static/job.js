@@ -41,14 +41,14 @@ function workers(job) {
   const most = Math.max(...job.workers.map((worker) => worker.peak_memory_bytes));
   const share = ({ memory_bytes: now, peak_memory_bytes: peak }) => bar({ running: now / most, peak: (peak - now) / most });
   const columns = {
-    Worker: (worker) => worker.id,
+    Rank: (worker) => worker.rank,
     Node: (worker) => h("span", { title: worker.slot }, printable(worker.node)),
     Replicas: (worker) => worker.replica_count || word(worker.state),
     Now: (worker) => bytes(worker.memory_bytes),
     Peak: (worker) => bytes(worker.peak_memory_bytes),
     "Side by side": share,
   };
-  return table("workers", job.workers, columns, { empty: "It has no workers now." });
+  return table("workers", job.workers.toSorted((a, b) => a.rank - b.rank), columns, { empty: "It has no workers now." });
 }
 
 function stepTime(time) {
@@ -84,7 +84,9 @@ const CHECKPOINTS = {
 function appendLines(box, lines) {
   const atEnd = box.scrollTop + box.clientHeight >= box.scrollHeight - 4;
   for (const line of lines) {
-    box.append(h("div", {}, h("span", { class: "faint" }, `[${line.worker}] `), printable(line.text)));
+    box.querySelector(`[data-unfinished="${line.worker}"]`)?.remove();
+    const marks = { "data-unfinished": line.unfinished && line.worker };
+    box.append(h("div", marks, h("span", { class: "faint" }, `[${line.rank}] `), printable(line.text)));
   }
   while (box.childElementCount > MOST_LOG_LINES) box.firstElementChild.remove();
   if (atEnd) box.scrollTop = box.scrollHeight;

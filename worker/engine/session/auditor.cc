@@ -16,6 +16,10 @@ std::string Describe(const ReplicaLog::Entry& entry) {
   return entry.kind == ReplicaLog::Kind::kSamples ? "its samples" : "its loss";
 }
 
+std::string DescribeRanks(const std::vector<int>& ranks) {
+  return (ranks.size() == 1 ? "rank " : "ranks ") + c10::Join(", ", ranks);
+}
+
 }  // namespace
 
 void Auditor::BeginGroup(int64_t total_steps) {
@@ -41,13 +45,6 @@ void Auditor::OnProgress() {
                        std::max(job_.step_seconds, job_.startup_seconds));
 }
 
-std::string Auditor::Workers(const std::vector<int>& ranks) const {
-  std::vector<int> ids;
-  ids.reserve(ranks.size());
-  for (const int rank : ranks) ids.push_back(group_.generation().members[rank]);
-  return (ids.size() == 1 ? "worker " : "workers ") + c10::Join(", ", ids);
-}
-
 // The reason has no step in it, so that a later start adds no second one.
 void Auditor::EndPromise(const std::string& reason) {
   is_on_ = false;
@@ -63,7 +60,7 @@ void Auditor::Act(const Finding& finding) {
   const auto wrongly = [&](std::string_view how) {
     return std::format(
         "an audit found that {} computed replica {} of step {} wrongly, {}, from {} on",
-        Workers(culprits), finding.replica, step, how, first);
+        DescribeRanks(culprits), finding.replica, step, how, first);
   };
   Rollback rollback{.step = step, .good_step = progress_.verified_step};
   switch (finding.verdict.kind) {
@@ -103,7 +100,7 @@ void Auditor::Act(const Finding& finding) {
     case Verdict::Kind::kUndecided:
       rollback.message = std::format(
           "an audit found that {} disagree on replica {} of step {}, from {} on, with no majority",
-          Workers(group_.current_ranks()), finding.replica, step, first);
+          DescribeRanks(group_.current_ranks()), finding.replica, step, first);
       break;
   }
   runtime_.RollBack(rollback);

@@ -23,7 +23,6 @@ class Auditor final : public AuditOwner {
   void Act(const Finding& finding) override;
 
  private:
-  std::string Workers(const std::vector<int>& ranks) const;
   void EndPromise(const std::string& reason);
 
   Runtime& runtime_;

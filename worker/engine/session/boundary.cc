@@ -96,7 +96,7 @@ Votes Boundary::Agree() {
     header.votes = Vote(progress.step, progress.evaluated);
   }
   const double waited = group_.all().seconds_waited();
-  header = ExchangeHeaders(header, group_.all(), group_.generation().members);
+  header = ExchangeHeaders(header, group_.all());
   reporter_.AddBoundary(group_.all().seconds_waited() - waited);
   progress.evaluated = header.evaluated;
   if (header.metric_names_differ) ShareMetrics();

@@ -1,6 +1,7 @@
 #include "worker/engine/session/call_header.h"
 
 #include <format>
+#include <numeric>
 
 #include "worker/engine/device/bytes.h"
 #include "worker/interface/errors.h"
@@ -27,12 +28,9 @@ std::string Describe(const CallHeader& header) {
   return std::format("was in call {} of step {}, to {}", header.calls + 1, header.step + 1, call);
 }
 
-CallHeader Merge(const std::vector<std::string>& messages, const std::vector<int>& members) {
+CallHeader Merge(const std::vector<std::string>& messages, const std::vector<int>& ranks) {
   const auto all = DecodeEach<CallHeader>(messages);
-  const auto name = [&](int rank) {
-    return members.size() == all.size() ? std::format("worker {}", members[rank])
-                                        : std::string("a worker");
-  };
+  const auto name = [&](int index) { return std::format("rank {}", ranks[index]); };
   CallHeader merged = all[0];
   for (int rank = 1; rank < std::ssize(all); ++rank) {
     const CallHeader& each = all[rank];
@@ -60,13 +58,15 @@ CallHeader Merge(const std::vector<std::string>& messages, const std::vector<int
 
 }  // namespace
 
-CallHeader ExchangeHeaders(const CallHeader& mine, Group& group, const std::vector<int>& members) {
-  return Merge(group.GatherEqual(Encode(mine))(), members);
+CallHeader ExchangeHeaders(const CallHeader& mine, Group& group) {
+  std::vector<int> ranks(group.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return Merge(group.GatherEqual(Encode(mine))(), ranks);
 }
 
-void CheckHeaderSoon(const CallHeader& mine, Group& group, const std::vector<int>& members) {
+void CheckHeaderSoon(const CallHeader& mine, Group& group, const std::vector<int>& ranks) {
   if (group.size() == 1) return;
-  group.BeforeNext([all = group.GatherEqual(Encode(mine)), members] { Merge(all(), members); });
+  group.BeforeNext([all = group.GatherEqual(Encode(mine)), ranks] { Merge(all(), ranks); });
 }
 
 }  // namespace ballast

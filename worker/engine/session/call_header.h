@@ -32,11 +32,12 @@ struct CallHeader {
   bool evaluated = false;
 };
 
-// A collective. Throws PermanentError unless all are at the same place. `members` has the workers'
-// ids by rank, where the group is a whole generation.
-CallHeader ExchangeHeaders(const CallHeader& mine, Group& group, const std::vector<int>& members);
+// A collective. Throws PermanentError unless all are at the same place. The group is a whole
+// generation.
+CallHeader ExchangeHeaders(const CallHeader& mine, Group& group);
 
 // The same, but it waits and throws only when the group's next collective is about to be issued.
-void CheckHeaderSoon(const CallHeader& mine, Group& group, const std::vector<int>& members);
+// `ranks` are its workers' in the generation.
+void CheckHeaderSoon(const CallHeader& mine, Group& group, const std::vector<int>& ranks);
 
 }  // namespace ballast

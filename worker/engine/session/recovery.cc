@@ -77,9 +77,8 @@ void Recovery::HandleOutOfMemory(const std::string& cause, const Circumstances& 
   if (now.auditing && !std::exchange(workarounds_.no_audits, true)) {
     runtime_.Notify(
         EventKind::kWarning,
-        std::format(
-            "worker {} has no memory for an audit, so there are none while it is in the job",
-            runtime_.worker()));
+        std::format("rank {} has no memory for an audit, so there are none while it is in the job",
+                    group_.generation().rank));
     runtime_.ReportBroken(BreakKind::kRetry, cause);
     return;
   }
@@ -92,10 +91,10 @@ void Recovery::HandleOutOfMemory(const std::string& cause, const Circumstances& 
   offloading_since_size_ = group_.generation().size();
   runtime_.Notify(
       EventKind::kWarning,
-      std::format("worker {} ran out of memory in step {}, and now offloads its replicas' "
+      std::format("rank {} ran out of memory in step {}, and now offloads its replicas' "
                   "activations to host memory. That is slower, and gives "
                   "the same bits",
-                  runtime_.worker(), now.step));
+                  group_.generation().rank, now.step));
   runtime_.ReportBroken(BreakKind::kRetry, cause);
 }
 

@@ -60,8 +60,8 @@ void Reporter::EndStep(Progress& progress, int64_t total_steps, double stall) {
       StepRecord{time_, fingerprint_, /*audited=*/progress.verified_step == progress.step});
   step_metrics_ = metrics_;
   if (straggler) {
-    Warn(std::format("worker {} is a straggler: it takes {:.1f} times as long as its peers",
-                     members[straggler->rank], straggler->factor));
+    Warn(std::format("rank {} is a straggler: it takes {:.1f} times as long as its peers",
+                     straggler->rank, straggler->factor));
   }
   // In float16 a skip now and then is how the loss scale is found.
   if (progress.skipped_in_a_row == 1 && group_.settings().precision != Precision::kFloat16) {

@@ -301,7 +301,7 @@ auto Session::Call(CallHeader header, const Action& action) {
         state_.Refresh();
         header.signature = SignatureOf(state_.model());
         if (!options_.restartable || is_sharded()) {
-          CheckHeaderSoon(header, group, group_.generation().members);
+          CheckHeaderSoon(header, group, group_.current_ranks());
         }
         auto result = action(group);
         reporter_.AddWaiting(group.seconds_waited() - waited);
