@@ -72,6 +72,12 @@ std::string Nearest(std::string_view word, const std::vector<std::string>& candi
   return best;
 }
 
+std::string_view FirstLine(std::string_view text) { return text.substr(0, text.find('\n')); }
+
+std::string_view AfterFirstLine(std::string_view text) {
+  return text.substr(std::min(FirstLine(text).size() + 1, text.size()));
+}
+
 std::string Count(int64_t count, std::string_view noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }

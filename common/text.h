@@ -19,6 +19,10 @@ std::string Printable(std::string_view text);
 // The candidate that `word` is most likely a misspelling of, or "" if none is close.
 std::string Nearest(std::string_view word, const std::vector<std::string>& candidates);
 
+// The text before its first line feed, and after it.
+std::string_view FirstLine(std::string_view text);
+std::string_view AfterFirstLine(std::string_view text);
+
 // "1 worker", "3 workers".
 std::string Count(int64_t count, std::string_view noun);
 

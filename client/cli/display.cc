@@ -31,7 +31,12 @@ bool IsWorthALine(const v1::Event& event) {
 
 }  // namespace
 
+Display::~Display() {
+  for (const v1::LogLine& line : tracebacks_.Flush()) PrintLine(LogText(line), !keep_stdout_);
+}
+
 void Display::Output(const v1::LogLine& line) {
+  std::vector<v1::LogLine> lines;
   {
     const absl::MutexLock lock(mutex_);
     bars_.erase(line.worker());
@@ -40,14 +45,16 @@ void Display::Output(const v1::LogLine& line) {
       DrawStatus();
       return;
     }
+    lines = tracebacks_.Add(line);
   }
-  PrintLine(LogText(line), !keep_stdout_);
+  for (const v1::LogLine& each : lines) PrintLine(LogText(each), !keep_stdout_);
 }
 
 void Display::DrawStatus() const { line_.Draw(bars_.empty() ? status_ : bars_.begin()->second); }
 
 void Display::Show(const v1::Event& event) {
-  if (IsWorthALine(event)) Remark(event.message());
+  // The rest is a traceback, which the worker has printed.
+  if (IsWorthALine(event)) Remark(FirstLine(event.message()));
 }
 
 void Display::PrintLine(std::string_view text, bool to_stdout) {

@@ -7,6 +7,7 @@
 
 #include "ballast/v1/job.pb.h"
 #include "client/cli/status_line.h"
+#include "client/cli/traceback_filter.h"
 
 namespace ballast::cli {
 
@@ -16,6 +17,7 @@ class Display {
  public:
   // With `keep_stdout`, the workers' output goes to standard error.
   explicit Display(bool keep_stdout) : keep_stdout_(keep_stdout) {}
+  ~Display();
 
   void Remark(std::string_view text) { PrintLine(text, /*to_stdout=*/false); }
   void Output(const v1::LogLine& line);
@@ -34,6 +36,7 @@ class Display {
   std::string status_;
   // The workers' unfinished lines, by id. The first stands in the place of the status.
   std::map<int, std::string> bars_;
+  TracebackFilter tracebacks_;
   absl::Time next_plain_line_ = absl::InfinitePast();
 };
 

@@ -179,7 +179,7 @@ absl::Status Wait(const Arguments& arguments) {
   ASSIGN_OR_RETURN(const v1::Job job, arguments.directory.empty()
                                           ? Client::FromEnvironment().Wait(arguments.job)
                                           : RunReader(arguments.directory).Wait());
-  return Conclude(job, arguments);
+  return Conclude(job, arguments, /*followed=*/false);
 }
 
 }  // namespace ballast::cli

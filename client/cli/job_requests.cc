@@ -72,7 +72,7 @@ std::string StateAndStep(const v1::Job& job) {
   return ShortName(job.state()) + (IsPlainScript(job.spec()) ? "" : " at step " + StepText(job));
 }
 
-absl::Status Conclude(const v1::Job& job, const Arguments& arguments) {
+absl::Status Conclude(const v1::Job& job, const Arguments& arguments, bool followed) {
   if (arguments.json) RETURN_IF_ERROR(PrintJson(job));
   const std::string what = absl::StrCat("job ", job.name(), " ", StateAndStep(job));
   if (!arguments.directory.empty() &&
@@ -93,8 +93,10 @@ absl::Status Conclude(const v1::Job& job, const Arguments& arguments) {
         absl::StrFormat("%s. To go on: ballast resume %s --follow", what, job.id()));
   }
   if (job.state() == v1::JOB_STATE_CANCELLED) return absl::AbortedError(what);
-  if (job.state() != v1::JOB_STATE_SUCCEEDED)
-    return absl::AbortedError(what + ": " + job.message());
+  if (job.state() != v1::JOB_STATE_SUCCEEDED) {
+    const std::string_view cause = job.message();
+    return absl::AbortedError(absl::StrCat(what, ": ", followed ? FirstLine(cause) : cause));
+  }
   if (arguments.json) return absl::OkStatus();
   Print(what);
   if (IsPlainScript(job.spec())) return absl::OkStatus();

@@ -31,8 +31,9 @@ absl::Status PrintId(const v1::Job& job, const Arguments& arguments);
 // "paused at step 120/500".
 std::string StateAndStep(const v1::Job& job);
 
-// Prints how the job ended, and succeeds only if it did.
-absl::Status Conclude(const v1::Job& job, const Arguments& arguments);
+// Prints how the job ended, and succeeds only if it did. With `followed`, its workers' output has
+// been shown, so a traceback is not repeated.
+absl::Status Conclude(const v1::Job& job, const Arguments& arguments, bool followed = true);
 
 // Runs `body` against the user's cluster, or against a local one that lasts as long as it does.
 absl::Status WithCluster(int cpu_slots, absl::FunctionRef<absl::Status(const Client&)> body);

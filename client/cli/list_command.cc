@@ -66,7 +66,7 @@ std::string AsTable(const v1::ListJobsResponse& jobs) {
     table.Add({job.id(), job.name(), job.owner(), StateCell(job.state()),
                absl::StrCat(job.workers_size()), StepText(job),
                loss == job.metrics().end() ? "-" : absl::StrFormat("%.4g", loss->second),
-               AgeText(job.create_time()), Shortened(job.message())});
+               AgeText(job.create_time()), Shortened(std::string(FirstLine(job.message())))});
   }
   return table.Text();
 }

@@ -1,8 +1,10 @@
 // The commands that report on jobs.
 
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_split.h>
 
 #include <iostream>
+#include <set>
 
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
@@ -16,6 +18,19 @@
 namespace ballast::cli {
 namespace {
 
+void AddWarnings(const v1::Job& job, Table& table) {
+  for (const v1::Event& warning : job.warnings()) {
+    table.Add({"warning", {warning.message(), Style::kYellow}});
+  }
+  if (const int64_t more = job.warning_count() - job.warnings_size(); more > 0) {
+    table.Add({"warning", {absl::StrCat(more, " more are in `ballast events`"), Style::kYellow}});
+  }
+}
+
+void PrintIndented(std::string_view text) {
+  for (const std::string_view line : absl::StrSplit(text, '\n')) Print(absl::StrCat("  ", line));
+}
+
 void PrintSummary(const v1::Job& job) {
   Table table;
   table.Add({"job", absl::StrFormat("%s (%s), submitted %s by %s", job.name(), job.id(),
@@ -24,11 +39,18 @@ void PrintSummary(const v1::Job& job) {
     table.Add(
         {"fork of", absl::StrFormat("%s at step %d", job.parent().job_id(), job.parent().step())});
   }
-  table.Add({"state", StateCell(job.state(), job.message().empty() ? "" : ": " + job.message())});
+  table.Add({"state", StateCell(job.state(), absl::StrCat(job.message().empty() ? "" : ": ",
+                                                          FirstLine(job.message())))});
   table.Add(
       {"step", StepText(job) + (job.samples_per_second() > 0
                                     ? absl::StrFormat(", %.0f samples/s", job.samples_per_second())
                                     : "")});
+  if (job.skipped_steps() > 0) {
+    table.Add({"skipped",
+               {absl::StrCat(Count(job.skipped_steps(), "step"), ", most recently step ",
+                             job.last_skipped_step()),
+                Style::kYellow}});
+  }
   if (!job.metrics().empty()) table.Add({"metrics", MetricsText(job.metrics())});
   if (job.has_latest_checkpoint()) {
     const v1::Checkpoint& checkpoint = job.latest_checkpoint();
@@ -56,6 +78,7 @@ void PrintSummary(const v1::Job& job) {
   }
   for (const std::string& reason : job.same_bits_ended_by())
     table.Add({"same bits", {"no: " + reason, Style::kYellow}});
+  AddWarnings(job, table);
   table.Print();
 }
 
@@ -79,7 +102,14 @@ void PrintWorkers(const v1::Job& job) {
 
 void PrintFailure(const v1::Job& job, const std::string& reference) {
   const v1::Failure& failure = job.failure();
-  if (job.state() != v1::JOB_STATE_FAILED) Print("\nlast failure: " + failure.cause());
+  const bool failed = job.state() == v1::JOB_STATE_FAILED;
+  if (!failed) Print(absl::StrCat("\nlast failure: ", FirstLine(failure.cause())));
+  // The log ends with the same traceback.
+  if (const std::string_view traceback = AfterFirstLine(failure.cause()); !traceback.empty()) {
+    if (failed) Print("");
+    PrintIndented(traceback);
+    return;
+  }
   if (failure.log_tail().empty()) return;
   Print(absl::StrFormat("\nlast lines of rank %d (all: ballast logs %s --rank %d):", failure.rank(),
                         reference, failure.rank()));
@@ -130,10 +160,14 @@ absl::Status Events(const Arguments& arguments) {
                                           : RunReader(arguments.directory).Events());
   if (arguments.json) return PrintJson(events);
   Table table({"TIME", "KIND", "MESSAGE"});
+  std::set<std::string_view> tracebacks;
   for (const v1::Event& event : events.events()) {
     table.Add({TimeText(event.time()),
                {ShortName(event.kind()), StyleOf(event.kind())},
-               event.message()});
+               FirstLine(event.message())});
+    const std::string_view traceback = AfterFirstLine(event.message());
+    if (traceback.empty() || !tracebacks.insert(traceback).second) continue;
+    for (const std::string_view line : absl::StrSplit(traceback, '\n')) table.Add({"", "", line});
   }
   table.Print();
   return absl::OkStatus();

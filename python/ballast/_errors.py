@@ -1,8 +1,7 @@
 import traceback
 from pathlib import Path
 
-# The coordinator keeps 4,000 bytes of a cause.
-_LONGEST_TRACEBACK = 3000
+_TRACEBACK = "\nTraceback (most recent call last):\n"
 
 
 class Error(RuntimeError):
@@ -21,16 +20,21 @@ class Abandoned(BaseException):
     """Unwinds a stage of ballast.fit after a fault. The engine then hands it out again."""
 
 
+class Location(str):
+    """An exception's note that says which step and samples it came from."""
+
+
 def describe(error: BaseException) -> str:
     """The exception in a line, then its traceback from the user's first frame on."""
     report = traceback.TracebackException.from_exception(error)
-    while report.stack and Path(report.stack[0].filename).parent == Path(__file__).parent:
+    while report.stack and Path(report.stack[0].filename).is_relative_to(Path(__file__).parent):
         del report.stack[0]
-    if isinstance(error, Error) and not report.stack:
-        return str(error)
+    notes = getattr(error, "__notes__", [])
+    where = "".join(f" ({note})" for note in notes if isinstance(note, Location))
+    # It may carry the whole report of an exception in a loader process, or in a replica's thread.
+    if isinstance(error, Error) and (not report.stack or _TRACEBACK in str(error)):
+        return str(error) + where
+    report.__notes__ = [note for note in notes if not isinstance(note, Location)]
     headline = "".join(report.format_exception_only()).strip().partition("\n")[0][:500]
     text = "".join(report.format()).rstrip()
-    if len(text) > _LONGEST_TRACEBACK:
-        traceback.print_exception(error)
-        text = "...\n" + text[-_LONGEST_TRACEBACK:].partition("\n")[2]
-    return f"{headline}\n{text}".encode(errors="replace").decode()
+    return f"{headline}{where}\n{text}".encode(errors="replace").decode()

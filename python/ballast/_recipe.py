@@ -1,18 +1,26 @@
 """Makes micro-batches that depend only on the job's seed and their place in the run."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
 from ballast import _context, _generators, _packing
-from ballast._errors import PermanentError
+from ballast._errors import Location, PermanentError
 
 Collate = Callable[[list[Any]], Any]
 Batches = Callable[[int, int], Iterable[Any]]
+
+_MOST_NAMED = 64
+
+
+def _listed(indices: list[Any]) -> str:
+    more = f" and {len(indices) - _MOST_NAMED} more" if len(indices) > _MOST_NAMED else ""
+    return ", ".join(map(str, indices[:_MOST_NAMED])) + more
 
 
 class Request(NamedTuple):
@@ -83,13 +91,34 @@ class Recipe:
         context.total_steps, context.evaluating = request.total_steps, self.evaluating
         if self.sampler:
             request = self.sampler.replace(request)
-        samples = []
-        for index, seed in zip(request.indices, request.seeds, strict=True):
-            _generators.seed_all(seed)
-            samples.append(self.dataset[index])
-        _generators.seed_all(request.seeds[0] ^ (2**64 - 1))
-        batch = (self.collate or default_collate)(samples)
+        samples: list[Any] = []
+        try:
+            for index, seed in zip(request.indices, request.seeds, strict=True):
+                _generators.seed_all(seed)
+                samples.append(self.dataset[index])
+            _generators.seed_all(request.seeds[0] ^ (2**64 - 1))
+            batch = (self.collate or default_collate)(samples)
+        except Exception as error:
+            error.add_note(self._locate(request, len(samples)))
+            raise
         return Loaded(*_packing.split(batch, copy), len(samples))
+
+    def _locate(self, request: Request, read: int) -> Location:
+        when = f"in step {request.step + 1}"
+        if self.evaluating:
+            when = f"in an evaluation after {request.step} steps"
+        if read < len(request.indices):
+            what, indices = "reading dataset index", [request.indices[read]]
+        else:
+            what, indices = "collating dataset indices", request.indices
+        text = f"{when}, while {what} {_listed(indices)}"
+        inner, dataset = indices, self.dataset
+        with contextlib.suppress(LookupError, TypeError):
+            while isinstance(dataset, Subset):
+                inner, dataset = [int(dataset.indices[i]) for i in inner], dataset.dataset
+            if inner is not indices:
+                text += f" of the Subset, which is {_listed(inner)} of the whole dataset"
+        return Location(text)
 
     def make_here(self, request: Any) -> Loaded:
         """Gives the bits that a loader process would, and leaves the generators as they were."""

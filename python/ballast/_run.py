@@ -316,7 +316,8 @@ class Run:
 
     def _at_exit(self) -> None:
         if not _process.is_alone():
-            _process.give_up(Error(_UNFINISHED))
+            problem = _UNFINISHED if self._started else "the script ended before its loop began"
+            _process.give_up(Error(problem))
         if self._started:
             print(f"ballast: nothing more was saved, because {_UNFINISHED}", file=sys.stderr)
         self._session.close()

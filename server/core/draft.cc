@@ -1,12 +1,15 @@
 #include "server/core/draft.h"
 
 #include "common/proto.h"
+#include "common/text.h"
 #include "server/core/job.h"
 
 namespace ballast {
 namespace {
 
 constexpr int kMostSameBitsReasons = 20;
+constexpr int kMostWarnings = 10;
+constexpr size_t kLongestWarning = 1000;
 
 template <typename Record>
 bool Unchanged(const Record* before, const Record& after) {
@@ -20,6 +23,16 @@ int64_t LastReportedStep(const Cluster& cluster, const JobRecord& job) {
     if (heartbeat != nullptr) step = std::max(step, heartbeat->status.step());
   }
   return step;
+}
+
+// The first ones stay, so that a flood of one kind does not hide a mistake in the settings.
+void RememberWarning(JobRecord& job, v1::Event event) {
+  event.set_message(ValidUtf8(FirstLine(event.message()).substr(0, kLongestWarning)));
+  auto& warnings = *job.mutable_warnings();
+  if (std::ranges::count(warnings, event.message(), &v1::Event::message) > 0) return;
+  if (warnings.size() == kMostWarnings) warnings.erase(warnings.begin() + (kMostWarnings / 2));
+  warnings.Add(std::move(event));
+  job.set_warning_count(job.warning_count() + 1);
 }
 
 }  // namespace
@@ -48,6 +61,7 @@ void Draft::Record(const JobRecord& job, v1::EventKind kind, std::string message
   event.set_kind(kind);
   event.set_step(LastReportedStep(cluster_, job));
   event.set_message(std::move(message));
+  if (kind == v1::EVENT_KIND_WARNING) RememberWarning(Edit(job), event);
   change_.events.push_back({job.id(), std::move(event)});
 }
 

@@ -1,6 +1,7 @@
 #include "server/core/failures.h"
 
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
 
 #include "common/proto.h"
 #include "common/text.h"
@@ -15,6 +16,24 @@ namespace {
 // 0.5 s after the first failure, doubling up to about a minute.
 absl::Duration Backoff(int failures) {
   return absl::Milliseconds(500) * (1 << std::clamp(failures - 1, 0, 7));
+}
+
+// A program that has run for longer may have got further, whatever its last lines say.
+constexpr absl::Duration kStartUpTime = absl::Minutes(1);
+
+// Equal for two failures only if the second is an exact repeat. 0 if that could not be told.
+uint64_t SignatureOf(const v1::Failure& failure, const WorkerRecord& worker, absl::Time now) {
+  const std::hash<std::string> hash;
+  if (failure.has_step()) return hash(absl::StrCat(failure.step(), " ", failure.cause()));
+  const bool may_have_trained = (worker.joined() || worker.has_script()) &&
+                                now - FromTimestamp(worker.place_time()) > kStartUpTime;
+  if (failure.log_tail().empty() || may_have_trained) return 0;
+  return hash(failure.cause() + absl::StrJoin(failure.log_tail(), "\n"));
+}
+
+// A traceback may follow the cause's first line.
+std::string WithRemark(std::string cause, const std::string& remark) {
+  return cause.insert(FirstLine(cause).size(), " (" + remark + ")");
 }
 
 // The members that hold the state save it first, so that a resume loses no step. They get one try.
@@ -39,14 +58,20 @@ void FailAfterTraining(JobRecord& job, v1::Failure failure) {
   *job.mutable_failure() = std::move(failure);
 }
 
-void CountFailure(JobRecord& job, Blame blame, const v1::Failure& failure, Draft& draft) {
+void CountFailure(JobRecord& job, Blame blame, const v1::Failure& failure, uint64_t signature,
+                  Draft& draft) {
   // It has given up already, and this is the end of its last save.
   if (job.target() == v1::JOB_STATE_FAILED && !IsPlainScript(job.spec())) {
     draft.Record(job, v1::EVENT_KIND_WARNING, "could not save before failing: " + failure.cause());
     EndJob(job, v1::JOB_STATE_FAILED, job.message(), draft.now());
     return;
   }
-  if (job.failures() == 0 || blame == Blame::kPermanent) *job.mutable_failure() = failure;
+  const bool is_repeat = job.failures() > 0 && signature != 0 &&
+                         signature == job.failure_signature() && !job.spec().has_max_restarts();
+  job.set_failure_signature(signature);
+  if (job.failures() == 0 || blame == Blame::kPermanent || is_repeat) {
+    *job.mutable_failure() = failure;
+  }
   job.set_failures(job.failures() + 1);
   if (IsPlainScript(job.spec()) && blame != Blame::kPermanent)
     job.set_failed_generation(job.generation().number());
@@ -57,12 +82,11 @@ void CountFailure(JobRecord& job, Blame blame, const v1::Failure& failure, Draft
     return;
   }
   draft.Record(job, v1::EVENT_KIND_FAILURE, failure.cause());
-  if (job.failures() > MaxRestarts(job.spec())) {
-    const std::string tries =
-        job.failures() > 1
-            ? absl::StrFormat(" (gave up after %s)", Count(job.failures() - 1, "restart"))
-            : "";
-    FailAfterSaving(job, job.failure().cause() + tries, draft);
+  if (is_repeat || job.failures() > MaxRestarts(job.spec())) {
+    const std::string& cause = job.failure().cause();
+    const std::string why = is_repeat ? "gave up, because a retry failed in the same way"
+                                      : "gave up after " + Count(job.failures() - 1, "restart");
+    FailAfterSaving(job, job.failures() > 1 ? WithRemark(cause, why) : cause, draft);
     return;
   }
   if (blame == Blame::kCrash && job.failures() == 1) return;
@@ -70,20 +94,22 @@ void CountFailure(JobRecord& job, Blame blame, const v1::Failure& failure, Draft
   if (blame == Blame::kError) *job.mutable_train_after() = job.start_after();
 }
 
-void LoseJoiner(JobRecord& job, Blame blame, const v1::Failure& failure, Draft& draft) {
+void LoseJoiner(JobRecord& job, Blame blame, const v1::Failure& failure, uint64_t signature,
+                Draft& draft) {
   const int members = static_cast<int>(WorkersIn(job, v1::WORKER_STATE_MEMBER).size());
   if (members >= FewestWorkers(job)) {
     // A job that trains well does not fail because it could not grow.
     job.set_failed_joins(job.failed_joins() + 1);
     *job.mutable_start_after() = ToTimestamp(draft.now() + Backoff(job.failed_joins()));
-    draft.Record(job, v1::EVENT_KIND_WARNING, failure.cause() + "; training goes on without it");
+    draft.Record(job, v1::EVENT_KIND_WARNING,
+                 WithRemark(failure.cause(), "training goes on without it"));
     return;
   }
   // The others that are starting would only echo this failure.
   for (const int id : WorkersIn(job, v1::WORKER_STATE_STARTING)) {
     StopWorker(*FindWorker(job, id), absl::ZeroDuration(), draft.now());
   }
-  CountFailure(job, blame, failure, draft);
+  CountFailure(job, blame, failure, signature, draft);
 }
 
 // A script's other ranks fail on a broken connection long before their peer's node is found lost.
@@ -155,6 +181,7 @@ void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, v1::Failure f
   const bool recovering = job.broken_through() >= job.generation().number() ||
                           (job.generation().recovery() && !IsSettled(job));
   StopWorker(worker, absl::ZeroDuration(), draft.now());
+  const uint64_t signature = blame == Blame::kError ? SignatureOf(failure, worker, draft.now()) : 0;
   failure.set_cause(absl::StrCat(Describe(worker), " ", failure.cause()));
   failure.set_worker(worker.id());
   failure.set_rank(RankOf(worker));
@@ -171,9 +198,9 @@ void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, v1::Failure f
              (member && recovering && blame != Blame::kPermanent)) {
     draft.Record(job, v1::EVENT_KIND_WORKER_LOST, failure.cause());
   } else if (member) {
-    CountFailure(job, blame, failure, draft);
+    CountFailure(job, blame, failure, signature, draft);
   } else {
-    LoseJoiner(job, blame, failure, draft);
+    LoseJoiner(job, blame, failure, signature, draft);
   }
 }
 
@@ -205,7 +232,7 @@ void FailGeneration(JobRecord& job, const std::string& cause, Draft& draft) {
   job.set_broken_through(job.generation().number());
   v1::Failure failure;
   failure.set_cause(absl::StrFormat("generation %d: %s", job.generation().number(), cause));
-  CountFailure(job, Blame::kCrash, failure, draft);
+  CountFailure(job, Blame::kCrash, failure, /*signature=*/0, draft);
 }
 
 void RunOutOfMemory(JobRecord& job, const std::string& cause, Draft& draft) {

@@ -16,9 +16,9 @@ enum class Blame : uint8_t {
   kPermanent,  // A retry would fail in the same way.
 };
 
-// For a worker that ended or hung before it called the worker library.
+// For a worker that never called the worker library, and may not be meant to.
 inline constexpr char kLaunchHint[] =
-    ". If it is a plain script, which does not call ballast.fit, set `launch: torchrun`";
+    ". If it is a plain script, which does not use Ballast's API, set `launch: torchrun`";
 
 // Takes a worker out of its job and has it killed. `failure.cause` completes "rank 2 on node-b".
 void LoseWorker(JobRecord& job, WorkerRecord& worker, Blame blame, v1::Failure failure,

@@ -1,12 +1,15 @@
 // The rule for what agents report.
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include <array>
 #include <csignal>
 #include <cstring>
 
 #include "common/proto.h"
+#include "common/text.h"
 #include "server/core/backups.h"
 #include "server/core/exclusions.h"
 #include "server/core/failures.h"
@@ -17,6 +20,14 @@
 
 namespace ballast {
 namespace {
+
+constexpr size_t kLongestQuote = 300;
+
+// A script that was written for torchrun fails at the first of its variables that it reads.
+bool NeedsTorchrun(std::string_view error) {
+  return std::ranges::any_of(std::array{"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"},
+                             [&](const char* name) { return absl::StrContains(error, name); });
+}
 
 std::pair<Blame, std::string> Judge(const v1::Exit& exit, const WorkerRecord& worker) {
   switch (exit.note().kind()) {
@@ -38,8 +49,12 @@ std::pair<Blame, std::string> Judge(const v1::Exit& exit, const WorkerRecord& wo
   }
   const std::string status = absl::StrCat("exited with status ", exit.code());
   if (worker.joined() || worker.has_script()) return {Blame::kError, status};
-  return {exit.code() == 0 ? Blame::kPermanent : Blame::kError,
-          absl::StrCat(status, " without joining the job", kLaunchHint)};
+  const std::string early = status + " without joining the job";
+  if (exit.code() == 0) return {Blame::kPermanent, early + kLaunchHint};
+  if (exit.log_tail().empty()) return {Blame::kError, early};
+  const std::string& last_line = *exit.log_tail().rbegin();
+  return {Blame::kError, absl::StrCat(early, ": ", ValidUtf8(last_line.substr(0, kLongestQuote)),
+                                      NeedsTorchrun(last_line) ? kLaunchHint : "")};
 }
 
 void NoteExit(JobRecord& job, WorkerRecord& worker, const v1::Exit& exit, Draft& draft) {
@@ -67,6 +82,7 @@ void NoteExit(JobRecord& job, WorkerRecord& worker, const v1::Exit& exit, Draft&
   v1::Failure failure;
   failure.set_cause(std::move(cause));
   *failure.mutable_log_tail() = exit.log_tail();
+  if (exit.note().has_step()) failure.set_step(exit.note().step());
   LoseWorker(job, worker, blame, std::move(failure), draft);
 }
 

@@ -139,6 +139,8 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   }
   RETURN_IF_ERROR(CheckRoomInQueue(draft.cluster()));
   draft.Record(*job, v1::EVENT_KIND_REQUEST, "resumed");
+  job->clear_warnings();
+  job->clear_warning_count();
   const bool was_script = IsPlainScript(job->spec());
   const std::string folder = job->checkpoint_folder();
   // Saves that the coordinator never heard of count only for the training that made them.

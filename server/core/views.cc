@@ -96,6 +96,8 @@ v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string&
   *view.mutable_missed_checkpoints() = job.missed_checkpoints();
   if (job.has_parent()) *view.mutable_parent() = job.parent();
   view.set_platform(job.platform());
+  *view.mutable_warnings() = job.warnings();
+  view.set_warning_count(job.warning_count());
   *view.mutable_settings_steps() = job.settings_steps();
   if (job.has_failure()) *view.mutable_failure() = job.failure();
   *view.mutable_create_time() = job.create_time();
@@ -107,6 +109,8 @@ void AddProgress(const v1::Standing& progress, v1::Job& job) {
   job.set_step(std::max(progress.step(), job.latest_checkpoint().step()));
   job.set_verified_step(progress.verified_step());
   job.set_total_steps(progress.total_steps());
+  job.set_skipped_steps(progress.skipped_steps());
+  job.set_last_skipped_step(progress.last_skipped_step());
   *job.mutable_metrics() = progress.metrics();
   if (job.stepping()) job.set_samples_per_second(progress.samples_per_second());
 }

@@ -56,6 +56,7 @@ Json AsRow(v1::Job job) {
   job.clear_spec();
   job.clear_training();
   job.clear_failure();
+  job.clear_warnings();
   Json row = AsJson(job);
   row["worker_count"] = workers;
   row["priority"] = priority;

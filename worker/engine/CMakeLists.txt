@@ -8,7 +8,7 @@ ballast_configure(ballast_engine
   SOURCES ../interface/cancellation.cc tracked.cc
           audit/audit.cc audit/replica_log.cc audit/trace.cc audit/verdict.cc
           cpp/entry_points.cc cpp/loop.cc cpp/module_state.cc cpp/task_loop.cc cpp/task_modules.cc
-          data/epochs.cc data/loader.cc data/sample_stream.cc data/step_loader.cc
+          data/epochs.cc data/loader.cc data/sample_stream.cc data/source.cc data/step_loader.cc
           device/cpu.cc device/fingerprint.cc device/generators.cc device/gloo.cc device/gpu.cc
           device/group.cc device/mailbox.cc device/shared_memory.cc device/staging.cc
           parallel/batch_norm.cc parallel/batch_norm_call.cc parallel/batch_norm_passes.cc
@@ -29,8 +29,8 @@ ballast_configure(ballast_engine
           state/parcels.cc state/repair.cc state/saved_gradients.cc state/state_adapter.cc
           state/state_copy.cc state/tensor_infos.cc
           train/buffer_broadcast.cc train/gradients.cc train/loss_graph.cc train/loss_spikes.cc
-          train/metric_sums.cc train/parameter_watch.cc train/pass_scope.cc train/passes.cc
-          train/predict.cc train/progress.cc train/stray_layers.cc train/trainer.cc
+          train/metric_sums.cc train/not_finite.cc train/parameter_watch.cc train/pass_scope.cc
+          train/passes.cc train/predict.cc train/progress.cc train/stray_layers.cc train/trainer.cc
           train/trainer_checks.cc train/warm_up.cc
   DEPS torch ballast_runtime
   HEADERS_OF ballast_torch_headers)

@@ -26,6 +26,8 @@ struct Progress {
   std::vector<double> recent_losses;
   std::vector<double> recent_norms;
   int64_t spikes_in_a_row = 0;
+  int64_t skipped_steps = 0;
+  int64_t last_skipped_step = 0;
   // For a loop that logs when it likes: the metrics that are of this very step. It is not saved.
   std::vector<std::string> fresh;
 
@@ -33,7 +35,7 @@ struct Progress {
   void Fields(Io& io) {
     io(step, position, evaluated, loss_scale, steps_at_scale, skipped_in_a_row, metrics, stopped,
        stream_epochs, stream_epoch_step, verified_step, recent_losses, recent_norms,
-       spikes_in_a_row, fresh);
+       spikes_in_a_row, skipped_steps, last_skipped_step, fresh);
   }
 };
 

@@ -73,6 +73,8 @@ struct JobProgress {
   double samples_per_second = 0;
   Metrics metrics;
   int64_t verified_step = 0;
+  int64_t skipped_steps = 0;
+  int64_t last_skipped_step = 0;
 };
 
 // In seconds. See StepTime in job.proto.
@@ -199,8 +201,8 @@ using Lists = std::map<std::string, std::vector<std::string>>;
 std::string EncodeLists(const Lists& lists);
 std::optional<Lists> DecodeLists(const std::string& json);
 
-// Tells the agent why this process is about to exit.
-void LeaveExitNote(ExitKind kind, const std::string& cause);
+// Tells the agent why this process is about to exit, with so many steps complete.
+void LeaveExitNote(ExitKind kind, const std::string& cause, int64_t step);
 
 }  // namespace runtime
 }  // namespace ballast

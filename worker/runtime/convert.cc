@@ -100,6 +100,8 @@ v1::Progress ToProto(const Progress& progress, int64_t dataset_size) {
                                         progress.recent_losses.end());
   proto.mutable_recent_norms()->Assign(progress.recent_norms.begin(), progress.recent_norms.end());
   proto.set_spikes_in_a_row(progress.spikes_in_a_row);
+  proto.set_skipped_steps(progress.skipped_steps);
+  proto.set_last_skipped_step(progress.last_skipped_step);
   CopyMetrics(progress.metrics, *proto.mutable_metrics());
   return proto;
 }
@@ -118,7 +120,9 @@ Progress FromProto(const v1::Progress& progress) {
           progress.verified_step(),
           {progress.recent_losses().begin(), progress.recent_losses().end()},
           {progress.recent_norms().begin(), progress.recent_norms().end()},
-          progress.spikes_in_a_row()};
+          progress.spikes_in_a_row(),
+          progress.skipped_steps(),
+          progress.last_skipped_step()};
 }
 
 void CopyMetrics(const Metrics& metrics, google::protobuf::Map<std::string, double>& out) {
@@ -152,6 +156,8 @@ v1::Standing ToProto(const JobProgress& progress) {
   proto.set_step(progress.step);
   proto.set_total_steps(progress.total_steps);
   proto.set_samples_per_second(progress.samples_per_second);
+  proto.set_skipped_steps(progress.skipped_steps);
+  proto.set_last_skipped_step(progress.last_skipped_step);
   proto.set_verified_step(progress.verified_step);
   CopyMetrics(progress.metrics, *proto.mutable_metrics());
   return proto;

@@ -16,6 +16,18 @@
 #include "worker/runtime/worker_runtime.h"
 
 namespace ballast::runtime {
+namespace {
+
+// A long traceback has the user's frames at its start and the error at its end. The log has it all.
+std::string WithoutMiddle(const std::string& cause) {
+  constexpr size_t kHalf = 2000;
+  if (cause.size() <= 2 * kHalf) return cause;
+  const size_t tail = cause.find('\n', cause.size() - kHalf);
+  return absl::StrCat(cause.substr(0, std::min(cause.rfind('\n', kHalf), kHalf)), "\n  ...",
+                      tail == std::string::npos ? "" : cause.substr(tail));
+}
+
+}  // namespace
 
 const char* Version() { return kVersion; }
 
@@ -67,10 +79,11 @@ std::optional<Lists> DecodeLists(const std::string& json) {
   }
 }
 
-void LeaveExitNote(ExitKind kind, const std::string& cause) {
+void LeaveExitNote(ExitKind kind, const std::string& cause, int64_t step) {
   v1::ExitNote note;
   note.set_kind(ToProto(kind));
-  note.set_cause(ValidUtf8(cause.substr(0, 4000)));
+  note.set_cause(ValidUtf8(WithoutMiddle(cause)));
+  note.set_step(step);
   std::ofstream(GetEnv(kExitNoteVariable)) << note.SerializeAsString();
 }
 

@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from ballast import _context, _generators, _packing
-from ballast._errors import PermanentError
+from ballast._errors import Location, PermanentError
 from ballast._recipe import Collate, Loaded, Recipe
 from ballast._streams.cursor import Cursor, Position, Stream
 
@@ -75,6 +75,15 @@ def reading(epoch: int) -> Iterator[None]:
         _context.current = context
 
 
+@contextlib.contextmanager
+def _located(request: StreamRequest, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(Location(f"in step {request.step + 1}, while {what}"))
+        raise
+
+
 class StreamRecipe(Recipe):
     def __init__(self, data: Any, collate: Collate | None, seed: int) -> None:
         super().__init__(data, collate)
@@ -92,8 +101,10 @@ class StreamRecipe(Recipe):
         causes: set[str] = set()
         replayed = 0
         for part in request.parts:
-            with reading(request.epoch):
-                read, position, cursor = self._read(request, part)
+            before = pickle.loads(part.position)
+            what = f"reading stream {part.stream} after its first {before.read} samples"
+            with _located(request, what), reading(request.epoch):
+                read, position, cursor = self._read(request, part, before)
             samples += read[part.own]
             progress[part.stream] = Progress(len(read), position.ended, pickle.dumps(position))
             if cursor:
@@ -108,18 +119,18 @@ class StreamRecipe(Recipe):
                 _generators.derive(self.seed, "collate", request.step, request.replica, i)
             )
             # `collate` may use the same memory for the next pass.
-            structure, made = _packing.split(
-                (self.collate or default_collate)(batch), copy or i + 1 < request.passes
-            )
+            with _located(request, f"collating the samples of replica {request.replica}"):
+                collated = (self.collate or default_collate)(batch)
+            structure, made = _packing.split(collated, copy or i + 1 < request.passes)
             passes.append((structure, len(made), len(own)))
             tensors += made
         result = Result(progress, passes, causes, replayed, seconds)
         return Loaded(pickle.dumps(result), tensors, len(samples))
 
     def _read(
-        self, request: StreamRequest, part: Part
+        self, request: StreamRequest, part: Part, position: Position
     ) -> tuple[list[Any], Position, Cursor | None]:
-        key, position = (request.replica, part.stream), pickle.loads(part.position)
+        key = request.replica, part.stream
         next_step, cursor = self._cursors.pop(key, (None, None))
         # Those of replicas that have moved to another worker.
         self._cursors = {k: v for k, v in self._cursors.items() if v[0] >= request.step}

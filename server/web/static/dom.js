@@ -13,6 +13,8 @@ export function h(tag, attributes, ...children) {
 // Replaces an element's content, but keeps the reader's focus, selection and scrolling.
 export function fill(element, ...children) {
   const fresh = h("div", {}, ...children);
+  const opened = [...element.querySelectorAll("details[open]")].map((each) => each.textContent);
+  for (const each of fresh.querySelectorAll("details")) each.open = opened.includes(each.textContent);
   const same = (node, i) => node.isEqualNode(element.childNodes[i]);
   if (fresh.childNodes.length === element.childNodes.length && [...fresh.childNodes].every(same)) return;
   const selection = getSelection();

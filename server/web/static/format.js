@@ -28,6 +28,10 @@ export function age(time) {
 
 export const clock = (time) => new Date(time).toLocaleString("sv");
 
+// A failure's traceback follows its first line.
+export const firstLine = (text) => text.split("\n", 1)[0];
+export const afterFirstLine = (text) => text.slice(firstLine(text).length + 1);
+
 // Spells out control characters, as the CLI does.
 export const printable = (text) =>
   text.replace(/[^\P{Cc}\t\n]/gu, (letter) => `\\x${letter.charCodeAt(0).toString(16).padStart(2, "0")}`);

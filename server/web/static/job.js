@@ -1,7 +1,7 @@
 import { get } from "./api.js";
 import { Curves } from "./curves.js";
 import { badge, bar, card, figure, fill, h, jobLink, table } from "./dom.js";
-import { age, bytes, clock, count, duration, number, percent, printable, word } from "./format.js";
+import { afterFirstLine, age, bytes, clock, count, duration, firstLine, number, percent, printable, word } from "./format.js";
 
 const MOST_LOG_LINES = 2000;
 const PHASES = { data: "Data", compute: "Compute", waiting: "Waiting for peers", saving: "Saving" };
@@ -13,12 +13,14 @@ function heading({ job, parent_name: parentName }) {
   const tail = job.failure?.log_tail ?? [];
   return [
     h("div", { class: "row" }, h("h1", {}, job.name), badge(word(job.state)), h("span", { class: "faint" }, facts.join(" · "))),
-    h("p", { class: word(job.state) === "failed" && "failed" }, printable(job.message)),
+    h("p", { class: word(job.state) === "failed" && "failed" }, printable(firstLine(job.message))),
     h("p", { class: "faint" }, h("code", {}, printable(job.spec.command.join(" ")))),
     job.parent && h("p", {}, "A fork of ", parentName ? jobLink(job.parent.job_id, parentName) : `the deleted job ${job.parent.job_id}`, ` at step ${count(job.parent.step)}`),
     job.same_bits_ended_by.map((reason) => h("p", { class: "warning" }, `Same bits ended: ${printable(reason)}`)),
     job.missed_checkpoints.map(({ step, cause }) => h("p", { class: "warning" }, `Step ${step} was not kept: ${printable(cause)}`)),
-    word(job.state) === "failed" && h("pre", {}, printable(tail.join("\n"))),
+    job.skipped_steps > 0 && h("p", { class: "warning" }, `Skipped steps: ${count(job.skipped_steps)}, most recently step ${count(job.last_skipped_step)}`),
+    job.warnings.map(({ message }) => h("p", { class: "warning" }, `Warning: ${printable(message)}`)),
+    word(job.state) === "failed" && h("pre", {}, printable(afterFirstLine(job.message) || tail.join("\n"))),
   ].flat();
 }
 
@@ -70,7 +72,10 @@ const EVENTS = {
   Time: (event) => clock(event.time),
   Step: (event) => count(event.step),
   Kind: (event) => h("span", { class: word(event.kind) }, word(event.kind).replaceAll("_", " ")),
-  Message: (event) => printable(event.message),
+  Message: ({ message }) => {
+    const [summary, traceback] = [firstLine(message), afterFirstLine(message)].map(printable);
+    return traceback ? h("details", {}, h("summary", {}, summary), h("pre", {}, traceback)) : summary;
+  },
 };
 const CHECKPOINTS = {
   Step: (saved) => count(saved.step),

@@ -1,11 +1,11 @@
 import { get } from "./api.js";
 import { badge, bar, card, figure, fill, h, jobLink, pager, table } from "./dom.js";
-import { age, count, number, printable, word } from "./format.js";
+import { age, count, firstLine, number, printable, word } from "./format.js";
 
 const JOB = { Job: (job) => jobLink(job.id, job.name), Owner: (job) => job.owner };
 const step = (job) => count(job.step) + (job.total_steps > 0 ? ` / ${count(job.total_steps)}` : "");
 const loss = (job) => number(job.metrics.loss);
-const message = (job) => printable(job.message);
+const message = (job) => printable(firstLine(job.message));
 
 const RUNNING = {
   ...JOB,

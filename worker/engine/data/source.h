@@ -96,9 +96,8 @@ class DatasetSource final : public Source {
 
   int64_t size() const override { return dataset_.size(); }
 
-  Inputs Load(const MicroBatch& /*batch*/, std::span<const Sample> samples) const override {
-    return {dataset_.Load(samples), std::ssize(samples)};
-  }
+  // An exception gains the step and the samples' indices.
+  Inputs Load(const MicroBatch& batch, std::span<const Sample> samples) const override;
 
  private:
   const Dataset& dataset_;

@@ -10,6 +10,7 @@ void Reporter::Begin(double stall) {
   metrics_.clear();
   seconds_per_replica_.clear();
   fingerprint_.reset();
+  not_finite_.reset();
   time_ = {.waiting = std::exchange(boundary_seconds_, 0), .saving = stall};
   before_start_ = time_.waiting;
 }
@@ -23,6 +24,7 @@ void Reporter::AddBackward(const BackwardResult& result, const std::string& name
     }
   }
   if (!fingerprint_) fingerprint_ = result.fingerprint;
+  if (!not_finite_) not_finite_ = result.not_finite;
   time_.data += result.data_seconds;
   seconds_per_replica_.resize(result.pace.size());
   for (size_t i = 0; i < result.pace.size(); ++i) seconds_per_replica_[i] += result.pace[i];
@@ -63,10 +65,13 @@ void Reporter::EndStep(Progress& progress, int64_t total_steps, double stall) {
     Warn(std::format("rank {} is a straggler: it takes {:.1f} times as long as its peers",
                      straggler->rank, straggler->factor));
   }
-  // In float16 a skip now and then is how the loss scale is found.
-  if (progress.skipped_in_a_row == 1 && group_.settings().precision != Precision::kFloat16) {
-    Warn(std::format("skipped step {}: the loss or a gradient is not finite", progress.step));
-  }
+  if (!not_finite_) return;
+  Warn(std::format("skipped step {}: the loss or a gradient is not finite. {}", progress.step,
+                   not_finite_->origin));
+  if (not_finite_->inputs.empty()) return;
+  runtime_.Notify(EventKind::kWarning,
+                  std::format("in step {}, the batch has a NaN or an infinity from {}",
+                              progress.step, not_finite_->inputs));
 }
 
 void Reporter::EndEvaluation(Progress& progress, int64_t total_steps) {
@@ -79,7 +84,9 @@ JobProgress Reporter::Summarize(const Progress& progress, int64_t total_steps) c
           .total_steps = total_steps,
           .samples_per_second = pace_.steps_per_second() * group_.settings().global_batch,
           .metrics = progress.metrics,
-          .verified_step = progress.verified_step};
+          .verified_step = progress.verified_step,
+          .skipped_steps = progress.skipped_steps,
+          .last_skipped_step = progress.last_skipped_step};
 }
 
 void Reporter::Warn(const std::string& message) {

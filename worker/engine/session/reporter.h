@@ -58,6 +58,8 @@ class Reporter {
   Metrics metrics_;
   StepTime time_;
   std::optional<uint64_t> fingerprint_;
+  // Of the step's first call that was not finite.
+  std::optional<NotFinite> not_finite_;
   double before_start_ = 0;
   std::vector<double> seconds_per_replica_;
 };

@@ -226,6 +226,10 @@ void Session::EndStep(const Stage& stage) {
   if (Streams* streams = data_->streams()) streams->Advance();
   if (stage.level) RememberStep(settings(), stage.level->first, stage.level->second, progress);
   Advance(settings(), stage.finite, progress);
+  if (stage.skipped) {
+    ++progress.skipped_steps;
+    progress.last_skipped_step = progress.step;
+  }
   if (stage.audited && stage.backward_calls > 0) progress.verified_step = progress.step;
   if (!stage.spike.empty()) {
     ++progress.spikes_in_a_row;
@@ -251,7 +255,7 @@ void Session::EndStep(const Stage& stage) {
   if (skips >= kMostSkipsInARow || (skips > 0 && skips == total_steps())) {
     throw PermanentError(std::format(
         "the loss or a gradient was not finite in {} steps in a row, up to step {}. Try a lower "
-        "learning rate, a warm-up or training.clip_grad_norm",
+        "training.lr_scale, a warm-up or training.clip_grad_norm",
         skips, progress.step));
   }
 }

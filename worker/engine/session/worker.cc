@@ -188,7 +188,8 @@ void GiveUp(ExitKind kind, const std::string& cause) {
     runtime->Close();
   }
   std::cerr << (kind == ExitKind::kLeft ? "leaving: " : "error: ") + cause + "\n";
-  runtime::LeaveExitNote(kind, cause);
+  Session* session = current_session;
+  runtime::LeaveExitNote(kind, cause, session != nullptr ? session->state().progress.step : 0);
   ExitAtOnce(1);
 }
 

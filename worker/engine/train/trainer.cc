@@ -203,6 +203,7 @@ std::optional<BackwardResult> Trainer::Try(const LossFunction& loss, const Call&
   call.before_change();
   result.finite = std::isfinite(sum_norm) && summaries[0].statistics_are_finite &&
                   std::isfinite(total.sums.at("loss")) && std::isfinite(total.weight);
+  if (!result.finite) result.not_finite = ExplainNotFinite(summaries);
   result.metrics = total.Means();
   // With no weight at all there is no mean to descend.
   result.skipped =

@@ -13,6 +13,7 @@
 #include "worker/engine/parallel/rounds.h"
 #include "worker/engine/state/model_state.h"
 #include "worker/engine/train/metric_sums.h"
+#include "worker/engine/train/not_finite.h"
 #include "worker/engine/train/pass.h"
 #include "worker/interface/checkpoints.h"
 
@@ -23,6 +24,8 @@ class ReplicaExchange;
 struct BackwardResult {
   // The loss, the gradient and BatchNorm's statistics.
   bool finite = true;
+  // Set if not, unless a gradient has only overflowed in float16.
+  std::optional<NotFinite> not_finite;
   // The gradient and the buffers have been handed over.
   bool applied = false;
   // It was not finite or was turned down, and no parameter has a gradient.
@@ -119,6 +122,7 @@ class Trainer {
   bool EndAudit(Audit& audit, Attempt& attempt, Reducer::Sum& sum, BackwardResult& result);
   void WriteTrace(const Attempt& attempt, const Summary& own, const Reducer::Sum& sum,
                   double factor);
+  std::optional<NotFinite> ExplainNotFinite(const std::vector<Summary>& summaries);
   void RunReplica(int replica, Attempt& attempt, ReplicaExchange& exchange);
 
   const Settings settings_;

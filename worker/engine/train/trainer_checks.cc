@@ -1,4 +1,4 @@
-// The Trainer's part in audits and traces.
+// The Trainer's part in audits, traces and the reports of steps that are not finite.
 
 #include <ATen/ATen.h>
 
@@ -32,6 +32,23 @@ bool Trainer::EndAudit(Audit& audit, Attempt& attempt, Reducer::Sum& sum, Backwa
   result.audited = finding.verdict.kind == Verdict::Kind::kPassed;
   if (!agrees) loader_.Forget();
   return agrees;
+}
+
+std::optional<NotFinite> Trainer::ExplainNotFinite(const std::vector<Summary>& summaries) {
+  std::vector<int> replicas;
+  int replica = 0;
+  for (const Summary& summary : summaries) {
+    for (const MetricSums& each : summary.sums) {
+      const auto loss = each.sums.find("loss");
+      if (loss != each.sums.end() && !std::isfinite(loss->second + each.weight)) {
+        replicas.push_back(replica);
+      }
+      ++replica;
+    }
+  }
+  // An overflow now and then is how the loss scale is found.
+  if (replicas.empty() && settings_.precision == Precision::kFloat16) return std::nullopt;
+  return FindNotFinite(std::move(replicas), layout_, settings_.accumulation, loader_);
 }
 
 void Trainer::WriteTrace(const Attempt& attempt, const Summary& own, const Reducer::Sum& sum,
