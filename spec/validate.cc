@@ -110,6 +110,9 @@ void CheckInitFrom(const v1::InitFrom& from, Checker& check) {
   check.Require(!from.path().empty(), "training.init_from.path", "is required");
   check.Require(!from.ema() || !from.continue_training(), "training.init_from.ema",
                 "cannot go with continue_training, which goes on from the raw weights");
+  check.Range(from.has_step(), "training.init_from.step", from.step(), 0, 1e11);
+  check.Require(!from.has_step() || from.continue_training(), "training.init_from.step",
+                "needs continue_training: true");
   for (const auto& [old_name, new_name] : from.rename()) {
     check.Require(std::ranges::count(new_name, '*') <= std::ranges::count(old_name, '*'),
                   "training.init_from.rename." + old_name, "has more * on the right than the left");
@@ -143,6 +146,7 @@ void CheckGivenFields(const v1::Training& t, Checker& check) {
     check.Range(true, path + ".first", range.first(), 1, kHuge);
     check.Range(true, path + ".last", range.last(), static_cast<double>(range.first()), kHuge);
   }
+  check.Positive(t.has_lr_scale(), "training.lr_scale", t.lr_scale());
   check.Positive(t.has_clip_grad_norm(), "training.clip_grad_norm", t.clip_grad_norm());
   check.Fraction(t.has_ema_decay(), "training.ema_decay", t.ema_decay());
   check.Range(t.has_eval_every_steps(), "training.eval_every_steps", t.eval_every_steps(), 1,

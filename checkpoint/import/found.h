@@ -61,6 +61,11 @@ struct Found {
   bool only_average = false;
   OptimizerGroups optimizer;
   std::optional<int64_t> step;
+  // As the file has it. Some scripts count the epochs that are done, and some give the last one's
+  // index.
+  std::optional<int64_t> epoch;
+  // Of the optimizer's first group.
+  std::optional<double> lr;
   // For the user: what was found where.
   std::vector<std::string> notes;
   // The file's parts that are in none of the above. FindWeights makes a note of them.

@@ -27,6 +27,8 @@ const Keys kEmaKeys = {"model_ema",      "state_dict_ema", "ema",
 const Keys kStepKeys = {"global_step", "iter_num",        "step", "iter", "iteration",
                         "meta.iter",   "train_state.step"};
 
+constexpr int64_t kMostEpochs = 1'000'000;
+
 absl::Status Ambiguous(const std::vector<std::string>& keys) {
   return absl::InvalidArgumentError(absl::StrCat(
       "it has weights in each of ", absl::StrJoin(keys, ", "), ". Choose one with `key`"));
@@ -227,6 +229,9 @@ class Layout {
     }
     if (all.size() != 1) return absl::OkStatus();
     ASSIGN_OR_RETURN(found_.optimizer, walker_.Optimizer(*all[0].second));
+    const std::vector<const Value*>& groups = all[0].second->Get("param_groups")->items;
+    const Value* lr = groups.empty() ? nullptr : groups[0]->Get("lr");
+    if (lr != nullptr && lr->kind == Value::Kind::kFloat) found_.lr = lr->real;
     used_.insert(all[0].first);
     found_.notes.push_back("optimizer state in " + all[0].first);
     return absl::OkStatus();
@@ -246,6 +251,11 @@ class Layout {
   }
 
   absl::Status FindStep() {
+    const Value* epoch = root_.Get("epoch");
+    if (epoch != nullptr && epoch->kind == Value::Kind::kInteger && epoch->integer >= 0 &&
+        epoch->integer <= kMostEpochs) {
+      found_.epoch = epoch->integer;
+    }
     for (const std::string_view name : kStepKeys) {
       ASSIGN_OR_RETURN(found_.step, StepAt(name));
       if (!found_.step) continue;

@@ -19,6 +19,7 @@ struct Arguments {
   std::vector<std::string> sets;
   std::string workers;
   std::string workdir;
+  std::string lr_scale;
   std::string request_id;
   std::string uri;
   std::string second;

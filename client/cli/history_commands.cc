@@ -70,8 +70,7 @@ absl::Status Fork(const Arguments& arguments) {
       ValidUtf8(arguments.name.empty()
                     ? absl::StrCat(job.name().substr(0, kLongestParentName), "-at-", arguments.step)
                     : arguments.name));
-  JobFile file(spec);
-  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(file, arguments));
+  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(spec, arguments));
   ASSIGN_OR_RETURN(const v1::Job fork, WithNotesSaid(client.Submit(request)));
   return PrintId(fork, arguments);
 }

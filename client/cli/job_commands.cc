@@ -20,8 +20,7 @@ namespace {
 
 absl::StatusOr<v1::SubmitJobRequest> JobFromCheckpoint(const Arguments& arguments) {
   ASSIGN_OR_RETURN(v1::SubmitJobRequest request, RequestFromCheckpoint(arguments.uri));
-  JobFile file(request.spec());
-  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(file, arguments));
+  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(request.spec(), arguments));
   return request;
 }
 
@@ -29,6 +28,10 @@ absl::StatusOr<v1::Job> SubmitTo(const Client& client, v1::SubmitJobRequest requ
   ASSIGN_OR_RETURN(std::string archive, OriginalWorkdir(request));
   RETURN_IF_ERROR(client.SendWorkdir(*request.mutable_spec(), std::move(archive)));
   return WithNotesSaid(client.Submit(std::move(request)));
+}
+
+bool IsActive(const v1::Job& job) {
+  return job.state() == v1::JOB_STATE_QUEUED || job.state() == v1::JOB_STATE_RUNNING;
 }
 
 absl::Status PrintState(const v1::Job& job, const Arguments& arguments) {
@@ -53,9 +56,23 @@ absl::StatusOr<v1::ResumeJobRequest> ResumeRequest(const Client& client,
   ASSIGN_OR_RETURN(const v1::Job job, client.Get(arguments.job));
   v1::ResumeJobRequest request;
   request.set_job(job.id());
-  JobFile file(job.spec());
-  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(file, arguments));
+  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(job.spec(), arguments));
   return request;
+}
+
+// A run that is going wrong is rescued with one command, so --lr-scale pauses it too.
+absl::StatusOr<v1::Job> PauseAndResume(const Client& client, const v1::ResumeJobRequest& request,
+                                       const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const v1::Job job, client.Get(request.job()));
+  if (arguments.lr_scale.empty() || !IsActive(job)) return WithNotesSaid(client.Resume(request));
+  ASSIGN_OR_RETURN(const v1::Job paused, client.Pause(job.id()));
+  Say(absl::StrCat(paused.name(), ": ", StateAndStep(paused)));
+  absl::StatusOr<v1::Job> resumed = WithNotesSaid(client.Resume(request));
+  if (resumed.ok() || paused.state() != v1::JOB_STATE_PAUSED) return resumed;
+  v1::ResumeJobRequest unchanged;
+  unchanged.set_job(job.id());
+  if (client.Resume(unchanged).ok()) Say("the change was refused, so the job continues as it was");
+  return resumed;
 }
 
 absl::StatusOr<Bookmark> EndOfHistory(const Client& client, const std::string& id) {
@@ -80,7 +97,7 @@ absl::Status ResumeAndFollow(const Arguments& arguments) {
   }));
   return WithCluster(MaxWorkers(request.spec()), [&](const Client& client) -> absl::Status {
     ASSIGN_OR_RETURN(const Bookmark bookmark, EndOfHistory(client, request.job()));
-    RETURN_IF_ERROR(WithNotesSaid(client.Resume(request)).status());
+    RETURN_IF_ERROR(PauseAndResume(client, request, arguments).status());
     ASSIGN_OR_RETURN(const v1::Job job, Follow(client, request.job(), bookmark, arguments.json));
     return Conclude(job, arguments);
   });
@@ -117,6 +134,12 @@ absl::Status Submit(const Arguments& arguments) {
 }
 
 absl::Status Resume(const Arguments& arguments) {
+  // As in `ballast resume -- "$job"`.
+  if (arguments.job.empty() && arguments.uri.empty() && arguments.command.size() == 1) {
+    Arguments plain = arguments;
+    plain.job = std::exchange(plain.command, {})[0];
+    return Resume(plain);
+  }
   if (arguments.job.empty() == arguments.uri.empty()) {
     return AsUsageError(absl::InvalidArgumentError("give a job, or --from with a checkpoint"));
   }
@@ -129,7 +152,7 @@ absl::Status Resume(const Arguments& arguments) {
   if (arguments.follow) return ResumeAndFollow(arguments);
   const Client client = Client::FromEnvironment();
   ASSIGN_OR_RETURN(const v1::ResumeJobRequest request, ResumeRequest(client, arguments));
-  ASSIGN_OR_RETURN(const v1::Job job, WithNotesSaid(client.Resume(request)));
+  ASSIGN_OR_RETURN(const v1::Job job, PauseAndResume(client, request, arguments));
   return PrintId(job, arguments);
 }
 

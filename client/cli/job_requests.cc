@@ -16,14 +16,34 @@ namespace ballast::cli {
 
 namespace fs = std::filesystem;
 
-absl::StatusOr<v1::JobSpec> WithOverrides(JobFile& file, const Arguments& arguments) {
+namespace {
+
+absl::Status SetCommand(v1::JobSpec& spec, const std::vector<std::string>& command) {
+  if (!command.empty()) spec.clear_command();
+  for (const std::string& word : command) {
+    if (word != ValidUtf8(word)) return absl::InvalidArgumentError("the command is not UTF-8");
+    spec.add_command(word);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ApplyOverrides(JobFile& file, const Arguments& arguments) {
   for (const std::string& each : arguments.sets) RETURN_IF_ERROR(AsUsageError(file.Set(each)));
-  if (!arguments.workers.empty()) {
-    RETURN_IF_ERROR(AsUsageError(file.Set("workers=" + arguments.workers, "--workers")));
+  for (const auto& [flag, field, value] :
+       {std::tuple("--workers", "workers=", arguments.workers),
+        {"--workdir", "workdir=", arguments.workdir},
+        {"--lr-scale", "training.lr_scale=", arguments.lr_scale}}) {
+    if (!value.empty()) RETURN_IF_ERROR(AsUsageError(file.Set(field + value, flag)));
   }
-  if (!arguments.workdir.empty()) {
-    RETURN_IF_ERROR(AsUsageError(file.Set("workdir=" + arguments.workdir, "--workdir")));
-  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::JobSpec> WithOverrides(v1::JobSpec spec, const Arguments& arguments) {
+  RETURN_IF_ERROR(SetCommand(spec, arguments.command));
+  JobFile file(std::move(spec));
+  RETURN_IF_ERROR(ApplyOverrides(file, arguments));
   return file.Validated();
 }
 
@@ -37,14 +57,12 @@ absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments) {
   }
   v1::JobSpec spec;
   spec.set_name(ValidUtf8(fs::path(arguments.file).stem().string()));
-  for (const std::string& word : arguments.command) {
-    if (word != ValidUtf8(word)) return absl::InvalidArgumentError("the command is not UTF-8");
-    spec.add_command(word);
-  }
+  RETURN_IF_ERROR(SetCommand(spec, arguments.command));
   JobFile file(spec);
   if (!arguments.file.empty()) RETURN_IF_ERROR(file.Load(arguments.file));
+  RETURN_IF_ERROR(ApplyOverrides(file, arguments));
   v1::SubmitJobRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(file, arguments));
+  ASSIGN_OR_RETURN(*request.mutable_spec(), file.Validated());
   std::error_code error;
   request.set_directory(fs::current_path(error));
   if (error) return absl::ErrnoToStatus(error.value(), "cannot find the current folder");

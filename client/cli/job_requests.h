@@ -10,8 +10,8 @@
 
 namespace ballast::cli {
 
-// With --set, --workers and --workdir.
-absl::StatusOr<v1::JobSpec> WithOverrides(JobFile& file, const Arguments& arguments);
+// With any command after the dashes, and with --set, --workers, --workdir and --lr-scale.
+absl::StatusOr<v1::JobSpec> WithOverrides(v1::JobSpec spec, const Arguments& arguments);
 
 // From the job file or the command, and those.
 absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments);

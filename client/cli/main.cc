@@ -49,7 +49,8 @@ class Grammar {
     // CLI11 would hand what follows -- to the positional FILE.
     const auto dashes = std::ranges::find(words, "--");
     if (dashes != words.end() &&
-        Contains(std::array{"run", "submit", "launch", "check", "replay"}, words[0])) {
+        Contains(std::array{"run", "submit", "launch", "check", "replay", "resume", "fork"},
+                 words[0])) {
       arguments_.command.assign(dashes + 1, words.end());
       words.erase(dashes, words.end());
     }
@@ -189,6 +190,11 @@ class Grammar {
         ->allow_extra_args(false);
   }
 
+  void AddLrScale(CLI::App* app, const std::string& more = "") {
+    app->add_option("--lr-scale", arguments_.lr_scale,
+                    "Multiply the program's learning rates by this from here on" + more);
+  }
+
   void DeclareStarting() {
     for (CLI::App* app :
          {Add(&app_, "run", Run, "Submit a job and follow it, on a local cluster if none is up",
@@ -200,12 +206,15 @@ class Grammar {
       app->add_flag("--dry-run", arguments_.dry_run, "Check the job, and submit nothing");
       AddOverrides(app);
     }
-    CLI::App* resume = Add(&app_, "resume", Resume, "Go on with a job, on any number of workers",
-                           "resume fashion --workers 3");
+    CLI::App* resume =
+        Add(&app_, "resume", Resume,
+            "Continue a job on any number of workers; -- COMMAND... replaces its command",
+            "resume fashion --workers 3");
     resume->add_option("JOB", arguments_.job, "The job's id or name");
     resume->add_option("--from", arguments_.uri, "A checkpoint to go on from, as a new job");
     resume->add_flag("-f,--follow", arguments_.follow, "Follow the job, as run does");
     AddOverrides(resume);
+    AddLrScale(resume, ". A running job is paused first");
   }
 
   void DeclareLaunch() {
@@ -302,6 +311,7 @@ class Grammar {
         ->check(CLI::Range(int64_t{0}, kMostSteps));
     fork->add_option("--name", arguments_.name, "The new job's (default: JOB-at-STEP)");
     AddOverrides(fork);
+    AddLrScale(fork);
   }
 
   void DeclareCluster() {

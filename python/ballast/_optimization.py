@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau
 
+from ballast import _schedulers
 from ballast._errors import PermanentError
 from ballast._modules import Modules
 from ballast._values import Decoder, Encoder
@@ -276,7 +277,8 @@ class Optimization:
                 if repr(saved[key]) != original[key] and not replay:
                     raise PermanentError(
                         f"{change} in the program, but the run has moved it to {saved[key]!r}. "
-                        "Change it back, or submit a new job with this checkpoint as init_from"
+                        "Change it back. `ballast resume JOB --lr-scale FACTOR` scales the learning "
+                        "rate; for anything else, submit a new job with this checkpoint as init_from"
                     )
                 saved[key], original[key] = copy.deepcopy(own[key]), repr(own[key])
                 changes.append(change)
@@ -308,6 +310,13 @@ class Optimization:
         for saved, own, now in zip(self._loading, self._own, groups, strict=False):
             saved |= {k: v for k, v in now.items() if k == "lr" or repr(v) != repr(own.get(k))}
 
+    def catch_up(self, steps: int, epochs: int, rate: float | None) -> None:
+        """Takes the scheduler to where another tool's run stood, whose rate was `rate`."""
+        if self._scheduler is None or self._interval in ("step", "epoch"):
+            self.advance(steps, epochs)
+        else:
+            _schedulers.catch_up(self._scheduler, steps, epochs, rate)
+
     def _keys_of(self, group: Mapping[str, Any]) -> set[str]:
         """The state that this optimizer would keep, from a trial step on a tiny parameter."""
         real = group["params"][0]
@@ -326,11 +335,6 @@ class Optimization:
 
         That of the `absent` parameters is other workers', and stays on the meta device.
         """
-        if self._scheduler is not None and self._interval not in ("step", "epoch"):
-            raise PermanentError(
-                "continue_training cannot rebuild a scheduler that follows a metric, or that your "
-                "own loop steps"
-            )
         stored: dict[str, dict[str, torch.Tensor]] = collections.defaultdict(dict)
         for name, tensor in like.items():
             owner, _, key = name.partition("/")

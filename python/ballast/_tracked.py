@@ -181,11 +181,13 @@ class Tracked:
     def set_extra_states(self, states: Mapping[str, Any]) -> None:
         _module_state.set_extra_states(self._extra_state_setters(), states)
 
-    def continue_from(self, like: Named, absent: Set[str], step: int, epoch: int) -> Named:
+    def continue_from(
+        self, like: Named, absent: Set[str], steps: int, epochs: int, rate: float | None
+    ) -> Named:
         if len(self.optimizations) > 1:
             raise PermanentError("continue_training fills one optimizer, and the program has more")
         made: Named = []
         for optimization in self.optimizations.values():
             made += optimization.make_state(dict(like), absent).items()
-            optimization.advance(step, epoch)
+            optimization.catch_up(steps, epochs, rate)
         return made

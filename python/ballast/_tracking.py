@@ -165,7 +165,8 @@ class Tracking:
         if any(each.param_groups[0] is first for each in reach):
             if self._worker.lr_factor() != 1:
                 raise PermanentError(
-                    f"training.schedule cannot be applied to this {type(optimizer).__name__}, "
+                    "training.schedule and lr_scale cannot be applied to this "
+                    f"{type(optimizer).__name__}, "
                     "which is saved by a state dict of its own. Set its rate in the loop"
                 )
             return

@@ -122,11 +122,14 @@ class Client:
         job: str | None = None,
         *,
         checkpoint: str | os.PathLike[str] | None = None,
+        command: Sequence[str] | None = None,
         workers: Workers | None = None,
         workdir: str | os.PathLike[str] | None = None,
         set: Mapping[str, Any] | None = None,
     ) -> job_pb2.Job:
-        """Goes on with a job, or as a new job from a checkpoint."""
+        """Continues a job, or starts a new one from a checkpoint. `command` replaces the job's."""
+        if command is not None:
+            set = {**(set or {}), "command": [*command]}
         if checkpoint is not None and job is None:
             request = api.SubmitJobRequest.FromString(
                 _native.request_from_checkpoint(os.fspath(checkpoint))

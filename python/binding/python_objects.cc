@@ -175,9 +175,10 @@ class PythonState final : public TrackedState {
     InPython([&] { tracked_->attr("set_extra_states")(ToPython(states)); });
   }
 
-  NamedTensors Continue(const NamedTensors& like, const std::set<std::string>& absent, int64_t step,
-                        int64_t epoch) override {
-    return Named(Call<Pairs>(tracked_, "continue_from", AsPairs(like), absent, step, epoch));
+  NamedTensors Continue(const NamedTensors& like, const std::set<std::string>& absent,
+                        const RunSoFar& run) override {
+    return Named(Call<Pairs>(tracked_, "continue_from", AsPairs(like), absent, run.steps,
+                             run.epochs, run.lr));
   }
 
  private:

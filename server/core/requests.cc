@@ -44,6 +44,26 @@ v1::JobSpec WithHiddenValuesOf(const JobRecord& job, v1::JobSpec spec) {
   return spec;
 }
 
+// Whether the spec or its program could now ask for another number of steps.
+bool MayBeLonger(const JobRecord& before, const JobRecord& after) {
+  const auto length = [](const JobRecord& job) {
+    const v1::Training& training = job.training();
+    return std::tuple(training.steps(), training.epochs(), training.global_batch(),
+                      job.spec().workdir_digest(),
+                      std::map(job.spec().env().begin(), job.spec().env().end()));
+  };
+  return length(before) != length(after) ||
+         !std::ranges::equal(before.spec().command(), after.spec().command());
+}
+
+void NoteThatItHasFinished(const JobRecord& job, Draft& draft) {
+  draft.Note(job, absl::StrFormat("job %s finished at step %d, and its length has not changed. It "
+                                  "will take no step, unless its program now asks for more. To "
+                                  "train on, add --set training.%s=N",
+                                  job.spec().name(), SavedStep(job),
+                                  job.training().has_epochs() ? "epochs" : "steps"));
+}
+
 absl::Status PutBackSlot(NodeRecord& node, const v1::DrainNodeRequest& request) {
   if (!request.undo()) return absl::InvalidArgumentError("slot: goes only with `undo`");
   const auto withdrawn = node.withdrawn().find(request.slot());
@@ -159,6 +179,10 @@ absl::Status Handle(const v1::ResumeJobRequest& request, Draft& draft) {
   RETURN_IF_ERROR(request.has_spec()
                       ? ReplaceSpec(*job, WithHiddenValuesOf(*job, request.spec()), draft)
                       : CheckCaps(*job, draft));
+  if (job->state() == v1::JOB_STATE_SUCCEEDED && job->has_training() &&
+      !MayBeLonger(*draft.cluster().job(job->id()), *job)) {
+    NoteThatItHasFinished(*job, draft);
+  }
   job->set_target(v1::JOB_STATE_RUNNING);
   job->set_ticket(draft.cluster().next_ticket());
   job->clear_message();

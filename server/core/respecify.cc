@@ -36,7 +36,8 @@ absl::Status RefuseWhatIsFixed(const JobRecord& job, const v1::JobSpec& spec) {
   if (job.training().optimizer().kind() == v1::OPTIMIZER_KIND_PROGRAM &&
       CanonicalBytes(spec.training().optimizer()) != CanonicalBytes(asked.optimizer())) {
     return absl::InvalidArgumentError(
-        "training.optimizer: the program has an optimizer of its own. Change it there");
+        "training.optimizer: the program has an optimizer of its own. Change it there, or scale "
+        "its learning rate with training.lr_scale");
   }
   if (CanonicalBytes(spec.training().init_from()) != CanonicalBytes(asked.init_from())) {
     return absl::InvalidArgumentError(

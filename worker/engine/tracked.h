@@ -129,11 +129,18 @@ class TrackedState {
   virtual std::vector<std::string> ExtraStateKeys() { return {}; }
   virtual void SetExtraStates(const std::map<std::string, Snapshot>& /*states*/) {}
 
+  // How far another tool's run had come.
+  struct RunSoFar {
+    int64_t steps = 0;
+    int64_t epochs = 0;
+    // The first group's, if the file has it.
+    std::optional<double> lr;
+  };
+
   // Goes on from another tool's run. `like` has that optimizer's state, without values, named
   // "PARAMETER/KEY". The engine fills the tensors of those names that this returns.
   virtual NamedTensors Continue(const NamedTensors& /*like*/,
-                                const std::set<std::string>& /*absent*/, int64_t /*step*/,
-                                int64_t /*epoch*/) {
+                                const std::set<std::string>& /*absent*/, const RunSoFar& /*run*/) {
     return {};
   }
 };

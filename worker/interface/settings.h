@@ -76,6 +76,7 @@ struct Settings {
   LossSpikePolicy on_loss_spike = LossSpikePolicy::kIgnore;
   // The first and the last step of each range.
   std::vector<std::pair<int64_t, int64_t>> skip_steps;
+  double lr_scale = 1;
 };
 
 }  // namespace ballast

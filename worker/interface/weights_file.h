@@ -22,6 +22,7 @@ struct WeightsSource {
   bool continue_training = false;
   bool ema = false;
   std::string key;
+  std::optional<int64_t> step;
 };
 
 // What does not fit throws PermanentError.
@@ -58,7 +59,10 @@ class WeightsFile {
   virtual ~WeightsFile() = default;
 
   virtual const WeightsSource& source() const = 0;
+  // See Found.
   virtual std::optional<int64_t> step() const = 0;
+  virtual std::optional<int64_t> epoch() const = 0;
+  virtual std::optional<double> lr() const = 0;
   virtual bool has_average() const = 0;
   // For the user: what was found where, and what was left out.
   virtual std::vector<std::string>& notes() = 0;

@@ -79,6 +79,7 @@ Settings ToSettings(const v1::Training& training) {
   for (const v1::StepRange& each : training.skip_steps()) {
     settings.skip_steps.emplace_back(each.first(), each.last());
   }
+  if (training.has_lr_scale()) settings.lr_scale = training.lr_scale();
   if (training.has_ema_decay()) settings.ema_decay = training.ema_decay();
   return settings;
 }
@@ -138,6 +139,7 @@ v1::InitFrom ToProto(const WeightsSource& source) {
   from.set_continue_training(source.continue_training);
   from.set_ema(source.ema);
   from.set_key(source.key);
+  if (source.step) from.set_step(*source.step);
   return from;
 }
 
@@ -148,7 +150,8 @@ WeightsSource FromProto(const v1::InitFrom& from) {
           .rename = {from.rename().begin(), from.rename().end()},
           .continue_training = from.continue_training(),
           .ema = from.ema(),
-          .key = from.key()};
+          .key = from.key(),
+          .step = from.has_step() ? std::optional(from.step()) : std::nullopt};
 }
 
 v1::Standing ToProto(const JobProgress& progress) {

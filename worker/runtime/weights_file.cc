@@ -28,6 +28,8 @@ class ImportedWeights final : public WeightsFile {
 
   const WeightsSource& source() const override { return source_; }
   std::optional<int64_t> step() const override { return found_.step; }
+  std::optional<int64_t> epoch() const override { return found_.epoch; }
+  std::optional<double> lr() const override { return found_.lr; }
   bool has_average() const override { return !found_.ema.empty(); }
   std::vector<std::string>& notes() override { return found_.notes; }
 

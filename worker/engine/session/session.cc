@@ -91,7 +91,8 @@ Position Session::position() const {
 }
 
 double Session::lr_factor() const {
-  return ScheduleFactor(settings().schedule, state_.progress.step, total_steps());
+  return settings().lr_scale *
+         ScheduleFactor(settings().schedule, state_.progress.step, total_steps());
 }
 
 void Session::OnNondeterminism(const std::string& name) {

@@ -105,7 +105,7 @@ class Session {
   // Of these parameters, or of all that are tracked. Returns the L2 norm from before.
   double ClipGradients(double max_norm, std::optional<std::vector<at::Tensor>> parameters = {});
 
-  // The schedule's, for the step in hand.
+  // From `schedule` and `lr_scale`, for the step in hand.
   double lr_factor() const;
   // Once the step's update is made. It counts once, and the end of the step sees to it otherwise.
   void UpdateAverage();

@@ -53,9 +53,25 @@ void Fill(const std::vector<std::optional<WeightsFile::Tensor>>& sources,
   }
 }
 
+std::string AskForStep(const WeightsFile& file, const Settings& settings, const Epochs& epochs) {
+  std::string text =
+      "it does not say how many steps were taken. Give that number as init_from's `step`";
+  const std::optional<int64_t> epoch = file.epoch();
+  if (!epoch || epochs.streamed()) return text;
+  const auto steps = [&](int64_t count) {
+    return epochs.aligned ? count * DivideUp(epochs.samples, settings.global_batch)
+                          : DivideUp(count * epochs.samples, settings.global_batch);
+  };
+  return std::format(
+      "{}. Its `epoch` is {}: that is step {} if it counts the epochs that are done, or step {} if "
+      "it is the last one's index from 0",
+      text, *epoch, steps(*epoch), steps(*epoch + 1));
+}
+
 // Most tools count the steps. An optimizer's counters, if they agree, check that or stand in for
 // it.
-int64_t StepOf(const WeightsFile& file, const FileTensors& optimizer) {
+std::optional<int64_t> StepOf(const WeightsFile& file, const FileTensors& optimizer) {
+  if (file.source().step) return file.source().step;
   std::set<int64_t> counts;
   const at::Tensor count = at::empty({}, at::kLong);
   for (const WeightsFile::Tensor& each : optimizer) {
@@ -64,15 +80,14 @@ int64_t StepOf(const WeightsFile& file, const FileTensors& optimizer) {
     counts.insert(count.item<int64_t>());
   }
   const std::optional<int64_t> step = file.step();
-  if (counts.size() != 1) {
-    if (!step) file.RefuseToContinue("it does not say how many steps were taken");
-    return step.value_or(0);
-  }
+  if (counts.size() != 1) return step;
   // Mixed precision skips a few.
   const int64_t counted = *counts.begin();
   if (step && std::abs(*step - counted) > 20 + (counted / 20)) {
     file.RefuseToContinue(
-        std::format("it says step {}, and its optimizer has taken {}", *step, counted));
+        std::format("it says step {}, and its optimizer has taken {}. Give the right number as "
+                    "init_from's `step`",
+                    *step, counted));
   }
   return step.value_or(counted);
 }
@@ -82,8 +97,8 @@ void FillOptimizer(const WeightsFile& file, const FileTensors& stored, int64_t e
   std::vector<TensorInfo> infos;
   for (const WeightsFile::Tensor& each : stored) infos.push_back(each.info);
   std::map<std::string, at::Tensor> targets;
-  for (const auto& [name, tensor] :
-       state.rest().Continue(StandInsFor(infos), state.absent(), state.progress.step, epoch))
+  for (const auto& [name, tensor] : state.rest().Continue(StandInsFor(infos), state.absent(),
+                                                          {state.progress.step, epoch, file.lr()}))
     targets[name] = tensor;
   for (const auto& [name, tensor] : Under(kOptimizerPrefix, state.Tensors()))
     targets[name] = tensor;
@@ -143,7 +158,9 @@ void InitFrom(WeightsFile& file, const Settings& settings, const Epochs& epochs,
     parameters.push_back({{name, "", tensor.sizes().vec()}, tensor.requires_grad()});
   }
   const FileTensors optimizer = file.OptimizerState(parameters);
-  state.progress = ProgressAfter(StepOf(file, optimizer), settings, epochs);
+  const std::optional<int64_t> step = StepOf(file, optimizer);
+  if (!step) file.RefuseToContinue(AskForStep(file, settings, epochs));
+  state.progress = ProgressAfter(*step, settings, epochs);
   FillOptimizer(file, optimizer, epochs.Completed(state.progress), state, on_progress);
   if (epochs.streamed()) file.notes().emplace_back("the streams start from their beginning");
   if (state.has_average()) {
