@@ -91,7 +91,8 @@ absl::Status LocalCluster::StartFailure(const std::string& daemon) const {
                                              absl::StrJoin(LastLines(log, 1), ""), log.string()));
 }
 
-absl::StatusOr<v1::LocalClusterInfo> LocalCluster::Start(std::optional<int> cpu_slots) const {
+absl::StatusOr<v1::LocalClusterInfo> LocalCluster::Start(std::optional<int> cpu_slots,
+                                                         bool with_agent) const {
   for (const char* secret : {"token", "socket-name"}) {
     if (ReadToken(home_ / secret).ok()) continue;
     RETURN_IF_ERROR(WriteFileAtomically(home_ / secret, RandomHex(48), 0600));
@@ -113,8 +114,9 @@ absl::StatusOr<v1::LocalClusterInfo> LocalCluster::Start(std::optional<int> cpu_
     // A coordinator of an earlier release may still be running, and has no such call.
     const absl::StatusOr<v1::GetCallerResponse> caller = client.Caller();
     if (!caller.ok() && !absl::IsUnimplemented(caller.status())) continue;
-    RETURN_IF_ERROR(ensure("agent", agent_flags));
     v1::LocalClusterInfo info;
+    if (!with_agent) return info;
+    RETURN_IF_ERROR(ensure("agent", agent_flags));
     info.set_server_pid(RunningPid("server").value_or(0));
     info.set_agent_pid(RunningPid("agent").value_or(0));
     info.set_address(Address());
@@ -168,14 +170,29 @@ absl::StatusOr<bool> LocalCluster::Down() const {
   return Stop();
 }
 
+bool LocalCluster::IsDown() const {
+  return !RunningPid("agent") &&
+         (!RunningPid("server") || access((home_ / kTemporaryMark).c_str(), F_OK) == 0);
+}
+
 absl::StatusOr<Descriptor> LocalCluster::Borrow(int cpu_slots) const {
   ASSIGN_OR_RETURN(const Descriptor lock, LockHome());
   std::optional<int> slots = ReadNumber(home_ / "cpu-slots");
-  if (!RunningPid("server") && !RunningPid("agent")) {
+  if (IsDown()) {
     RETURN_IF_ERROR(WriteFileAtomically(home_ / kTemporaryMark, ""));
     slots = std::max<int>(cpu_slots, slots.value_or(std::thread::hardware_concurrency()));
   }
   RETURN_IF_ERROR(Start(slots).status());
+  return LockFile(home_ / "borrowers.lock", LockMode::kShared);
+}
+
+absl::StatusOr<std::optional<Descriptor>> LocalCluster::BorrowToRead() const {
+  // Without the lock first, which `down` keeps for as long as jobs take to save.
+  if (access((home_ / "ballast.db").c_str(), F_OK) != 0 || RunningPid("agent")) return std::nullopt;
+  ASSIGN_OR_RETURN(const Descriptor lock, LockHome());
+  if (!IsDown()) return std::nullopt;
+  RETURN_IF_ERROR(WriteFileAtomically(home_ / kTemporaryMark, ""));
+  RETURN_IF_ERROR(Start(std::nullopt, /*with_agent=*/false).status());
   return LockFile(home_ / "borrowers.lock", LockMode::kShared);
 }
 

@@ -30,12 +30,18 @@ class LocalCluster {
   // Uses the cluster for the length of one command. If none is running, starts one with at least
   // `cpu_slots`, which stops when the last borrower gives it back.
   absl::StatusOr<Descriptor> Borrow(int cpu_slots) const;
+  // The same for a command that only reads. If the cluster has jobs and is down, starts only its
+  // coordinator, so that no job runs. Returns nothing if there is nothing to give back.
+  absl::StatusOr<std::optional<Descriptor>> BorrowToRead() const;
   absl::Status GiveBack(Descriptor loan) const;
 
  private:
   std::string Address() const;
   absl::StatusOr<Descriptor> LockHome() const;
-  absl::StatusOr<v1::LocalClusterInfo> Start(std::optional<int> cpu_slots) const;
+  absl::StatusOr<v1::LocalClusterInfo> Start(std::optional<int> cpu_slots,
+                                             bool with_agent = true) const;
+  // Whether no agent runs, and no coordinator but one that BorrowToRead has started.
+  bool IsDown() const;
   absl::StatusOr<bool> Stop() const;
 
   // `daemon` is "server" or "agent". Each holds a lock on its pid file for as long as it lives.

@@ -55,8 +55,8 @@ int MaxRestarts(const v1::JobSpec& spec) {
   return spec.has_max_restarts() ? spec.max_restarts() : 3;
 }
 
-int CheckpointsToKeep(const v1::JobSpec& spec) {
-  return spec.checkpoint().has_keep() ? spec.checkpoint().keep() : 3;
+int CheckpointsToKeep(const v1::CheckpointPolicy& policy) {
+  return policy.has_keep() ? policy.keep() : 3;
 }
 
 absl::Duration StartupTimeout(const v1::JobSpec& spec) {
@@ -140,6 +140,12 @@ v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int
   FillOptimizer(*training.mutable_optimizer());
   FillSchedule(*training.mutable_schedule());
   return training;
+}
+
+v1::CheckpointPolicy ResolvePolicy(const v1::CheckpointPolicy& spec, v1::CheckpointPolicy program) {
+  if (spec.has_keep_best()) program.clear_keep_best();
+  program.MergeFrom(spec);
+  return program;
 }
 
 bool SpansTheRun(const v1::Schedule& schedule) {

@@ -17,7 +17,7 @@ inline constexpr char kHidden[] = "(hidden)";
 int MinWorkers(const v1::JobSpec& spec);
 int MaxWorkers(const v1::JobSpec& spec);
 int MaxRestarts(const v1::JobSpec& spec);
-int CheckpointsToKeep(const v1::JobSpec& spec);
+int CheckpointsToKeep(const v1::CheckpointPolicy& policy);
 absl::Duration StartupTimeout(const v1::JobSpec& spec);
 absl::Duration StepTimeout(const v1::JobSpec& spec);
 absl::Duration SaveTimeout(const v1::JobSpec& spec);
@@ -41,6 +41,9 @@ v1::Best BestOf(const v1::KeepBest& policy);
 // is the exception: it takes the place of the spec's.
 v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int default_replicas,
                              int default_numerics = kNewestNumerics);
+
+// The spec's fields, then the program's.
+v1::CheckpointPolicy ResolvePolicy(const v1::CheckpointPolicy& spec, v1::CheckpointPolicy program);
 
 // Whether the learning rate at a step depends on how long the run is.
 bool SpansTheRun(const v1::Schedule& schedule);

@@ -258,6 +258,12 @@ absl::Status ValidateTraining(const v1::Training& training) {
   return check.status();
 }
 
+absl::Status ValidatePolicy(const v1::CheckpointPolicy& policy) {
+  Checker check;
+  CheckPolicy(policy, check);
+  return check.status();
+}
+
 std::string FieldOf(const absl::Status& status) {
   return std::string(status.GetPayload(kFieldPayload).value_or(absl::Cord()));
 }

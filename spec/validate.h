@@ -20,6 +20,8 @@ bool TakesAllSlots(const v1::JobSpec& spec);
 // Checks training that has been through ResolveTraining, and so must be complete.
 absl::Status ValidateTraining(const v1::Training& training);
 
+absl::Status ValidatePolicy(const v1::CheckpointPolicy& policy);
+
 // The path of the field that an error from this file is about, such as "training.optimizer.lr".
 std::string FieldOf(const absl::Status& status);
 

@@ -2,21 +2,28 @@
 
 #include <absl/strings/str_format.h>
 
+#include <iostream>
+
 #include "checkpoint/compare.h"
 #include "checkpoint/export.h"
 #include "checkpoint/import/import.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/modules.h"
 #include "client/cli/commands.h"
+#include "client/cli/job_reader.h"
 #include "client/cli/output.h"
 #include "client/cli/status_line.h"
-#include "client/client.h"
+#include "common/proto.h"
 #include "common/text.h"
 #include "common/uri.h"
-#include "server/launch/run_views.h"
 
 namespace ballast::cli {
 namespace {
+
+absl::StatusOr<CheckpointReader> OpenCheckpoint(const std::string& reference) {
+  ASSIGN_OR_RETURN(const std::string uri, ResolveCheckpoint(reference));
+  return CheckpointReader::Open(uri);
+}
 
 // With --json, prints the checkpoint's summary in place of `text`.
 absl::Status Report(const CheckpointReader& checkpoint, const std::string& text,
@@ -56,21 +63,40 @@ absl::Status ExportFolder(const CheckpointReader& checkpoint, const std::string&
 }  // namespace
 
 absl::Status ListCheckpoints(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto list, arguments.directory.empty()
-                                        ? Client::FromEnvironment().Checkpoints(arguments.job)
-                                        : RunReader(arguments.directory).Checkpoints());
+  ASSIGN_OR_RETURN(JobReader reader, JobReader::Open(arguments));
+  ASSIGN_OR_RETURN(const auto list, reader.Checkpoints());
   if (arguments.json) return PrintJson(list);
-  Table table({"STEP", "SAVED", "SIZE", "DIGEST", "URI"});
+  ASSIGN_OR_RETURN(const v1::Job job, reader.Get());
+  const std::string& metric = job.checkpoint().keep_best().metric();
+  std::vector<std::string> headings = {"STEP", "SAVED", "SIZE", "DIGEST", "URI"};
+  if (!metric.empty()) headings.insert(headings.begin() + 1, metric);
+  Table table(headings);
   for (const v1::Checkpoint& each : list.checkpoints()) {
-    table.Add({absl::StrCat(each.step()), AgeText(each.time()), HumanBytes(each.size_bytes()),
-               each.digest(), each.uri()});
+    std::vector<Cell> row = {absl::StrCat(each.step()), AgeText(each.time()),
+                             HumanBytes(each.size_bytes()), each.digest(), each.uri()};
+    Cell score = each.has_score() ? NumberText(each.score()) : "-";
+    if (each.uri() == job.best_checkpoint().uri()) score = {score.text + " (best)", Style::kGreen};
+    if (!metric.empty()) row.insert(row.begin() + 1, score);
+    table.Add(std::move(row));
   }
   table.Print();
   return absl::OkStatus();
 }
 
+absl::Status PrintPath(const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const std::string uri, ResolveCheckpoint(arguments.uri));
+  if (!arguments.json) {
+    Print(uri);
+    return absl::OkStatus();
+  }
+  v1::Checkpoint checkpoint;
+  checkpoint.set_uri(ValidUtf8(uri));
+  std::cout << ToJson(checkpoint, /*all_fields=*/false);
+  return absl::OkStatus();
+}
+
 absl::Status Inspect(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(arguments.uri));
+  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, OpenCheckpoint(arguments.uri));
   const v1::Manifest& manifest = checkpoint.manifest();
   if (arguments.json) return PrintJson(manifest);
   Table summary;
@@ -96,7 +122,7 @@ absl::Status Inspect(const Arguments& arguments) {
 }
 
 absl::Status Verify(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(arguments.uri));
+  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, OpenCheckpoint(arguments.uri));
   RETURN_IF_ERROR(checkpoint.VerifyAll(ShowProgress("verifying")));
   const v1::Manifest& manifest = checkpoint.manifest();
   return Report(checkpoint,
@@ -106,8 +132,8 @@ absl::Status Verify(const Arguments& arguments) {
 }
 
 absl::Status Diff(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const CheckpointReader first, CheckpointReader::Open(arguments.uri));
-  ASSIGN_OR_RETURN(const CheckpointReader second, CheckpointReader::Open(arguments.second));
+  ASSIGN_OR_RETURN(const CheckpointReader first, OpenCheckpoint(arguments.uri));
+  ASSIGN_OR_RETURN(const CheckpointReader second, OpenCheckpoint(arguments.second));
   // The manifests speak for the bytes only if these are whole.
   RETURN_IF_ERROR(first.VerifyAll(ShowProgress("verifying the first")));
   RETURN_IF_ERROR(second.VerifyAll(ShowProgress("verifying the second")));
@@ -128,7 +154,7 @@ absl::Status Diff(const Arguments& arguments) {
 
 absl::Status Import(const Arguments& arguments) {
   v1::InitFrom from;
-  from.set_path(arguments.file);
+  ASSIGN_OR_RETURN(*from.mutable_path(), ResolveCheckpoint(arguments.file));
   from.set_key(arguments.key);
   from.set_ema(arguments.ema);
   ASSIGN_OR_RETURN(const v1::ImportReport report,
@@ -152,7 +178,7 @@ absl::Status Export(const Arguments& arguments) {
     return AsUsageError(absl::InvalidArgumentError(
         "only `model` has a moving average, so --ema cannot go with --key " + arguments.key));
   }
-  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, CheckpointReader::Open(arguments.uri));
+  ASSIGN_OR_RETURN(const CheckpointReader checkpoint, OpenCheckpoint(arguments.uri));
   const absl::StatusOr<std::string> module =
       ChooseModule(checkpoint.manifest(), arguments.key, "--key");
   RETURN_IF_ERROR(Annotate(module.status(), "cannot export " + checkpoint.uri()));

@@ -122,6 +122,7 @@ absl::Status Drain(const Arguments& arguments);
 
 // checkpoint_commands.cc
 absl::Status ListCheckpoints(const Arguments& arguments);
+absl::Status PrintPath(const Arguments& arguments);
 absl::Status Inspect(const Arguments& arguments);
 absl::Status Verify(const Arguments& arguments);
 absl::Status Diff(const Arguments& arguments);

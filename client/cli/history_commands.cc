@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include "client/cli/job_reader.h"
 #include "client/cli/job_requests.h"
 #include "client/history.h"
 #include "common/text.h"
@@ -41,7 +42,8 @@ absl::StatusOr<v1::Parent> ParentAt(const Client& client, const v1::Job& job, in
 }  // namespace
 
 absl::Status DiffRuns(const Arguments& arguments) {
-  const Client client = Client::FromEnvironment();
+  ASSIGN_OR_RETURN(const auto cluster, ClusterReader::Open());
+  const Client& client = cluster->client();
   ASSIGN_OR_RETURN(const v1::Job first, client.Get(arguments.job));
   ASSIGN_OR_RETURN(const v1::Job second, client.Get(arguments.second));
   ASSIGN_OR_RETURN(const v1::JobDiff diff, DiffJobs(client, first, second));

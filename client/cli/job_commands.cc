@@ -5,13 +5,13 @@
 #include "checkpoint/catalog.h"
 #include "client/cli/commands.h"
 #include "client/cli/follow.h"
+#include "client/cli/job_reader.h"
 #include "client/cli/job_requests.h"
 #include "client/cli/output.h"
 #include "client/job_file.h"
 #include "client/submission.h"
 #include "common/proto.h"
 #include "common/text.h"
-#include "server/launch/run_views.h"
 #include "spec/defaults.h"
 #include "workdir/archive.h"
 
@@ -19,7 +19,8 @@ namespace ballast::cli {
 namespace {
 
 absl::StatusOr<v1::SubmitJobRequest> JobFromCheckpoint(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(v1::SubmitJobRequest request, RequestFromCheckpoint(arguments.uri));
+  ASSIGN_OR_RETURN(const std::string uri, ResolveCheckpoint(arguments.uri));
+  ASSIGN_OR_RETURN(v1::SubmitJobRequest request, RequestFromCheckpoint(uri));
   ASSIGN_OR_RETURN(*request.mutable_spec(), WithOverrides(request.spec(), arguments));
   return request;
 }

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "client/cli/job_reader.h"
 #include "client/local_cluster.h"
 #include "common/get_env.h"
 #include "common/proto.h"
@@ -38,6 +39,21 @@ absl::Status ApplyOverrides(JobFile& file, const Arguments& arguments) {
   return absl::OkStatus();
 }
 
+// What is no job's checkpoint may be a file that only the nodes have.
+absl::Status ResolveInitFrom(v1::JobSpec& spec) {
+  const std::string& path = spec.training().init_from().path();
+  std::error_code ignored;
+  if (path.empty() ||
+      (!spec.workdir().empty() && fs::exists(fs::path(spec.workdir()) / path, ignored))) {
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<std::string> uri = ResolveCheckpoint(path);
+  if (absl::IsNotFound(uri.status())) return absl::OkStatus();
+  RETURN_IF_ERROR(Annotate(uri.status(), "training.init_from"));
+  spec.mutable_training()->mutable_init_from()->set_path(*uri);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<v1::JobSpec> WithOverrides(v1::JobSpec spec, const Arguments& arguments) {
@@ -63,6 +79,7 @@ absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments) {
   RETURN_IF_ERROR(ApplyOverrides(file, arguments));
   v1::SubmitJobRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), file.Validated());
+  RETURN_IF_ERROR(ResolveInitFrom(*request.mutable_spec()));
   std::error_code error;
   request.set_directory(fs::current_path(error));
   if (error) return absl::ErrnoToStatus(error.value(), "cannot find the current folder");
@@ -122,6 +139,7 @@ absl::Status Conclude(const v1::Job& job, const Arguments& arguments, bool follo
   table.Add({"metrics", MetricsText(job.metrics())});
   table.Add({"checkpoint", job.latest_checkpoint().uri()});
   table.Add({"digest", job.latest_checkpoint().digest()});
+  if (job.has_best_checkpoint()) table.Add({"best", job.best_checkpoint().uri()});
   table.Print();
   return absl::OkStatus();
 }

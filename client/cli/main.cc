@@ -211,7 +211,8 @@ class Grammar {
             "Continue a job on any number of workers; -- COMMAND... replaces its command",
             "resume fashion --workers 3");
     resume->add_option("JOB", arguments_.job, "The job's id or name");
-    resume->add_option("--from", arguments_.uri, "A checkpoint to go on from, as a new job");
+    resume->add_option("--from", arguments_.uri,
+                       "A checkpoint to continue from, as a new job: a URI, JOB@best or JOB@STEP");
     resume->add_flag("-f,--follow", arguments_.follow, "Follow the job, as run does");
     AddOverrides(resume);
     AddLrScale(resume, ". A running job is paused first");
@@ -334,14 +335,17 @@ class Grammar {
     AddReport(group, "list", ListCheckpoints, "List a job's checkpoints");
     const auto add = [&](const std::string& name, Command command, const std::string& what,
                          const std::string& more) {
-      CLI::App* app = Add(group, name, command, what, "checkpoint " + name + " saved/a" + more);
-      app->add_option("URI", arguments_.uri, "A checkpoint's folder")->required();
+      CLI::App* app =
+          Add(group, name, command, what, "checkpoint " + name + " fashion@best" + more);
+      app->add_option("URI", arguments_.uri, "A checkpoint's folder, or JOB, JOB@best or JOB@STEP")
+          ->required();
       return app;
     };
+    add("path", PrintPath, "Print the URI that a job's checkpoint has", "");
     add("inspect", Inspect, "Show what a checkpoint holds", "");
     add("verify", Verify, "Check every byte of a checkpoint", "");
     add("diff", Diff, "List the tensors in which two checkpoints differ", " saved/b")
-        ->add_option("OTHER", arguments_.second, "The other checkpoint's folder")
+        ->add_option("OTHER", arguments_.second, "The other checkpoint")
         ->required();
     CLI::App* exporter =
         add("export", Export, "Write a module's tensors under plain names", " model.safetensors");

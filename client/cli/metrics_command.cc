@@ -6,13 +6,12 @@
 #include <set>
 
 #include "client/cli/commands.h"
+#include "client/cli/job_reader.h"
 #include "client/cli/output.h"
-#include "client/client.h"
 #include "common/files.h"
 #include "common/proto.h"
 #include "common/tensorboard.h"
 #include "common/text.h"
-#include "server/launch/run_views.h"
 
 namespace ballast::cli {
 namespace {
@@ -82,9 +81,8 @@ absl::Status WriteEventFile(const v1::ListMetricsResponse& metrics,
 }  // namespace
 
 absl::Status Metrics(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto metrics, arguments.directory.empty()
-                                           ? Client::FromEnvironment().Metrics(arguments.job)
-                                           : RunReader(arguments.directory).Metrics());
+  ASSIGN_OR_RETURN(JobReader reader, JobReader::Open(arguments));
+  ASSIGN_OR_RETURN(const auto metrics, reader.Metrics());
   if (!arguments.tensorboard.empty()) return WriteEventFile(metrics, arguments.tensorboard);
   if (arguments.json) return PrintJson(metrics);
   arguments.csv ? PrintCsv(metrics) : PrintTable(metrics);

@@ -135,12 +135,14 @@ std::string StepText(const v1::Job& job) {
   return absl::StrCat(job.step(), "/", job.total_steps());
 }
 
+std::string NumberText(double number) {
+  return absl::StrFormat("%.*g", number == std::floor(number) ? 12 : 4, number);
+}
+
 std::string MetricsText(const google::protobuf::Map<std::string, double>& metrics) {
   return absl::StrJoin(std::map(metrics.begin(), metrics.end()), "  ",
                        [](std::string* out, const auto& metric) {
-                         // Counts are shown whole.
-                         const int digits = metric.second == std::floor(metric.second) ? 12 : 4;
-                         absl::StrAppendFormat(out, "%s %.*g", metric.first, digits, metric.second);
+                         absl::StrAppend(out, metric.first, " ", NumberText(metric.second));
                        });
 }
 

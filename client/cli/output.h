@@ -75,6 +75,9 @@ std::string LogText(const v1::LogLine& line);
 // "120/500".
 std::string StepText(const v1::Job& job);
 
+// To four digits, but counts whole.
+std::string NumberText(double number);
+
 // "accuracy 0.91  loss 0.25", by name.
 std::string MetricsText(const google::protobuf::Map<std::string, double>& metrics);
 

@@ -5,6 +5,7 @@
 #include <absl/strings/str_format.h>
 #include <unistd.h>
 
+#include "client/cli/job_reader.h"
 #include "client/cli/job_requests.h"
 #include "client/cli/replay_report.h"
 #include "client/history.h"
@@ -159,7 +160,8 @@ absl::Status Replay(const Arguments& arguments) {
   const fs::path scratch = fs::temp_directory_path(error) / ("ballast-replay-" + RandomHex(8));
   RETURN_IF_ERROR(MakeFolders(scratch, 0700));
   const absl::Cleanup remove = [&] { fs::remove_all(scratch, error); };
-  return ReplayIn(Client::FromEnvironment(), arguments, scratch);
+  ASSIGN_OR_RETURN(const auto cluster, ClusterReader::Open());
+  return ReplayIn(cluster->client(), arguments, scratch);
 }
 
 }  // namespace ballast::cli

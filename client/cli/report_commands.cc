@@ -7,12 +7,11 @@
 #include <set>
 
 #include "client/cli/commands.h"
+#include "client/cli/job_reader.h"
 #include "client/cli/output.h"
 #include "client/cli/status_line.h"
-#include "client/client.h"
 #include "common/proto.h"
 #include "common/text.h"
-#include "server/launch/run_views.h"
 #include "spec/defaults.h"
 
 namespace ballast::cli {
@@ -58,6 +57,12 @@ void PrintSummary(const v1::Job& job) {
                                              checkpoint.step(), AgeText(checkpoint.time()))});
     table.Add({"digest", checkpoint.digest()});
   }
+  if (job.has_best_checkpoint()) {
+    const v1::Checkpoint& best = job.best_checkpoint();
+    table.Add(
+        {"best", absl::StrFormat("step %d, %s %s", best.step(),
+                                 job.checkpoint().keep_best().metric(), NumberText(best.score()))});
+  }
   for (const v1::MissedCheckpoint& miss : job.missed_checkpoints()) {
     table.Add(
         {"not kept", {absl::StrFormat("step %d: %s", miss.step(), miss.cause()), Style::kYellow}});
@@ -65,6 +70,8 @@ void PrintSummary(const v1::Job& job) {
   for (const v1::ExcludedNode& each : job.excluded_nodes()) {
     table.Add({"left out", {each.node() + ": " + each.reason(), Style::kYellow}});
   }
+  if (job.has_training()) table.Add({"replicas", absl::StrCat(job.training().replicas())});
+  if (job.training().has_lr_scale()) table.Add({"lr scale", NumberText(job.training().lr_scale())});
   if (IsSharded(job.training())) {
     const int copies = StateCopies(job.training());
     table.Add({"sharding", absl::StrFormat("optimizer, %d %s of each shard", copies,
@@ -142,9 +149,8 @@ Style StyleOf(v1::EventKind kind) {
 }  // namespace
 
 absl::Status Status(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const v1::Job job, arguments.directory.empty()
-                                          ? Client::FromEnvironment().Get(arguments.job)
-                                          : RunReader(arguments.directory).Get());
+  ASSIGN_OR_RETURN(JobReader reader, JobReader::Open(arguments));
+  ASSIGN_OR_RETURN(const v1::Job job, reader.Get());
   if (arguments.json) return PrintJson(job);
   PrintSummary(job);
   if (!job.workers().empty()) PrintWorkers(job);
@@ -155,9 +161,8 @@ absl::Status Status(const Arguments& arguments) {
 }
 
 absl::Status Events(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const auto events, arguments.directory.empty()
-                                          ? Client::FromEnvironment().Events(arguments.job)
-                                          : RunReader(arguments.directory).Events());
+  ASSIGN_OR_RETURN(JobReader reader, JobReader::Open(arguments));
+  ASSIGN_OR_RETURN(const auto events, reader.Events());
   if (arguments.json) return PrintJson(events);
   Table table({"TIME", "KIND", "MESSAGE"});
   std::set<std::string_view> tracebacks;
@@ -176,7 +181,6 @@ absl::Status Events(const Arguments& arguments) {
 absl::Status Logs(const Arguments& arguments) {
   if (arguments.follow && !arguments.directory.empty()) AwaitStart(arguments.directory);
   v1::StreamLogsRequest request;
-  request.set_job(arguments.job);
   request.set_follow(arguments.follow);
   if (arguments.worker) request.set_worker(*arguments.worker);
   if (arguments.rank) request.set_rank(*arguments.rank);
@@ -197,8 +201,8 @@ absl::Status Logs(const Arguments& arguments) {
     }
     std::cout.flush();
   };
-  RETURN_IF_ERROR(arguments.directory.empty() ? Client::FromEnvironment().Logs(request, show)
-                                              : RunReader(arguments.directory).Logs(request, show));
+  ASSIGN_OR_RETURN(JobReader reader, JobReader::Open(arguments, /*waits=*/arguments.follow));
+  RETURN_IF_ERROR(reader.Logs(request, show));
   return arguments.json && !arguments.follow ? PrintJson(all) : absl::OkStatus();
 }
 

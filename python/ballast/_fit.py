@@ -24,14 +24,18 @@ from ballast._tracked import Stateful
 
 @dataclasses.dataclass
 class Result:
-    """A finished run."""
+    """What `fit` returns, on every worker, once the run has finished and is saved."""
 
     model: nn.Module
     """With the final weights, in evaluation mode, on this worker's device."""
     step: int
+    """How many steps the job has taken in all."""
     metrics: dict[str, float]
+    """The last value of each metric, with those of the final evaluation."""
     checkpoint: str
+    """The final checkpoint's URI, for `ballast.load`."""
     is_main: bool
+    """True on one worker. Let that one write files or print."""
 
 
 def fit(
@@ -51,6 +55,7 @@ def fit(
     on_step: Callback | None = None,
     on_eval: Callback | None = None,
     state: Mapping[str, Stateful] | None = None,
+    checkpoint: Mapping[str, Any] | None = None,
     **training: Any,
 ) -> Result:
     """Trains as one of a job's workers, or with no cluster, as the only one.
@@ -77,12 +82,14 @@ def fit(
         on_step: Runs on every worker after each step, given its metrics if it takes an argument.
         on_eval: The same, after each evaluation.
         state: Objects that are saved and copied with the rest. Change them in the two callbacks.
+        checkpoint: Any field of the job spec's `checkpoint`, such as `every_steps` or `keep_best`.
         **training: Any field of the job spec's `training`. The spec's win.
     """
     if isinstance(optimizer, Mapping):
         training["optimizer"], optimizer = optimizer, None
     elif optimizer is not None:
         training["optimizer"] = {"kind": "program"}
+    training["checkpoint"] = checkpoint
     if not isinstance(eval_data, Mapping):
         eval_data = {} if eval_data is None else {"": eval_data}
     arguments = Arguments(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
-from ballast import _engine, _module_state, _pretrained, _wrappers
+from ballast import _engine, _module_state, _pretrained, _references, _wrappers
 from ballast._modules import MAIN
 
 
@@ -31,7 +31,8 @@ def load(
     """Fills a model's tensors where they are, and returns notes on what was found and done.
 
     `uri` is a Ballast checkpoint, or anything that `ballast checkpoint import` reads. No pickled
-    code runs. The keywords are those of `init_from`; without them, a tensor that is missing, extra
+    code runs. "JOB" stands for that job's newest checkpoint, and "JOB@best" or "JOB@STEP" for
+    another. The keywords are those of `init_from`; without them, a tensor that is missing, extra
     or of another shape raises `ballast.Error` before anything is written.
 
     In a Ballast checkpoint of several modules, `key` names the one to read, by default `model`.
@@ -48,7 +49,7 @@ def load(
         if isinstance(tensor, torch.Tensor)
         if (plain := _wrappers.plain_name(model, name)) not in extra
     ]
-    path = os.path.expanduser(uri)
+    path = _references.resolve(uri)
     rules = _patterns(allow_missing), _patterns(ignore), dict(rename or {})
     description = json.dumps(_pretrained.Records({MAIN: model}).save())
     notes, states = _engine.load(targets, list(setters), path, ema, key, *rules, description)

@@ -58,19 +58,29 @@ def failing_at_exit() -> Iterator[None]:
         raise
 
 
-def _read_training(fields: Mapping[str, Any], caller: str) -> bytes:
+def _read_settings(keywords: Mapping[str, Any], caller: str) -> bytes:
     """Returns a JobSpec, by way of the reader of job files."""
+    training = dict(keywords)
+    checkpoint = training.pop("checkpoint", None)
+    if not isinstance(checkpoint, Mapping | None):
+        raise PermanentError(
+            f"{caller}: `checkpoint` takes the spec's fields as a dict, such as "
+            '{"every_steps": 1000, "store": FOLDER}. To start from a checkpoint, give `init_from`'
+        )
 
     def spell(value: object) -> str:
         if isinstance(value, torch.dtype):
             return str(value).removeprefix("torch.")
         if isinstance(value, os.PathLike):
             return str(os.fspath(value))
-        raise PermanentError(f"{caller}: a `training` field cannot be a {type(value).__name__}")
+        raise PermanentError(f"{caller}: a setting cannot be a {type(value).__name__}")
 
-    text = json.dumps(fields, default=spell, ensure_ascii=False)
+    assignments = [
+        f"{name}={json.dumps(dict(fields or {}), default=spell, ensure_ascii=False)}"
+        for name, fields in [("training", training), ("checkpoint", checkpoint)]
+    ]
     try:
-        return _native.edit_spec(b"", [f"training={text}"], caller)
+        return _native.edit_spec(b"", assignments, caller)
     except Error as error:
         raise PermanentError(str(error), error.code) from None
 
@@ -88,5 +98,5 @@ def join(tracked: Tracked, training: Mapping[str, Any], caller: str) -> _engine.
         and threading.current_thread() is threading.main_thread()
     )
     command = [sys.executable, *sys.argv] if alone else None
-    spec = _read_training(training, caller)
+    spec = _read_settings(training, caller)
     return _engine.Worker(tracked, spec, command, save_on_interrupt, open_device)

@@ -329,7 +329,8 @@ def init(**training: Any) -> Run:
     It seeds Torch's, Python's and NumPy's generators, so make the model after it.
 
     Args:
-        **training: Any field of the job spec's `training` but `optimizer`. The spec's win.
+        **training: Any field of the job spec's `training` but `optimizer`, and `checkpoint`, a
+            dict of the spec's fields of that name. The spec's win.
     """
     with _process.giving_up():
         return Run(training)

@@ -87,6 +87,10 @@ int Replicas(const JobRecord& job) {
   return asked.has_replicas() ? asked.replicas() : job.default_replicas();
 }
 
+v1::CheckpointPolicy PolicyOf(const JobRecord& job) {
+  return ResolvePolicy(job.spec().checkpoint(), job.program_checkpoint());
+}
+
 int64_t SavedStep(const JobRecord& job) {
   return job.checkpoints().empty() ? 0 : job.checkpoints().rbegin()->step();
 }

@@ -44,6 +44,9 @@ std::string Describe(const WorkerRecord& worker);
 
 int Replicas(const JobRecord& job);
 
+// The spec's checkpoint fields, then the program's.
+v1::CheckpointPolicy PolicyOf(const JobRecord& job);
+
 // That of its newest checkpoint, or 0.
 int64_t SavedStep(const JobRecord& job);
 

@@ -63,6 +63,13 @@ absl::Status CheckRecipeCanFollow(JobRecord job, const v1::JobSpec& spec, const 
   return ReplaceSpec(job, spec, scratch);
 }
 
+void FollowNewPolicy(JobRecord& job, const v1::CheckpointPolicy& before, const Draft& draft) {
+  if (PolicyOf(job).keep_best().metric() != before.keep_best().metric()) {
+    for (v1::Checkpoint& each : *job.mutable_checkpoints()) each.clear_score();
+  }
+  job.set_checkpoint_folder(CheckpointFolder(job, draft.cluster().options()));
+}
+
 void LeaveParent(JobRecord& job, Draft& draft) {
   const v1::JobSpec spec = WithRecipeOf(job.own_recipe(), job.spec());
   job.clear_own_recipe();
@@ -79,7 +86,7 @@ void LeaveParent(JobRecord& job, Draft& draft) {
 }  // namespace
 
 std::string CheckpointFolder(const JobRecord& job, const ClusterOptions& options) {
-  const std::string& asked = job.spec().checkpoint().store();
+  const std::string asked = PolicyOf(job).store();
   return (asked.empty() ? options.store : ResolveUri(asked, job.directory())) + "/" + job.id();
 }
 
@@ -130,11 +137,9 @@ absl::Status ReplaceSpec(JobRecord& job, const v1::JobSpec& spec, Draft& draft) 
                       std::map(each.node_selector().begin(), each.node_selector().end()));
   };
   if (placement(before) != placement(after)) job.clear_pool();
-  if (spec.checkpoint().keep_best().metric() != job.spec().checkpoint().keep_best().metric()) {
-    for (v1::Checkpoint& each : *job.mutable_checkpoints()) each.clear_score();
-  }
+  const v1::CheckpointPolicy policy = PolicyOf(job);
   *job.mutable_spec() = spec;
-  job.set_checkpoint_folder(CheckpointFolder(job, draft.cluster().options()));
+  FollowNewPolicy(job, policy, draft);
   job.clear_memory_floor();
   if (job.has_training()) {
     RETURN_IF_ERROR(ValidateTraining(after.training()));
@@ -142,6 +147,18 @@ absl::Status ReplaceSpec(JobRecord& job, const v1::JobSpec& spec, Draft& draft) 
     NoteInexactSettings(job, draft);
   }
   return ApplyWorkerRange(job, draft);
+}
+
+absl::Status TakeProgramPolicy(JobRecord& job, const v1::CheckpointPolicy& program, Draft& draft) {
+  if ((job.has_training() && !job.just_resumed()) ||
+      CanonicalBytes(program) == CanonicalBytes(job.program_checkpoint())) {
+    return absl::OkStatus();
+  }
+  RETURN_IF_ERROR(ValidatePolicy(program));
+  const v1::CheckpointPolicy before = PolicyOf(job);
+  *job.mutable_program_checkpoint() = program;
+  FollowNewPolicy(job, before, draft);
+  return absl::OkStatus();
 }
 
 absl::Status StartFrom(JobRecord& job, const v1::Origin& origin, Draft& draft) {

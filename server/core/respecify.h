@@ -23,6 +23,10 @@ absl::Status ApplyWorkerRange(JobRecord& job, Draft& draft);
 // Each difference is applied and recorded, or refused.
 absl::Status ReplaceSpec(JobRecord& job, const v1::JobSpec& spec, Draft& draft);
 
+// Takes the checkpoint fields of a worker's program, when TakeProgramSettings would take its
+// others.
+absl::Status TakeProgramPolicy(JobRecord& job, const v1::CheckpointPolicy& program, Draft& draft);
+
 // Makes a new job the one that it comes from, and then resumes it with its own spec.
 absl::Status StartFrom(JobRecord& job, const v1::Origin& origin, Draft& draft);
 

@@ -11,6 +11,7 @@
 #include "server/core/rollbacks.h"
 #include "server/core/scripts.h"
 #include "spec/defaults.h"
+#include "spec/retention.h"
 
 namespace ballast {
 namespace {
@@ -87,6 +88,10 @@ v1::Job ViewJob(const Cluster& cluster, const JobRecord& job, const std::string&
     *view.add_workers() = ViewWorker(cluster, job, worker);
   }
   if (!job.checkpoints().empty()) *view.mutable_latest_checkpoint() = *job.checkpoints().rbegin();
+  *view.mutable_checkpoint() = PolicyOf(job);
+  if (const v1::Checkpoint* best = BestCheckpoint(view.checkpoint(), job.checkpoints())) {
+    *view.mutable_best_checkpoint() = *best;
+  }
   view.set_stepping(!job.generation().members().empty() && !job.generation().hold() &&
                     IsSettled(job));
   view.set_generation(job.generation().number());
@@ -180,6 +185,7 @@ v1::JoinResponse ViewSettings(const Cluster& cluster, const JobRecord& job, int 
   *response.mutable_spec() = job.spec();
   response.mutable_spec()->clear_env();
   *response.mutable_spec()->mutable_training() = job.training();
+  if (job.has_program_checkpoint()) *response.mutable_spec()->mutable_checkpoint() = PolicyOf(job);
   response.set_directory(job.directory());
   response.set_checkpoint_folder(job.checkpoint_folder());
   response.set_coordinator_patience_seconds(

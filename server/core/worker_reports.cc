@@ -39,7 +39,7 @@ bool RecordMiss(JobRecord& job, const v1::MissedCheckpoint& miss) {
 
 // For when the workers that knew why have gone before they could tell.
 void RecordMilestonesPassedOver(JobRecord& job, int64_t after, int64_t before) {
-  const int64_t every = job.spec().checkpoint().keep_every_steps();
+  const int64_t every = PolicyOf(job).keep_every_steps();
   // A run that goes on from another tool's does not begin at 0.
   if (every == 0 || (after < 0 && job.training().init_from().continue_training())) return;
   const int64_t last = (before - 1) / every;
@@ -170,7 +170,10 @@ absl::Status Handle(const v1::JoinRequest& request, Draft& draft) {
   ASSIGN_OR_RETURN(const JobRecord* stored, JobOfLiveWorker(draft.cluster(), request.key()));
   JobRecord& job = draft.Edit(*stored);
   WorkerRecord& worker = *FindWorker(job, request.key().worker());
-  if (!worker.joined()) RETURN_IF_ERROR(TakeProgramSettings(job, request, draft));
+  if (!worker.joined()) {
+    RETURN_IF_ERROR(TakeProgramPolicy(job, request.checkpoint(), draft));
+    RETURN_IF_ERROR(TakeProgramSettings(job, request, draft));
+  }
   worker.set_joined(true);
   worker.set_release(request.release());
   worker.set_platform(request.platform());

@@ -26,7 +26,7 @@ namespace ballast {
 inline constexpr double kForever = std::numeric_limits<double>::infinity();
 
 struct ProgramInfo {
-  // A serialized JobSpec with the training fields that the program supplies.
+  // A serialized JobSpec with the training and checkpoint fields that the program supplies.
   std::string spec;
   // Names the processor and the engine.
   std::string platform;

@@ -5,8 +5,10 @@
 #include <iostream>
 #include <limits>
 
+#include "common/proto.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/uri.h"
 #include "spec/defaults.h"
 #include "spec/validate.h"
 
@@ -52,7 +54,17 @@ absl::StatusOr<v1::JoinResponse> LocalCoordinator::Join(const v1::JoinRequest& r
         "training.on_loss_spike: a rollback restarts the program, so start it with `ballast run`, "
         "or choose `skip`");
   }
-  if (replay_) replay_->SetPlatform(request.platform());
+  if (replay_) {
+    replay_->SetPlatform(request.platform());
+  } else {
+    const v1::CheckpointPolicy& policy = request.checkpoint();
+    RETURN_IF_ERROR(ValidatePolicy(policy));
+    *job_.mutable_spec()->mutable_checkpoint() = policy;
+    if (!policy.store().empty()) {
+      job_.set_checkpoint_folder(ResolveUri(policy.store(), job_.directory()) + "/" +
+                                 job_.spec().name());
+    }
+  }
   *job_.mutable_spec()->mutable_training() = training;
   v1::Generation& generation = *directive_.mutable_generation();
   generation.set_number(1);
@@ -112,15 +124,23 @@ absl::StatusOr<v1::CommitCheckpointResponse> LocalCoordinator::Commit(
   const absl::MutexLock lock(mutex_);
   Say(absl::StrFormat("saved step %d to %s", request.checkpoint().step(),
                       request.checkpoint().uri()));
-  kept_.push_back(request.checkpoint().uri());
-  if (std::ssize(kept_) > CheckpointsToKeep(job_.spec())) kept_.pop_front();
+  const v1::CheckpointPolicy& policy = job_.spec().checkpoint();
+  EraseIf(kept_, [&](const auto& each) { return each.step() == request.checkpoint().step(); });
+  *kept_.Add() = request.checkpoint();
+  const std::set<int64_t> steps = StepsToKeep(policy, kept_);
+  EraseIf(kept_, [&](const auto& each) { return !steps.contains(each.step()); });
+  const v1::Checkpoint* best = BestCheckpoint(policy, kept_);
+  if (best != nullptr && request.finished()) {
+    Say(absl::StrFormat("the best %s, %.4g, is in %s", policy.keep_best().metric(), best->score(),
+                        best->uri()));
+  }
   if (replay_) replay_->SetCheckpoint(request.checkpoint());
   if (request.parked() && !request.finished()) {
-    Say("go on with `ballast resume --from " + request.checkpoint().uri() + "`");
+    Say("continue with `ballast resume --from " + request.checkpoint().uri() + "`");
   }
   over_ = over_ || request.parked();
   v1::CommitCheckpointResponse response;
-  response.mutable_keep()->Assign(kept_.begin(), kept_.end());
+  for (const v1::Checkpoint& each : kept_) response.add_keep(each.uri());
   return response;
 }
 

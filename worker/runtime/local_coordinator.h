@@ -2,10 +2,10 @@
 
 #include <absl/synchronization/mutex.h>
 
-#include <deque>
 #include <optional>
 #include <string>
 
+#include "spec/retention.h"
 #include "worker/runtime/coordinator_stub.h"
 #include "worker/runtime/replay_check.h"
 
@@ -35,7 +35,7 @@ class LocalCoordinator final : public CoordinatorStub {
   v1::JoinResponse job_ ABSL_GUARDED_BY(mutex_);
   v1::PollDirectiveResponse directive_ ABSL_GUARDED_BY(mutex_);
   std::optional<ReplayCheck> replay_ ABSL_GUARDED_BY(mutex_);
-  std::deque<std::string> kept_ ABSL_GUARDED_BY(mutex_);
+  CheckpointList kept_ ABSL_GUARDED_BY(mutex_);
   int64_t notices_shown_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time next_progress_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   bool over_ ABSL_GUARDED_BY(mutex_) = false;

@@ -126,6 +126,7 @@ class WorkerRuntime final : public Runtime {
     if (!program.interpreted) absl::StrAppend(&platform_, ", program ", ExecutableChecksum());
     v1::JoinRequest request;
     *request.mutable_training() = supplied.training();
+    *request.mutable_checkpoint() = supplied.checkpoint();
     request.set_platform(platform_);
     request.set_release(kVersion);
     request.set_outlives_training(program.outlives_training);

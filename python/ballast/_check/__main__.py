@@ -42,6 +42,8 @@ class Runner:
             "workers": workers,
             "pause_at_step": steps,
             "max_restarts": 0,
+            # The program may name a store of the user's.
+            "checkpoint": {"store": str(self._cluster.folder / "checkpoints")},
             "env": self._spec.get("env", {}) | {"BALLAST_TRACE": str(folder)},
             # An audit would run the program's functions more often in some runs than in others.
             "training": self._spec.get("training", {}) | training | {"audit_every_steps": 0},

@@ -77,13 +77,14 @@ const EVENTS = {
     return traceback ? h("details", {}, h("summary", {}, summary), h("pre", {}, traceback)) : summary;
   },
 };
-const CHECKPOINTS = {
+const checkpointColumns = (job) => ({
   Step: (saved) => count(saved.step),
+  ...(job.best_checkpoint && { Score: (saved) => number(saved.score) + (saved.uri === job.best_checkpoint.uri ? " (best)" : "") }),
   Saved: (saved) => age(saved.time),
   Size: (saved) => bytes(saved.size_bytes),
   Digest: (saved) => h("code", {}, saved.digest),
   Place: (saved) => h("code", {}, printable(saved.uri)),
-};
+});
 
 // Follows the end of the log, unless the reader has scrolled up.
 function appendLines(box, lines) {
@@ -115,7 +116,7 @@ export function jobPage(query) {
     fill(memory.body, workers(page.job));
     fill(time.body, ...stepTime(page.recent_steps));
     fill(events.body, table("events", page.events, EVENTS));
-    fill(checkpoints.body, table("checkpoints", page.checkpoints, CHECKPOINTS));
+    fill(checkpoints.body, table("checkpoints", page.checkpoints, checkpointColumns(page.job)));
     appendLines(log, lines);
     after = lines.at(-1)?.sequence ?? after;
     await curves.update(page);
