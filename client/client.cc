@@ -179,6 +179,11 @@ absl::StatusOr<v1::ListCheckpointsResponse> Client::Checkpoints(const std::strin
   return AllPages(&Stub::ListCheckpoints, About<v1::ListCheckpointsRequest>(job));
 }
 
+absl::StatusOr<v1::Comparison> Client::Compare(const v1::CompareJobsRequest& request) const {
+  ASSIGN_OR_RETURN(const auto response, Call(&Stub::CompareJobs, request));
+  return response.comparison();
+}
+
 absl::StatusOr<v1::ListNodesResponse> Client::Nodes() const {
   return AllPages(&Stub::ListNodes, v1::ListNodesRequest());
 }

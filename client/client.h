@@ -53,6 +53,7 @@ class Client {
   absl::StatusOr<v1::ListMetricsResponse> Metrics(const std::string& job, int64_t first_step,
                                                   int64_t last_step) const;
   absl::StatusOr<v1::ListCheckpointsResponse> Checkpoints(const std::string& job) const;
+  absl::StatusOr<v1::Comparison> Compare(const v1::CompareJobsRequest& request) const;
   absl::StatusOr<v1::ListNodesResponse> Nodes() const;
 
   // See token_service.proto.

@@ -1,5 +1,5 @@
-set(messages v1/spec v1/job v1/checkpoint v1/node v1/doctor v1/history record/v1/record record/v1/run
-  tensorboard/v1/event)
+set(messages v1/spec v1/job v1/checkpoint v1/node v1/doctor v1/history v1/comparison
+  record/v1/record record/v1/run tensorboard/v1/event)
 set(services v1/job_service v1/agent_service v1/worker_service v1/workdir_service v1/token_service)
 
 foreach(name IN LISTS messages services)

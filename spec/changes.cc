@@ -112,11 +112,15 @@ absl::Status CheckStateFits(const v1::Training& before, const v1::Training& afte
   return absl::OkStatus();
 }
 
+Fields FieldsOf(const v1::JobSpec& spec) {
+  Fields fields;
+  Flatten(spec, "", fields);
+  return fields;
+}
+
 std::vector<SettingChange> ListChanges(const v1::JobSpec& before, const v1::JobSpec& after) {
-  Fields old_fields;
-  Fields new_fields;
-  Flatten(before, "", old_fields);
-  Flatten(after, "", new_fields);
+  Fields old_fields = FieldsOf(before);
+  Fields new_fields = FieldsOf(after);
   std::set<std::string> paths;
   for (const auto& [path, value] : old_fields) paths.insert(path);
   for (const auto& [path, value] : new_fields) paths.insert(path);

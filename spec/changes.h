@@ -3,6 +3,7 @@
 
 #include <absl/status/status.h>
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,9 @@ v1::Training ReviseTraining(v1::Training applied, const v1::Training& before,
 
 // Fails on a change that the saved state could not follow.
 absl::Status CheckStateFits(const v1::Training& before, const v1::Training& after);
+
+// The fields that are set, as text, by their paths.
+std::map<std::string, std::string> FieldsOf(const v1::JobSpec& spec);
 
 // The differences between two specs whose training is resolved.
 std::vector<SettingChange> ListChanges(const v1::JobSpec& before, const v1::JobSpec& after);

@@ -32,6 +32,17 @@ const v1::Checkpoint* BestCheckpoint(const v1::CheckpointPolicy& policy,
   return ranking.empty() ? nullptr : ranking[0];
 }
 
+v1::Best BestOf(const std::string& metric,
+                const google::protobuf::RepeatedPtrField<v1::Job>& jobs) {
+  for (const v1::Job& job : jobs) {
+    const v1::KeepBest& policy = job.checkpoint().keep_best();
+    if (policy.metric() == metric) return BestOf(policy);
+  }
+  v1::KeepBest by_name;
+  by_name.set_metric(metric);
+  return BestOf(by_name);
+}
+
 std::set<int64_t> StepsToKeep(const v1::CheckpointPolicy& policy, const CheckpointList& all) {
   std::set<int64_t> kept;
   int newer = all.size();

@@ -1,9 +1,9 @@
 ballast_library(ballast_cli
-  SOURCES checkpoint_commands.cc cluster_commands.cc display.cc doctor.cc follow.cc
-          history_commands.cc job_commands.cc job_reader.cc job_requests.cc launch_command.cc list_command.cc
-          metrics_command.cc output.cc python_commands.cc replay_command.cc replay_report.cc
-          report_commands.cc setup_commands.cc status_line.cc token_commands.cc
-          traceback_filter.cc
+  SOURCES chart.cc checkpoint_commands.cc cluster_commands.cc compare_command.cc display.cc doctor.cc
+          follow.cc grid.cc history_commands.cc job_commands.cc job_reader.cc job_requests.cc
+          launch_command.cc list_command.cc metrics_command.cc output.cc python_commands.cc
+          replay_command.cc replay_report.cc report_commands.cc setup_commands.cc status_line.cc
+          token_commands.cc traceback_filter.cc
   DEPS ballast_client ballast_import ballast_launch
   HEADERS_OF ballast_rpc_headers)
 

@@ -14,9 +14,11 @@ namespace ballast::cli {
 struct Arguments {
   bool json = false;
   std::string job;
+  std::vector<std::string> jobs;
   std::string file;
   std::vector<std::string> command;
   std::vector<std::string> sets;
+  std::vector<std::string> grid;
   std::string workers;
   std::string workdir;
   std::string lr_scale;
@@ -35,6 +37,9 @@ struct Arguments {
   std::string directory;
   std::string interface;
   std::vector<std::string> states;
+  std::string metric;
+  std::vector<std::string> metrics;
+  std::string sort;
   std::optional<int> limit;
   std::optional<int> max_slots;
   std::optional<int> max_priority;
@@ -55,6 +60,7 @@ struct Arguments {
   bool all = false;
   bool mine = false;
   bool watch = false;
+  bool reverse = false;
   bool csv = false;
   bool dry_run = false;
   bool checkpoints = false;
@@ -90,7 +96,8 @@ absl::Status DiffRuns(const Arguments& arguments);
 absl::Status Fork(const Arguments& arguments);
 absl::Status Replay(const Arguments& arguments);
 
-// launch_command.cc, list_command.cc, metrics_command.cc and doctor.cc
+// compare_command.cc, launch_command.cc, list_command.cc, metrics_command.cc and doctor.cc
+absl::Status Compare(const Arguments& arguments);
 absl::Status LaunchRun(const Arguments& arguments);
 absl::Status List(const Arguments& arguments);
 absl::Status Metrics(const Arguments& arguments);

@@ -119,6 +119,38 @@ absl::Status DryRun(const v1::JobSpec& spec, const Arguments& arguments) {
   return absl::OkStatus();
 }
 
+// Every job is checked before any is submitted.
+absl::Status SubmitGrid(const Arguments& arguments) {
+  const absl::StatusOr<std::vector<GridPoint>> points = ExpandGrid(arguments.grid);
+  RETURN_IF_ERROR(AsUsageError(points.status()));
+  std::vector<v1::SubmitJobRequest> requests;
+  for (const GridPoint& point : *points) {
+    ASSIGN_OR_RETURN(requests.emplace_back(), NewJob(arguments, point));
+    if (!arguments.request_id.empty()) {
+      requests.back().set_request_id(absl::StrCat(arguments.request_id, "-", requests.size()));
+    }
+  }
+  if (arguments.dry_run) {
+    for (const auto& each : requests) RETURN_IF_ERROR(DryRun(each.spec(), arguments));
+    return absl::OkStatus();
+  }
+  const Client client = Client::FromEnvironment();
+  v1::ListJobsResponse made;
+  // By folder, so that all jobs get the same code however it is edited meanwhile.
+  std::map<std::string, std::string> digests;
+  for (v1::SubmitJobRequest& request : requests) {
+    v1::JobSpec& spec = *request.mutable_spec();
+    if (digests.contains(spec.workdir())) spec.set_workdir_digest(digests[spec.workdir()]);
+    const absl::StatusOr<v1::Job> job = SubmitTo(client, request);
+    RETURN_IF_ERROR(Annotate(job.status(), absl::StrFormat("%s, after %d of %d jobs", spec.name(),
+                                                           made.jobs_size(), requests.size())));
+    digests[spec.workdir()] = job->spec().workdir_digest();
+    *made.add_jobs() = *job;
+    if (!arguments.json) Print(job->id());
+  }
+  return arguments.json ? PrintJson(made) : absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Run(const Arguments& arguments) {
@@ -128,6 +160,7 @@ absl::Status Run(const Arguments& arguments) {
 }
 
 absl::Status Submit(const Arguments& arguments) {
+  if (!arguments.grid.empty()) return SubmitGrid(arguments);
   ASSIGN_OR_RETURN(const v1::SubmitJobRequest request, NewJob(arguments));
   if (arguments.dry_run) return DryRun(request.spec(), arguments);
   ASSIGN_OR_RETURN(const v1::Job job, SubmitTo(Client::FromEnvironment(), request));
@@ -200,10 +233,24 @@ absl::Status Delete(const Arguments& arguments) {
 }
 
 absl::Status Wait(const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const v1::Job job, arguments.directory.empty()
-                                          ? Client::FromEnvironment().Wait(arguments.job)
-                                          : RunReader(arguments.directory).Wait());
-  return Conclude(job, arguments, /*followed=*/false);
+  if (!arguments.directory.empty()) {
+    ASSIGN_OR_RETURN(const v1::Job job, RunReader(arguments.directory).Wait());
+    return Conclude(job, arguments, /*followed=*/false);
+  }
+  const Client client = Client::FromEnvironment();
+  std::vector<std::string> words = arguments.jobs;
+  words.insert(words.begin(), arguments.job);
+  ASSIGN_OR_RETURN(const std::vector<std::string> ids, FindJobs(client, words));
+  int unsuccessful = 0;
+  for (const std::string& id : ids) {
+    ASSIGN_OR_RETURN(const v1::Job job, client.Wait(id));
+    if (ids.size() == 1) return Conclude(job, arguments, /*followed=*/false);
+    RETURN_IF_ERROR(PrintState(job, arguments));
+    if (job.state() != v1::JOB_STATE_SUCCEEDED) ++unsuccessful;
+  }
+  if (unsuccessful == 0) return absl::OkStatus();
+  return absl::AbortedError(absl::StrFormat("%d of %d jobs did not succeed. See `ballast status`",
+                                            unsuccessful, ids.size()));
 }
 
 }  // namespace ballast::cli

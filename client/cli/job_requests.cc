@@ -1,5 +1,6 @@
 #include "client/cli/job_requests.h"
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
 
 #include <filesystem>
@@ -12,6 +13,7 @@
 #include "common/worker_env.h"
 #include "server/launch/launcher.h"
 #include "spec/defaults.h"
+#include "spec/validate.h"
 
 namespace ballast::cli {
 
@@ -26,6 +28,27 @@ absl::Status SetCommand(v1::JobSpec& spec, const std::vector<std::string>& comma
     spec.add_command(word);
   }
   return absl::OkStatus();
+}
+
+// "train" for `python -u train.py`, `torchrun train.py`, `python -m lab.train` and `./train`.
+std::string NameFromCommand(const std::vector<std::string>& command) {
+  std::string name = fs::path(command[0]).filename();
+  for (auto word = command.begin(); word != command.end() && *word != "-c"; ++word) {
+    if (!word->starts_with('-') && (word->ends_with(".py") || word->ends_with(".sh"))) {
+      name = fs::path(*word).stem();
+      break;
+    }
+    const bool is_module = word != command.begin() && word[-1] == "-m" &&
+                           absl::StrContains(name, "python") && !word->starts_with("torch.");
+    if (is_module) {
+      name = word->substr(word->rfind('.') + 1);
+      break;
+    }
+  }
+  v1::JobSpec spec;
+  spec.set_name(name);
+  spec.add_command("any");
+  return ValidateSpec(spec).ok() ? name : "";
 }
 
 absl::Status ApplyOverrides(JobFile& file, const Arguments& arguments) {
@@ -63,7 +86,7 @@ absl::StatusOr<v1::JobSpec> WithOverrides(v1::JobSpec spec, const Arguments& arg
   return file.Validated();
 }
 
-absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments) {
+absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments, const GridPoint& point) {
   if (arguments.file.empty() == arguments.command.empty()) {
     return AsUsageError(absl::InvalidArgumentError("give a job file, or a command after --"));
   }
@@ -74,11 +97,15 @@ absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments) {
   v1::JobSpec spec;
   spec.set_name(ValidUtf8(fs::path(arguments.file).stem().string()));
   RETURN_IF_ERROR(SetCommand(spec, arguments.command));
+  // A launch is named after its directory.
+  if (!arguments.command.empty() && arguments.directory.empty()) {
+    spec.set_name(NameFromCommand(arguments.command));
+  }
   JobFile file(spec);
   if (!arguments.file.empty()) RETURN_IF_ERROR(file.Load(arguments.file));
   RETURN_IF_ERROR(ApplyOverrides(file, arguments));
   v1::SubmitJobRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_spec(), file.Validated());
+  ASSIGN_OR_RETURN(*request.mutable_spec(), SpecAt(point, file));
   RETURN_IF_ERROR(ResolveInitFrom(*request.mutable_spec()));
   std::error_code error;
   request.set_directory(fs::current_path(error));

@@ -4,6 +4,7 @@
 #include <absl/functional/function_ref.h>
 
 #include "client/cli/commands.h"
+#include "client/cli/grid.h"
 #include "client/cli/output.h"
 #include "client/client.h"
 #include "client/job_file.h"
@@ -14,7 +15,8 @@ namespace ballast::cli {
 absl::StatusOr<v1::JobSpec> WithOverrides(v1::JobSpec spec, const Arguments& arguments);
 
 // From the job file or the command, and those.
-absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments);
+absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments,
+                                            const GridPoint& point = {});
 
 // Another owner's job does not show its environment's values. Says which it has left out.
 void DropHiddenValues(v1::Origin& origin);

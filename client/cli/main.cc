@@ -206,6 +206,10 @@ class Grammar {
       app->add_flag("--dry-run", arguments_.dry_run, "Check the job, and submit nothing");
       AddOverrides(app);
     }
+    app_.get_subcommand("submit")
+        ->add_option("--grid", arguments_.grid,
+                     "NAME=A,B,C: a job for each value, of a field or of {NAME} in the command")
+        ->allow_extra_args(false);
     CLI::App* resume =
         Add(&app_, "resume", Resume,
             "Continue a job on any number of workers; -- COMMAND... replaces its command",
@@ -256,7 +260,8 @@ class Grammar {
     AddForJob("resize", Resize, "Change the workers of a running job", " 2:8")
         ->add_option("WORKERS", arguments_.workers, "N or MIN:MAX")
         ->required();
-    AddReport(&app_, "wait", Wait, "Wait for a job, and exit with its result");
+    AddReport(&app_, "wait", Wait, "Wait for jobs, and exit with their result")
+        ->add_option("MORE", arguments_.jobs, "Further jobs. Any may be a shell pattern of names");
     AddForJob("cancel", Cancel, "Stop a job without saving");
     AddForJob("delete", Delete, "Forget a finished or paused job, with its metrics and logs")
         ->add_flag("--checkpoints", arguments_.checkpoints, "Delete its checkpoints too");
@@ -273,6 +278,17 @@ class Grammar {
                              ->check(CLI::Range(1, 10000));
     list->add_flag("-a,--all", arguments_.all, "Every job, however many")->excludes(limit);
     list->add_flag("-w,--watch", arguments_.watch, "Keep the list up to date until Ctrl-C");
+    list->add_option("--metric", arguments_.metrics, "Show these metrics' last values too")
+        ->delimiter(',');
+    CLI::Option* sort = list->add_option("--sort", arguments_.sort,
+                                         "Order by this metric's last value, best first");
+    list->add_flag("--reverse", arguments_.reverse, "Turn that order round")->needs(sort);
+    CLI::App* compare = Add(&app_, "compare", Compare,
+                            "Show jobs' differing settings, their metrics and their curves",
+                            "compare 'train-lr=*' --metric eval_loss");
+    compare->add_option("JOB", arguments_.jobs, "Ids, names or shell patterns of names")
+        ->required();
+    compare->add_option("--metric", arguments_.metric, "Whose curves to draw (default: loss)");
     AddReport(&app_, "status", Status, "Show a job, its workers and why it waits or failed");
     AddReport(&app_, "events", Events, "Show what has happened to a job");
     CLI::App* metrics = AddReport(&app_, "metrics", Metrics, "Show a job's metrics, step by step",

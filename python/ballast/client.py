@@ -17,6 +17,7 @@ import grpc
 from ballast import _native
 from ballast._errors import Error
 from ballast.v1 import (
+    comparison_pb2,
     job_pb2,
     job_service_pb2_grpc,
     node_pb2,
@@ -208,6 +209,12 @@ class Client:
         return self._pages(
             self._jobs.ListCheckpoints, api.ListCheckpointsRequest(job=job), "checkpoints"
         )
+
+    def compare(self, *jobs: str, metric: str = "loss") -> comparison_pb2.Comparison:
+        """Their differing settings, their metrics, and their curves of `metric`."""
+        request = api.CompareJobsRequest(jobs=jobs, curve_metric=metric)
+        response = self._call(self._jobs.CompareJobs, request)
+        return cast(comparison_pb2.Comparison, response.comparison)
 
     def list(self) -> Sequence[job_pb2.Job]:
         return self._pages(self._jobs.ListJobs, api.ListJobsRequest(), "jobs")

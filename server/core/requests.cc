@@ -129,12 +129,6 @@ absl::Status Handle(const Submit& submit, Draft& draft) {
   ExpectPause(job);
   if (request.has_origin()) return StartFrom(job, request.origin(), draft);
   draft.Record(job, v1::EVENT_KIND_REQUEST, "submitted");
-  if (!job.spec().training().has_replicas() && !IsPlainScript(job.spec())) {
-    draft.Note(job, absl::StrFormat("training.replicas is not set, so it is %d, as %s, "
-                                    "unless the program sets it",
-                                    job.default_replicas(),
-                                    submit.slots ? "the run's slots" : "workers.max"));
-  }
   return ApplyWorkerRange(job, draft);
 }
 

@@ -31,6 +31,12 @@ absl::Status FixTraining(JobRecord& job, const v1::JoinRequest& join, Draft& dra
   *job.mutable_training() =
       ResolveTraining(job.spec().training(), program, job.default_replicas(), numerics);
   RETURN_IF_ERROR(ValidateTraining(job.training()));
+  if (!job.spec().training().has_replicas() && !program.has_replicas()) {
+    draft.Record(job, v1::EVENT_KIND_NOTE,
+                 absl::StrFormat("training.replicas is not set, so it is %d, the most workers that "
+                                 "the job was submitted for",
+                                 job.default_replicas()));
+  }
   RETURN_IF_ERROR(FitReplicasToWorkers(job, draft));
   NoteInexactSettings(job, draft);
   const v1::Optimizer& asked = job.spec().training().optimizer();

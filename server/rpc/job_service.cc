@@ -6,6 +6,7 @@
 #include "common/text.h"
 #include "server/core/job.h"
 #include "server/core/views.h"
+#include "server/rpc/comparison.h"
 #include "server/rpc/job_queries.h"
 #include "server/rpc/paging.h"
 #include "server/rpc/services.h"
@@ -167,6 +168,15 @@ class JobService final : public v1::JobService::Service {
       response->set_next_page_token(
           FillPage(std::move(points), page.size, *response->mutable_points(),
                    [](const v1::Point& point) { return absl::StrCat(point.step()); }));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status CompareJobs(Context* context, const v1::CompareJobsRequest* request,
+                           v1::CompareJobsResponse* response) override {
+    return authorizer_.Serve(context, kViewers, [&](const Caller& caller) {
+      ASSIGN_OR_RETURN(*response->mutable_comparison(),
+                       Compare(coordinator_, caller, *request, /*with_env=*/true));
       return absl::OkStatus();
     });
   }

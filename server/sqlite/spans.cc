@@ -79,6 +79,10 @@ absl::StatusOr<std::vector<Span>> Join(Source& source, const std::string& job, i
 
 }  // namespace
 
+std::map<int64_t, double> PointsOf(const Span::Extremes& extremes) {
+  return {{extremes.min_step(), extremes.min()}, {extremes.max_step(), extremes.max()}};
+}
+
 void Extend(Span& span, const Span& later) {
   span.set_last_step(later.last_step());
   Widen(*span.mutable_workers(), later.workers());

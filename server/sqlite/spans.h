@@ -4,6 +4,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,9 @@
 namespace ballast {
 
 using record::v1::Span;
+
+// The one or two points that stand for them on a curve, by step.
+std::map<int64_t, double> PointsOf(const Span::Extremes& extremes);
 
 // `later` begins after `span` does.
 void Extend(Span& span, const Span& later);

@@ -2,12 +2,15 @@
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
 #include <nlohmann/json.hpp>
 
 #include "common/proto.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "server/core/job.h"
 #include "server/core/views.h"
+#include "server/rpc/comparison.h"
 #include "server/rpc/job_queries.h"
 #include "server/web/cluster_statistics.h"
 
@@ -82,9 +85,7 @@ std::vector<std::string> Foremost(const Cluster& cluster, v1::JobState state,
 }
 
 void AddExtremes(const Span::Extremes& extremes, Json& curve) {
-  std::map<int64_t, double> points = {{extremes.min_step(), extremes.min()},
-                                      {extremes.max_step(), extremes.max()}};
-  for (const auto& [step, value] : points) {
+  for (const auto& [step, value] : PointsOf(extremes)) {
     curve["x"].push_back(step);
     curve["y"].push_back(value);
   }
@@ -218,6 +219,19 @@ absl::StatusOr<std::string> CurvesPage(Coordinator& coordinator, const Caller& c
     AddExtremes(span.workers(), page["workers"]);
   }
   return Dump(page);
+}
+
+absl::StatusOr<std::string> ComparePage(Coordinator& coordinator, const Caller& caller,
+                                        const Query& query) {
+  v1::CompareJobsRequest request;
+  const std::string jobs = ValidUtf8(Text(query, "jobs"));
+  for (const std::string_view job : absl::StrSplit(jobs, ',', absl::SkipEmpty())) {
+    request.add_jobs(job);
+  }
+  request.set_curve_metric(ValidUtf8(Text(query, "metric")));
+  ASSIGN_OR_RETURN(const v1::Comparison comparison,
+                   Compare(coordinator, caller, request, /*with_env=*/false));
+  return Dump(AsJson(comparison));
 }
 
 absl::StatusOr<std::string> LogsPage(Coordinator& coordinator, const Caller& caller,

@@ -25,6 +25,8 @@ absl::StatusOr<std::string> JobPage(Coordinator& coordinator, const Caller& call
                                     const Query& query);
 absl::StatusOr<std::string> CurvesPage(Coordinator& coordinator, const Caller& caller,
                                        const Query& query);
+absl::StatusOr<std::string> ComparePage(Coordinator& coordinator, const Caller& caller,
+                                        const Query& query);
 absl::StatusOr<std::string> LogsPage(Coordinator& coordinator, const Caller& caller,
                                      const Query& query);
 

@@ -49,6 +49,7 @@ void AddData(httplib::Server& server, Coordinator& coordinator, const Authorizer
   add("/api/nodes", kJson, NodesPage);
   add("/api/job", kJson, JobPage);
   add("/api/curves", kJson, CurvesPage);
+  add("/api/compare", kJson, ComparePage);
   add("/api/logs", kJson, LogsPage);
   add("/metrics", "text/plain; version=0.0.4; charset=utf-8",
       [](Coordinator& each, const Caller&, const Query&) { return PrometheusText(each); });
