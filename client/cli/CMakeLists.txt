@@ -11,5 +11,5 @@ file(GLOB texts CONFIGURE_DEPENDS texts/*)
 ballast_embed(ballast_cli CliFiles ${texts} ${CMAKE_BINARY_DIR}/proto/spec.descriptors)
 add_dependencies(ballast_cli_files ballast_proto)
 
-ballast_program(ballast SOURCES main.cc DEPS ballast_cli CLI11::CLI11)
+ballast_program(ballast SOURCES grammar.cc main.cc DEPS ballast_cli CLI11::CLI11)
 add_dependencies(ballast ballast-guard ballast-store-check)
