@@ -16,6 +16,13 @@ ensure_environment() {
   "$root/tools/conda_install.sh" "$cache/env-$flavor" "${wanted[@]}"
 }
 
+ensure_javascript_linter() {
+  local wanted
+  mapfile -t wanted < <(sed -n 's/^  - //p' "$root/env/javascript.yml")
+  "$root/tools/conda_install.sh" "$cache/env-javascript" "${wanted[@]}"
+  PATH+=:$cache/env-javascript/bin
+}
+
 ensure_test_tools() { "$root/tools/test_tools.sh" "$cache/test-tools" "$prefix" >&2; }
 
 enter_environment() {

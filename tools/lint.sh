@@ -16,6 +16,7 @@ if [[ $1 == --fix ]]; then
   buf format --write proto
   ruff check --quiet --fix-only .
   ruff format --quiet .
+  biome check --write --reporter=summary server/web/static
   exit
 fi
 
@@ -31,6 +32,7 @@ check clang-format format_cpp
 check "buf lint" buf lint proto
 check "buf format" buf format --diff --exit-code proto
 check shellcheck check_shell
+check biome biome check --error-on-warnings server/web/static
 check "ruff check" ruff check --quiet .
 check "ruff format" ruff format --quiet --check .
 check mypy mypy --no-error-summary tools examples deploy/wheel

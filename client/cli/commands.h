@@ -10,7 +10,7 @@
 
 namespace ballast::cli {
 
-// The words of a command line. Each command reads those that main.cc declares for it.
+// The words of a command line. Each command reads those that grammar.cc declares for it.
 struct Arguments {
   bool json = false;
   std::string job;

@@ -1,12 +1,18 @@
 // Shows the page that the address names, and keeps it up to date.
 
 import { SignedOut, signIn, signOut } from "./api.js";
+import { comparePage } from "./compare.js";
 import { h } from "./dom.js";
 import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
 import { nodesPage } from "./nodes.js";
 
-const PAGES = new Map([["/jobs", jobsPage], ["/job", jobPage], ["/nodes", nodesPage]]);
+const PAGES = new Map([
+  ["/jobs", jobsPage],
+  ["/job", jobPage],
+  ["/compare", comparePage],
+  ["/nodes", nodesPage],
+]);
 const PERIOD_MS = 2000;
 
 const main = document.querySelector("main");

@@ -3,41 +3,33 @@
 import { get } from "./api.js";
 import { card, h } from "./dom.js";
 import { printable, word } from "./format.js";
+import { axisStyle, CONFIG, colour, layoutStyle, loadPlotly, plain } from "./plot.js";
 
 const ROW_PIXELS = 210;
 const STRIP_PIXELS = 110;
 const GAP_PIXELS = 30;
-
-let library;
-function loadPlotly() {
-  library ??= new Promise((resolve, reject) => {
-    const onerror = () => {
-      library = undefined;
-      reject(new Error("Cannot load the charts."));
-    };
-    document.head.append(h("script", { src: "plotly.min.js", onload: () => resolve(window.Plotly), onerror }));
-  });
-  return library;
-}
-
-// Plotly reads tags and links in any text that it is given.
-const plain = (text) => printable(text).replace(/[&<>%]/g, (letter) => `&#${letter.charCodeAt(0)};`);
-
-const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
 // `loss` and `eval_loss` share a row.
 const rowOf = (metric, all) => (metric.startsWith("eval_") && all.includes(metric.slice(5)) ? metric.slice(5) : metric);
 
 function marks(page, curves) {
   const { x, y } = curves.workers;
-  const events = (...kinds) => page.events.filter((event) => kinds.includes(word(event.kind))).map((event) => [event.step, event.message.slice(0, 120)]);
+  const events = (...kinds) =>
+    page.events
+      .filter((event) => kinds.includes(word(event.kind)))
+      .map((event) => [event.step, event.message.slice(0, 120)]);
   return [
     ["checkpoint", "triangle-up", "green", page.checkpoints.map((saved) => [saved.step, "saved"])],
     ["audit", "line-ns-open", "blue", curves.audits.map((step) => [step, "audited"])],
     ["repair", "cross", "amber", events("repair")],
     ["rollback", "triangle-left", "red", events("rollback")],
     ["fork", "star", "violet", page.job.parent ? [[page.job.parent.step, "forked"]] : []],
-    ["resize", "diamond", "amber", x.flatMap((step, i) => (i > 0 && y[i] !== y[i - 1] ? [[step, `${y[i - 1]} to ${y[i]} workers`]] : []))],
+    [
+      "resize",
+      "diamond",
+      "amber",
+      x.flatMap((step, i) => (i > 0 && y[i] !== y[i - 1] ? [[step, `${y[i - 1]} to ${y[i]} workers`]] : [])),
+    ],
     ["failure", "x", "red", events("failure", "worker_lost")],
     ["not finite", "circle-open", "violet", curves.not_finite.map(([name, step]) => [step, name])],
   ].filter(([, , , points]) => points.length > 0);
@@ -72,7 +64,10 @@ function stripTraces(page, curves) {
 export class Curves {
   #job;
   #choices = h("div", { class: "row", role: "group", "aria-label": "metrics to show" });
-  #chart = h("div", { role: "img", "aria-label": "Metrics and workers by step. `ballast metrics --csv` has the numbers." });
+  #chart = h("div", {
+    role: "img",
+    "aria-label": "Metrics and workers by step. `ballast metrics --csv` has the numbers.",
+  });
   #empty = h("p", { class: "faint" }, "It has reported no step.");
   #logarithmic = h("input", { type: "checkbox", onchange: () => this.#draw() });
   #rows = new Map();
@@ -106,11 +101,16 @@ export class Curves {
   }
 
   async #fetch() {
-    const request = (this.#requests += 1);
+    this.#requests += 1;
+    const request = this.#requests;
     const { job, parent_name: parentName } = this.#page;
     const fetchCurves = (id) => get("curves", { job: id, ...this.#range });
     // The parent may be deleted at any time.
-    const [curves, parent] = await Promise.all([fetchCurves(this.#job), parentName && fetchCurves(job.parent.job_id).catch(() => undefined), loadPlotly()]);
+    const [curves, parent] = await Promise.all([
+      fetchCurves(this.#job),
+      parentName && fetchCurves(job.parent.job_id).catch(() => undefined),
+      loadPlotly(),
+    ]);
     if (request !== this.#requests) return;
     this.#curves = curves;
     this.#parent = parent;
@@ -144,24 +144,43 @@ export class Curves {
     this.#empty.hidden = true;
     const rows = this.#checked();
     const height = STRIP_PIXELS + rows.length * ROW_PIXELS;
-    const axis = { gridcolor: colour("line"), zeroline: false, automargin: true, fixedrange: true };
-    const label = (text, y) => ({ text: plain(text), y, x: 0, xref: "paper", yref: "paper", xanchor: "left", yanchor: "bottom", showarrow: false });
+    const axis = { ...axisStyle(), fixedrange: true };
+    const label = (text, y) => ({
+      text: plain(text),
+      y,
+      x: 0,
+      xref: "paper",
+      yref: "paper",
+      xanchor: "left",
+      yanchor: "bottom",
+      showarrow: false,
+    });
     const stripTop = (STRIP_PIXELS - GAP_PIXELS) / height;
     const traces = stripTraces(this.#page, this.#curves);
     const failures = traces.find((trace) => trace.name === "failure")?.x ?? [];
     const layout = {
       height: height + 70,
       margin: { l: 44, r: 12, t: 6, b: 64 },
-      paper_bgcolor: colour("card"),
-      plot_bgcolor: colour("card"),
-      font: { color: colour("text"), family: "system-ui, sans-serif" },
-      showlegend: true,
+      ...layoutStyle(),
       legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom" },
       uirevision: "kept",
       xaxis: { ...axis, fixedrange: false },
-      yaxis: { ...axis, domain: [0, stripTop], rangemode: "tozero", dtick: Math.ceil(Math.max(1, ...this.#curves.workers.y) / 2) },
+      yaxis: {
+        ...axis,
+        domain: [0, stripTop],
+        rangemode: "tozero",
+        dtick: Math.ceil(Math.max(1, ...this.#curves.workers.y) / 2),
+      },
       annotations: [label("workers, by step", stripTop)],
-      shapes: failures.slice(0, 50).map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: colour("red"), width: 1, dash: "dot" } })),
+      shapes: failures.slice(0, 50).map((x) => ({
+        type: "line",
+        x0: x,
+        x1: x,
+        yref: "paper",
+        y0: 0,
+        y1: 1,
+        line: { color: colour("red"), width: 1, dash: "dot" },
+      })),
     };
     const names = Object.keys(this.#curves.metrics);
     rows.forEach((row, i) => {
@@ -174,15 +193,32 @@ export class Curves {
         const sparse = name.startsWith("eval_");
         const inherited = this.#parent?.metrics[name];
         if (inherited) {
-          const style = { line: { width: 1, color: colour("faint") }, legendgroup: "parent", showlegend: !traces.some((each) => each.legendgroup) };
-          traces.push({ ...inherited, ...style, name: plain(`parent ${this.#page.parent_name}`), yaxis: `y${i + 2}`, mode: "lines" });
+          const style = {
+            line: { width: 1, color: colour("faint") },
+            legendgroup: "parent",
+            showlegend: !traces.some((each) => each.legendgroup),
+          };
+          traces.push({
+            ...inherited,
+            ...style,
+            name: plain(`parent ${this.#page.parent_name}`),
+            yaxis: `y${i + 2}`,
+            mode: "lines",
+          });
         }
         const line = { width: 1.3, color: colour(sparse ? "violet" : "blue") };
-        traces.push({ ...this.#curves.metrics[name], name: plain(name), yaxis: `y${i + 2}`, mode: sparse ? "lines+markers" : "lines", line, showlegend: false });
+        traces.push({
+          ...this.#curves.metrics[name],
+          name: plain(name),
+          yaxis: `y${i + 2}`,
+          mode: sparse ? "lines+markers" : "lines",
+          line,
+          showlegend: false,
+        });
       }
     });
     const first = !this.#chart.data;
-    await Plotly.react(this.#chart, traces, layout, { responsive: true, displayModeBar: false, doubleClick: "autosize" });
+    await window.Plotly.react(this.#chart, traces, layout, CONFIG);
     if (first) this.#chart.on("plotly_relayout", (change) => this.#zoomed(change));
   }
 }

@@ -23,10 +23,10 @@ export function fill(element, ...children) {
   const focused = element.contains(document.activeElement) ? document.activeElement : null;
   const scrolled = [...element.querySelectorAll(".scroll")].map((box) => [box.scrollLeft, box.scrollTop]);
   element.replaceChildren(...fresh.childNodes);
-  element.querySelectorAll(".scroll").forEach((box, i) => box.scrollTo(...(scrolled[i] ?? [0, 0])));
+  for (const [i, box] of element.querySelectorAll(".scroll").entries()) box.scrollTo(...(scrolled[i] ?? [0, 0]));
   const identity = (node) => node.getAttribute("href") ?? node.getAttribute("aria-label");
   if (focused) {
-    [...element.querySelectorAll("a, [tabindex]")]
+    [...element.querySelectorAll("a, input, [tabindex]")]
       .find((node) => identity(node) === identity(focused))
       ?.focus({ preventScroll: true });
   }
@@ -39,16 +39,24 @@ export function card(title, ...fixed) {
   return Object.assign(section, { body });
 }
 
+export const scroller = (label, content, tall) =>
+  h("div", { class: tall ? "scroll tall" : "scroll", tabindex: 0, role: "group", "aria-label": label }, content);
+
 // `columns` maps each heading to a function from an item to its cell.
 export function table(label, items, columns, { empty = "None.", tall = false } = {}) {
   if (items.length === 0) return h("p", { class: "faint" }, empty);
-  const row = (item) => h("tr", {}, Object.values(columns).map((cell) => h("td", {}, cell(item))));
-  const head = h("tr", {}, Object.keys(columns).map((name) => h("th", { scope: "col" }, name)));
-  return h(
-    "div",
-    { class: tall ? "scroll tall" : "scroll", tabindex: 0, role: "group", "aria-label": label },
-    h("table", {}, h("thead", {}, head), h("tbody", {}, items.map(row))),
+  const row = (item) =>
+    h(
+      "tr",
+      {},
+      Object.values(columns).map((cell) => h("td", {}, cell(item))),
+    );
+  const head = h(
+    "tr",
+    {},
+    Object.keys(columns).map((name) => h("th", { scope: "col" }, name)),
   );
+  return scroller(label, h("table", {}, h("thead", {}, head), h("tbody", {}, items.map(row))), tall);
 }
 
 export const figure = (name, value, note) =>

@@ -1,7 +1,19 @@
 import { get } from "./api.js";
 import { Curves } from "./curves.js";
 import { badge, bar, card, figure, fill, h, jobLink, table } from "./dom.js";
-import { afterFirstLine, age, bytes, clock, count, duration, firstLine, number, percent, printable, word } from "./format.js";
+import {
+  afterFirstLine,
+  age,
+  bytes,
+  clock,
+  count,
+  duration,
+  firstLine,
+  number,
+  percent,
+  printable,
+  word,
+} from "./format.js";
 
 const MOST_LOG_LINES = 2000;
 const PHASES = { data: "Data", compute: "Compute", waiting: "Waiting for peers", saving: "Saving" };
@@ -12,13 +24,33 @@ function heading({ job, parent_name: parentName }) {
   const facts = [job.id, `submitted ${age(job.create_time)} by ${job.owner}`];
   const tail = job.failure?.log_tail ?? [];
   return [
-    h("div", { class: "row" }, h("h1", {}, job.name), badge(word(job.state)), h("span", { class: "faint" }, facts.join(" · "))),
+    h(
+      "div",
+      { class: "row" },
+      h("h1", {}, job.name),
+      badge(word(job.state)),
+      h("span", { class: "faint" }, facts.join(" · ")),
+    ),
     h("p", { class: word(job.state) === "failed" && "failed" }, printable(firstLine(job.message))),
     h("p", { class: "faint" }, h("code", {}, printable(job.spec.command.join(" ")))),
-    job.parent && h("p", {}, "A fork of ", parentName ? jobLink(job.parent.job_id, parentName) : `the deleted job ${job.parent.job_id}`, ` at step ${count(job.parent.step)}`),
+    job.parent &&
+      h(
+        "p",
+        {},
+        "A fork of ",
+        parentName ? jobLink(job.parent.job_id, parentName) : `the deleted job ${job.parent.job_id}`,
+        ` at step ${count(job.parent.step)}`,
+      ),
     job.same_bits_ended_by.map((reason) => h("p", { class: "warning" }, `Same bits ended: ${printable(reason)}`)),
-    job.missed_checkpoints.map(({ step, cause }) => h("p", { class: "warning" }, `Step ${step} was not kept: ${printable(cause)}`)),
-    job.skipped_steps > 0 && h("p", { class: "warning" }, `Skipped steps: ${count(job.skipped_steps)}, most recently step ${count(job.last_skipped_step)}`),
+    job.missed_checkpoints.map(({ step, cause }) =>
+      h("p", { class: "warning" }, `Step ${step} was not kept: ${printable(cause)}`),
+    ),
+    job.skipped_steps > 0 &&
+      h(
+        "p",
+        { class: "warning" },
+        `Skipped steps: ${count(job.skipped_steps)}, most recently step ${count(job.last_skipped_step)}`,
+      ),
     job.warnings.map(({ message }) => h("p", { class: "warning" }, `Warning: ${printable(message)}`)),
     word(job.state) === "failed" && h("pre", {}, printable(afterFirstLine(job.message) || tail.join("\n"))),
   ].flat();
@@ -26,7 +58,10 @@ function heading({ job, parent_name: parentName }) {
 
 function figures({ job, all_steps: steps, running_seconds: held }) {
   const speed = job.samples_per_second;
-  const left = speed > 0 && job.total_steps > 0 && `${duration(((job.total_steps - job.step) * job.training.global_batch) / speed)} left`;
+  const left =
+    speed > 0 &&
+    job.total_steps > 0 &&
+    `${duration(((job.total_steps - job.step) * job.training.global_batch) / speed)} left`;
   const training = Math.min(1, (total(steps) - steps.saving) / held);
   const bits = job.same_bits ? "yes" : "no";
   return [
@@ -35,13 +70,18 @@ function figures({ job, all_steps: steps, running_seconds: held }) {
     figure("Samples/s", speed > 0 ? count(Math.round(speed)) : "–", left),
     figure("Workers", job.workers.length, job.training && `for ${job.training.replicas} replicas`),
     figure("Time training", steps.steps > 0 ? percent(training) : "–", held > 0 && `of ${duration(held)} with slots`),
-    figure("Same bits", job.training ? h("span", { class: bits }, bits) : "–", job.same_bits && job.verified_step > 0 && `verified up to step ${count(job.verified_step)}`),
+    figure(
+      "Same bits",
+      job.training ? h("span", { class: bits }, bits) : "–",
+      job.same_bits && job.verified_step > 0 && `verified up to step ${count(job.verified_step)}`,
+    ),
   ];
 }
 
 function workers(job) {
   const most = Math.max(...job.workers.map((worker) => worker.peak_memory_bytes));
-  const share = ({ memory_bytes: now, peak_memory_bytes: peak }) => bar({ running: now / most, peak: (peak - now) / most });
+  const share = ({ memory_bytes: now, peak_memory_bytes: peak }) =>
+    bar({ running: now / most, peak: (peak - now) / most });
   const columns = {
     Rank: (worker) => worker.rank,
     Node: (worker) => h("span", { title: worker.slot }, printable(worker.node)),
@@ -50,7 +90,12 @@ function workers(job) {
     Peak: (worker) => bytes(worker.peak_memory_bytes),
     "Side by side": share,
   };
-  return table("workers", job.workers.toSorted((a, b) => a.rank - b.rank), columns, { empty: "It has no workers now." });
+  return table(
+    "workers",
+    job.workers.toSorted((a, b) => a.rank - b.rank),
+    columns,
+    { empty: "It has no workers now." },
+  );
 }
 
 function stepTime(time) {
@@ -79,7 +124,9 @@ const EVENTS = {
 };
 const checkpointColumns = (job) => ({
   Step: (saved) => count(saved.step),
-  ...(job.best_checkpoint && { Score: (saved) => number(saved.score) + (saved.uri === job.best_checkpoint.uri ? " (best)" : "") }),
+  ...(job.best_checkpoint && {
+    Score: (saved) => number(saved.score) + (saved.uri === job.best_checkpoint.uri ? " (best)" : ""),
+  }),
   Saved: (saved) => age(saved.time),
   Size: (saved) => bytes(saved.size_bytes),
   Digest: (saved) => h("code", {}, saved.digest),

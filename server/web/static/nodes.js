@@ -9,7 +9,9 @@ function memory(slot) {
 }
 
 function nodeCard(node, jobNames) {
-  const labels = Object.entries(node.labels).sort().map(([name, value]) => printable(`${name}=${value}`));
+  const labels = Object.entries(node.labels)
+    .sort()
+    .map(([name, value]) => printable(`${name}=${value}`));
   const holder = (slot) => {
     if (slot.fault) return h("span", { class: "failed" }, `withdrawn: ${slot.fault}`);
     return slot.job_id ? jobLink(slot.job_id, jobNames[slot.job_id]) : h("span", { class: "faint" }, "free");
@@ -20,7 +22,11 @@ function nodeCard(node, jobNames) {
     "section",
     { "aria-label": node.name },
     h("h2", {}, printable(node.name), " ", badge(node.stopped ? "stopped" : word(node.state))),
-    h("div", { class: "row faint" }, [node.address, ...labels].map((text) => h("span", {}, text))),
+    h(
+      "div",
+      { class: "row faint" },
+      [node.address, ...labels].map((text) => h("span", {}, text)),
+    ),
     node.nccl_fault && h("p", { class: "warning" }, `Its GPUs get no new workers: ${printable(node.nccl_fault)}`),
     table(`slots of ${node.name}`, node.slots, columns, { empty: "It has no slots." }),
   );
@@ -34,7 +40,11 @@ export function nodesPage(query) {
     const page = await get("nodes", query);
     fill(
       body,
-      h("div", { class: "columns" }, page.nodes.map((node) => nodeCard(node, page.jobs))),
+      h(
+        "div",
+        { class: "columns" },
+        page.nodes.map((node) => nodeCard(node, page.jobs)),
+      ),
       page.nodes.length === 0 && h("p", {}, "No agent has called in yet."),
       pager("nodes", query, page.next_page),
     );
