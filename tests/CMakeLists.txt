@@ -26,7 +26,7 @@ ballast_test(simulation LABEL sim
 
 ballast_test(client_test LABEL unit
   SOURCES checkpoint/checkpoint_test.cc checkpoint/store_test.cc client/job_file_test.cc
-          common/text_test.cc fuzz/properties_test.cc fuzz/targets.cc
+          common/log_lines_test.cc common/text_test.cc fuzz/properties_test.cc fuzz/targets.cc
   DEPS ballast_import ballast_client
   HEADERS_OF ballast_rpc_headers)
 set_source_files_properties(fuzz/properties_test.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON

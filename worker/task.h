@@ -57,8 +57,9 @@ class Task {
  public:
   virtual ~Task() = default;
 
-  // Called after seeding, once for each replica. Make the model on the CPU: Ballast moves what is
-  // registered. `options` has the worker's device and dtype, for any tensor that is not.
+  // Called after seeding, once and then again for each replica. Make the model on the CPU: Ballast
+  // moves what is registered. `options` has the worker's device and dtype, for any tensor that is
+  // not.
   virtual std::shared_ptr<torch::nn::Module> MakeModel(const at::TensorOptions& options) const = 0;
 
   virtual const Dataset& training_data() const = 0;

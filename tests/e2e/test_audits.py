@@ -74,7 +74,7 @@ def test_a_slot_that_computes_wrongly_is_withdrawn_and_its_steps_redone(new_clus
     job = cluster.train(spec)
     assert f"fired {slot}:13" in cluster.logs(job["id"])
     (rollback,) = cluster.events(job["id"], "ROLLBACK")
-    assert "worker 0 computed replica" in rollback
+    assert "rank 0 computed replica" in rollback
     assert "of step 20 wrongly, again and again, from the gradient of 0.weight on" in rollback
     assert int(rollback.split()[-1]) <= 10
     assert job["same_bits"]
@@ -115,7 +115,7 @@ def test_a_verdict_outlives_workers_that_could_not_tell_the_coordinator(new_clus
     faults.clear()
     cluster.up(3)
     final = cluster.wait(job)
-    assert "worker 2 computed" in cluster.events(job, "ROLLBACK")[0]
+    assert "rank 2 computed" in cluster.events(job, "ROLLBACK")[0]
     assert digest(final) == digest(cluster.train(probe(**fields)))
     assert list(folder.glob(".rollback-*")) == []
 
@@ -135,7 +135,7 @@ def test_a_bit_that_flips_once_in_a_replicas_gradient_is_repaired(cluster):
     job = cluster.train(audit_probe("--flip=replica:5:1", workers=3, **fields))
     assert "fired replica:5:1" in cluster.logs(job["id"])
     (repair,) = cluster.events(job["id"], "REPAIR")
-    assert "worker 1 computed replica 1 of step 5 wrongly, once, from the gradient of 0.w" in repair
+    assert "rank 1 computed replica 1 of step 5 wrongly, once, from the gradient of 0.w" in repair
     assert job["same_bits"]
     assert digest(job) == digest(cluster.train(audit_probe(**fields)))
 

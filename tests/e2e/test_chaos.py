@@ -97,7 +97,7 @@ class Chaos:
         self.faults.await_fired(f"update.flip.{victim['id']}")
         self.findings += 1
         finding = self.await_finding()
-        assert f"/out.weight on worker {victim['id']} differs" in finding
+        assert f"/out.weight on rank {victim['rank']} differs" in finding
         self.cluster.cli("resize", self.job, "1:4")
 
     def compute_wrongly(self, _):
@@ -107,7 +107,7 @@ class Chaos:
         victim = self.random.choice(members(status))
         self.faults.set(f"loss.wrong.{victim['id']}")
         self.findings += 1
-        assert f"an audit found that worker {victim['id']} computed" in self.await_finding()
+        assert f"an audit found that rank {victim['rank']} computed" in self.await_finding()
         slots = self.cluster.nodes()[victim["node"]]["slots"]
         assert [slot["id"] for slot in slots if slot["fault"]] == [victim["slot"]]
         self.cluster.await_training(self.job, 3)

@@ -11,6 +11,7 @@ from support.cluster import digest, members, probe, until
 from support.elastic import elastic
 from support.gpus import Machine
 from support.hostile import ESCAPE, FORMULA, HTML, hostile_job
+from support.scripts import tiny_script
 
 
 @pytest.fixture(scope="module")
@@ -216,3 +217,77 @@ def test_a_fork_is_drawn_from_its_parent_with_audits_repairs_and_rollbacks(clust
 
     cluster.cli("delete", parent)
     expect(page.locator("main")).to_contain_text(f"A fork of the deleted job {parent}")
+
+
+def test_chosen_jobs_are_compared(cluster, visit):
+    spec = probe(steps=60, eval_every_steps=10, spec={"name": "sweep", "env": {"KEY": "hunter"}})
+    grid = ["--grid", "training.optimizer.lr=0.1,0.01,0.001"]
+    jobs = [
+        cluster.wait(job)
+        for job in cluster.cli("submit", cluster.write(spec), *grid).stdout.split()
+    ]
+    hostile = cluster.train(hostile_job())
+    page = visit(cluster)
+    for job in jobs:
+        page.get_by_role("checkbox", name=job["id"]).check()
+    page.get_by_role("link", name="Compare 3 selected").click()
+
+    def curves(metric):
+        return {
+            job["name"]: [
+                (step, each[metric]) for step, each in cluster.values(job["id"]) if metric in each
+            ]
+            for job in jobs
+        }
+
+    until(lambda: traces(page), "the chart")
+    assert traces(page) == curves("loss")
+    settings = region(page, "Settings that differ")
+    expect(settings.get_by_role("rowheader")).to_have_text(
+        ["state", "step", "training.optimizer.lr"]
+    )
+    expect(settings.locator("code")).to_have_text(["0.1", "0.01", "0.001"])
+    best = region(page, "Metrics").get_by_role("row", name=re.compile("^eval_loss best"))
+    lowest = [min((value, step) for step, value in curve) for curve in curves("eval_loss").values()]
+    expect(best.get_by_role("cell")).to_have_text(
+        [f"{value:.4g} at step {step}" for value, step in lowest]
+    )
+    expect(best.locator(".winner")).to_have_text(f"{min(lowest)[0]:.4g}")
+    photograph(page, "compare")
+
+    page.get_by_label("Metric", exact=True).select_option("eval_loss")
+    expected = curves("eval_loss")
+    until(lambda: traces(page) == expected, "the other metric")
+    page.goto(page.url.replace(jobs[0]["id"], hostile["id"]))
+    expect(settings).to_contain_text(HTML)
+    expect(region(page, "Metrics")).to_contain_text(FORMULA)
+    expect(page.locator(".legendtext").first).to_have_text(HTML)
+    expect(page.locator("main img, main b, main a:not([href^='#/'])")).to_have_count(0)
+    assert "hunter" not in page.content()
+
+
+def test_a_bar_updates_in_place_and_a_traceback_keeps_its_lines(cluster, visit, tmp_path):
+    before = f"""
+        for count in (1, 2):
+            print(f"\\r{{count}} of 2", end="")
+            while not os.path.exists(f"{tmp_path}/{{count}}"):
+                time.sleep(0.01)
+        print()
+    """
+    cluster.submit(
+        tiny_script(tmp_path, before, loss="lambda *_: 1 / 0", steps=1)
+        | {"name": "barred", "max_restarts": 0}
+    )
+    page = visit(cluster)
+    page.get_by_role("link", name="barred").click()
+    for count in (1, 2):
+        expect(page.get_by_role("log").locator("div")).to_have_text([f"[0] {count} of 2"])
+        (tmp_path / str(count)).touch()
+    expect(page.locator("p.failed")).to_have_text(
+        re.compile(r"ZeroDivisionError: division by zero$")
+    )
+    assert (
+        page.locator("p.failed ~ pre")
+        .inner_text()
+        .startswith("Traceback (most recent call last):\n")
+    )

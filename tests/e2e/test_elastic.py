@@ -100,9 +100,9 @@ def test_sigterm_to_one_worker_loses_nothing(cluster, faults, point):
 
 def test_sigterm_to_all_at_different_moments_loses_nothing(cluster, faults):
     job, before = start(cluster, faults, spec={"max_restarts": 0})
-    for worker, pid in before.items():
+    for count, pid in enumerate(before.values(), 1):
         os.kill(pid, signal.SIGTERM)
-        cluster.await_event(job, f"worker {worker} on ")
+        cluster.await_event(job, "was sent SIGTERM and is leaving", count)
     cluster.await_job(job, lambda status: not set(before) & set(pids(status)), "all to leave")
     cluster.await_training(job, 4)
     restores = cluster.events(job, "RESTORE")
@@ -133,7 +133,7 @@ def test_a_hung_worker_is_found_by_its_deadline_and_named(cluster, faults, point
         os.kill(before[3], signal.SIGKILL)
         lost.append(3)
     faults.await_fired(f"{point}.hang.2")
-    assert cluster.await_event(job, f"hung while {doing}").startswith("worker 2 on")
+    assert cluster.await_event(job, f"hung while {doing}").startswith("rank 2 on")
     assert_replaced(cluster, job, before, *lost)
     assert_undisturbed(cluster, job)
 
@@ -142,7 +142,7 @@ def test_a_steady_straggler_is_reported(cluster, faults):
     faults.clear()
     faults.set("forward.slow.1")
     job = cluster.submit(elastic(faults.option, workers=2))
-    assert cluster.await_event(job, "straggler").startswith("worker 1 ")
+    assert cluster.await_event(job, "straggler").startswith("rank 1 ")
     cluster.cli("cancel", job)
 
 

@@ -91,12 +91,12 @@ def test_a_workers_own_gpu_is_first_and_a_stray_context_is_reported(empty, tmp_p
         assert sorted(visible) == slots(empty, "a")[:3]
         assert 0 < worker["memory_bytes"] <= worker["peak_memory_bytes"] < 1 << 20
 
-    # More than one call's worth, with each worker on its own GPU and worker 2 on GPU 0 as well.
+    # More than one call's worth, with each worker on its own GPU and rank 2 on GPU 0 as well.
     for index, worker in enumerate(workers):
         machine.write(f"{index}.pids", worker["pid"])
     machine.write("0.pids", "0 " * 20 + f"{workers[0]['pid']} {workers[2]['pid']}")
     assert empty.await_event(job, "not its own GPU").startswith(
-        "worker 2 on a holds memory on GPU-fake-0"
+        "rank 2 on a holds memory on GPU-fake-0"
     )
     assert len([event for event in empty.events(job) if "not its own GPU" in event]) == 1
 

@@ -49,7 +49,7 @@ def test_break_on_one_worker_finishes_the_job_for_all(cluster, tmp_path):
     [
         (
             "if first: step.backward(fn)",
-            "worker 0 was in call 2 of step 1, to backward, while worker 1 had made its last call",
+            "rank 0 was in call 2 of step 1, to backward, while rank 1 had made its last call",
         ),
         ("if first: run.predict([1], int)", "to predict over 1 samples, while"),
         ("model.bias.requires_grad_(first)", "differ in which parameters are frozen"),

@@ -153,6 +153,6 @@ def test_what_follows_fit_runs_to_its_end_and_its_failure_is_the_jobs(cluster, t
     gate.touch()
     failed = cluster.json("wait", job, status=1)
     assert result.exists()
-    assert failed["message"].startswith("training finished and was saved, but then worker 0")
+    assert failed["message"].startswith("training finished and was saved, but then rank 0")
     assert "OSError: the upload failed" in failed["failure"]["log_tail"]
     assert failed["latest_checkpoint"]["step"] == 2

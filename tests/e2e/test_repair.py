@@ -30,12 +30,12 @@ def test_the_majority_repairs_a_worker_wherever_its_bit_flips(cluster, reference
     job = train_with_flips(cluster, reference, *flips, workers=3)
     repairs = cluster.events(job, "REPAIR")
     expected = [
-        "after step 3: model/0.weight on worker 1 differs from the rest. Repaired 1 tensor ",
-        "after step 7: model/0.weight on worker 2 differs from the rest. Repaired 2 tensors ",
-        "after step 9: model/0.weight on worker 0 differs from the rest. Repaired 2 tensors ",
-        "after step 12: model/0.weight on worker 1 differs",
-        "after step 16: model/1.running_mean on worker 0 differs",
-        "after step 20: optimizer/0.weight/momentum_buffer on worker 0 differs",
+        "after step 3: model/0.weight on rank 1 differs from the rest. Repaired 1 tensor ",
+        "after step 7: model/0.weight on rank 2 differs from the rest. Repaired 2 tensors ",
+        "after step 9: model/0.weight on rank 0 differs from the rest. Repaired 2 tensors ",
+        "after step 12: model/0.weight on rank 1 differs",
+        "after step 16: model/1.running_mean on rank 0 differs",
+        "after step 20: optimizer/0.weight/momentum_buffer on rank 0 differs",
     ]
     assert len(repairs) == len(expected)
     for repair, text in zip(repairs, expected, strict=True):
@@ -46,7 +46,7 @@ def test_the_majority_repairs_a_worker_wherever_its_bit_flips(cluster, reference
 def test_the_whole_state_is_compared_at_intervals(cluster, reference):
     job = train_with_flips(cluster, reference, "momentum:5:1", workers=3, audit_every_steps=5)
     (repair,) = cluster.events(job, "REPAIR")
-    assert "after step 5: optimizer/0.weight/momentum_buffer on worker 1 differs" in repair
+    assert "after step 5: optimizer/0.weight/momentum_buffer on rank 1 differs" in repair
 
 
 NO_MAJORITY = {"two workers": {"workers": 2}, "sharded": {"workers": 3, "sharding": "optimizer"}}
@@ -59,7 +59,7 @@ def test_with_no_majority_the_job_goes_back_to_its_last_checkpoint(cluster, refe
         cluster, reference, "parameter:11:1", checkpoint=policy, **NO_MAJORITY[case]
     )
     (rollback,) = cluster.events(job, "ROLLBACK")
-    assert "after step 11: model/0.weight on worker 1 differs" in rollback
+    assert "after step 11: model/0.weight on rank 1 differs" in rollback
     assert rollback.endswith("The job goes back to step 8")
 
 
@@ -92,5 +92,5 @@ def test_a_flip_in_a_cpp_workers_forward_pass_is_repaired(cluster, faults):
     job = cluster.train(probe(faults.option, workers=3))
     faults.await_fired("parameter.flip.2")
     (repair,) = cluster.events(job["id"], "REPAIR")
-    assert "model/out.weight on worker 2 differs" in repair
+    assert "model/out.weight on rank 2 differs" in repair
     assert digest(job) == digest(cluster.train(probe()))

@@ -55,7 +55,7 @@ TEST_F(CoreTest, FailsWithTheFirstCauseAfterMaxRestarts) {
     Exit("j", worker, "signal: 11");
   }
   EXPECT_EQ(job("j").state(), v1::JOB_STATE_FAILED);
-  EXPECT_EQ(Message("j"), "worker 0 on a failed: boom (gave up after 2 restarts)");
+  EXPECT_EQ(Message("j"), "rank 0 on a failed: boom (gave up after 2 restarts)");
 }
 
 TEST_F(CoreTest, ANewCheckpointEndsARunOfFailures) {

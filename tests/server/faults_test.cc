@@ -143,7 +143,7 @@ TEST_F(FaultsTest, ACollectiveThatFailsWithEveryoneAliveIsRedoneAsAFailure) {
   Report("j", 1, "broken_generation: 1 break_kind: BREAK_KIND_COLLECTIVE break_cause: 'reset'");
   Pass(absl::Seconds(3));
   EXPECT_EQ(job("j").generation().number(), 2);
-  EXPECT_THAT(job("j").failure().cause(), HasSubstr("worker 1 on a: reset"));
+  EXPECT_THAT(job("j").failure().cause(), HasSubstr("rank 1 on a: reset"));
 }
 
 TEST_F(FaultsTest, ARestartedCoordinatorAllowsOneTimeout) {

@@ -48,6 +48,9 @@ class ProbeData final : public Dataset {
     if (options_.Text("misuse") == "global-generator") at::rand({1});
     std::vector<int64_t> list;
     for (const Sample& sample : samples) list.push_back(first_id_ + sample.index);
+    if (std::ranges::count(list, options_.Number("bad-sample", -1)) > 0) {
+      throw std::out_of_range("no such sample");
+    }
     const at::Tensor ids = at::tensor(list);
     const at::Tensor columns = at::arange(1, kFeatures + 1, at::kDouble);
     // Whole numbers over 16, which every dtype and language agrees on.

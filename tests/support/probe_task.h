@@ -26,6 +26,7 @@ namespace ballast {
 //   tokens              weighs samples by 1, 3, 50, 200, 0, 0, 7, 2 in turn
 //   priors              adds a plain tensor attribute, as a detector's priors are
 //   poison=A:B          makes the inputs of samples A to B - 1 infinite
+//   bad-sample=N        throws on loading that sample
 //   misuse=WHAT         max-norm, data-write, double-backward, global-generator, stray-layer or
 //                       nondeterministic
 //   trace=FILE          appends each training batch's sample ids and one random number to FILE

@@ -236,7 +236,7 @@ DeviceCounts CountOnDevice(const Device& device, int workers, int replicas, int 
   Trainer trainer = task.TrainerFor(group);
   for (int step = 0; step < 2; ++step) {
     counts = {.busy = true};
-    ExchangeHeaders({}, group, {});
+    ExchangeHeaders({}, group);
     CheckHeaderSoon({}, group, {});
     EXPECT_TRUE(task.Step(trainer));
   }
