@@ -37,8 +37,10 @@ class WorkerService final : public v1::WorkerService::Service {
     return Serve(context, request->key(), [&]() -> absl::Status {
       // Metrics go first: the rest of the report may end the job, and a watcher with it.
       ASSIGN_OR_RETURN(const int64_t step, RecordMetrics(*request));
-      response->set_recorded_step(step);
       Replicator* replicator = coordinator_.replicator();
+      // The other workers drop their copies up to here, and this node may go with the leader's.
+      response->set_recorded_step(
+          replicator == nullptr ? step : std::min(step, replicator->LoadProgress().step()));
       if (replicator != nullptr) replicator->Add(*request, step);
       RETURN_IF_ERROR(coordinator_.ProcessHeartbeat(*request));
       if (request->has_standing()) coordinator_.progress_watchers().Wake(request->key().job_id());
