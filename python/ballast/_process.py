@@ -24,6 +24,10 @@ def is_alone() -> bool:
     return "BALLAST_WORKER_ID" not in os.environ
 
 
+def is_replay() -> bool:
+    return "BALLAST_REPLAY" in os.environ
+
+
 def give_up(error: BaseException) -> NoReturn:
     """In a cluster: exits, and the job's status shows the error."""
     if isinstance(error, torch.OutOfMemoryError):

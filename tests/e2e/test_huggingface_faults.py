@@ -2,6 +2,7 @@
 
 import functools
 import json
+from pathlib import Path
 
 import pytest
 from support import huggingface as hf
@@ -62,6 +63,19 @@ def test_the_main_worker_may_die_anywhere(cluster, steady, tmp_path, place):
     assert_as_steady(cluster, job, tmp_path, steady(kind))
     # The last is of the evaluation after training.
     assert evaluated_steps(tmp_path / "out/runs") == [2, 4, 5, 6, 8, 8]
+
+
+def test_a_replay_leaves_the_trainers_folders_alone(cluster, steady, tmp_path):
+    job, _ = steady("sft")
+    out = Path(job["spec"]["command"][-1]) / "out"
+
+    def saved():
+        return {file: file.stat().st_mtime_ns for file in out.glob("checkpoint-*/*")}
+
+    before = saved()
+    report = cluster.json("replay", job["id"], "--step", 8, "--keep", tmp_path)
+    assert report["checkpoint"]["digest"] == digest(job)
+    assert saved() == before != {}
 
 
 @pytest.mark.long

@@ -45,6 +45,8 @@ def test_the_example_ends_on_one_digest_however_it_is_disturbed(cluster, tmp_pat
     assert {"val_loss", "train_accuracy_epoch"} <= cluster.values(steady["id"])[2][1].keys()
     assert rows_in(tmp_path / "disturbed") == rows_in(tmp_path / "steady")
     assert saved_in(tmp_path / "disturbed") == saved_in(tmp_path / "steady") != []
+    cluster.cli("replay", steady["id"], "--step", steady["step"])
+    assert saved_in(tmp_path / "steady") == saved_in(tmp_path / "disturbed")
 
 
 @pytest.mark.filterwarnings("ignore")

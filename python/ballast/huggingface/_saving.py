@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from transformers import Trainer
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from ballast import _process
 from ballast._errors import PermanentError
 from ballast._framework import FrameworkRun
 from ballast.huggingface._main_worker import set_main
@@ -17,6 +19,14 @@ from ballast.huggingface._patching import overriding
 from ballast.huggingface._state import SharedState
 
 _MARKER = ".ballast-saved"
+
+
+def _note_best_without_saving(trainer: Trainer) -> None:
+    """A save would delete the run's later folders, to keep within save_total_limit."""
+    state = trainer.state
+    if state.best_global_step == state.global_step:
+        folder = f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
+        state.best_model_checkpoint = os.path.join(trainer.args.output_dir, folder)
 
 
 @contextlib.contextmanager
@@ -36,7 +46,10 @@ def checkpoints_by_main_worker(
         trainer.store_flos()
         saved = False
         while not saved:
-            if is_main := run.is_main:
+            is_main = run.is_main
+            if _process.is_replay():
+                _note_best_without_saving(trainer)
+            elif is_main:
                 own_save(*arguments, **options)
             saved = shared.agree(is_main)
 

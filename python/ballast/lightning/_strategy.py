@@ -126,11 +126,16 @@ class WorkerStrategy(Strategy):
         if self._in_pass:
             refuse("save_checkpoint in training_step or validation_step", "Call it in a hook")
         while True:
-            if written := self.is_main:
+            written = self.is_main
+            if written and not _process.is_replay():
                 checkpoint = self._without_empty_optimizers(checkpoint)
                 self.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options)
             if not self.in_step or self.broadcast(written):
                 return
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if not _process.is_replay():
+            super().remove_checkpoint(filepath)
 
     def batch_to_device(self, batch: Any, device: Any = None, dataloader_idx: int = 0) -> Any:
         if isinstance(batch, Batch):
