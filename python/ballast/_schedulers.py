@@ -5,7 +5,7 @@ import copy
 import math
 from typing import Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import ChainedScheduler, ReduceLROnPlateau
 
 from ballast._errors import PermanentError
 
@@ -16,8 +16,8 @@ def _rates_after(scheduler: Any, counts: set[int]) -> dict[int, float]:
     settings = [{k: v for k, v in group.items() if k != "params"} for group in groups]
     settings, state = copy.deepcopy((settings, scheduler.state_dict()))
     rates = {}
-    # OneCycleLR refuses to step past its end.
-    with contextlib.suppress(ValueError):
+    # Past its end a schedule may fail in any way: it refuses, runs off a table or turns complex.
+    with contextlib.suppress(Exception):
         for count in range(max(counts) + 1):
             if count in counts:
                 rates[count] = float(groups[0]["lr"])
@@ -31,7 +31,8 @@ def _rates_after(scheduler: Any, counts: set[int]) -> dict[int, float]:
 def catch_up(scheduler: Any, steps: int, epochs: int, rate: float | None) -> None:
     """The run's last rate shows whether its scheduler stepped with each step or each epoch."""
     groups = scheduler.optimizer.param_groups
-    if scheduler.last_epoch > 0 or steps == 0:
+    counter = scheduler._schedulers[0] if isinstance(scheduler, ChainedScheduler) else scheduler
+    if counter.last_epoch > 0 or steps == 0:
         return  # The program has seen to it.
     if isinstance(scheduler, ReduceLROnPlateau):
         if rate is None or not groups[0]["lr"]:

@@ -49,7 +49,7 @@ def test_a_scaled_rate_under_a_scheduler_is_plain_pytorchs(cluster, tmp_path, ki
 
 
 def test_a_running_job_whose_change_is_refused_goes_on(cluster, faults):
-    job = cluster.submit(elastic(faults.option))
+    job = cluster.submit(elastic(faults.option, workers=1))
     cluster.await_training(job, 1)
     assert "above 0" in cluster.cli("resume", job, "--lr-scale", "0", status=1).stderr
     assert "asked to pause" not in cluster.events(job)
@@ -77,6 +77,8 @@ DATA = torch.randn(12, 2, generator=torch.Generator().manual_seed(0), dtype=torc
 BY_STEP = {
     lambda o: lr_scheduler.StepLR(o, 2, 0.5): False,
     lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=16, cycle_momentum=False): True,
+    lambda o: lr_scheduler.LambdaLR(o, lambda epoch: (1 - epoch / 5) ** 0.9): False,
+    lambda o: lr_scheduler.ChainedScheduler([lr_scheduler.ExponentialLR(o, 0.9)]): False,
 }
 
 
@@ -123,7 +125,7 @@ def file(tmp_path, monkeypatch):
     return tmp_path / "last.pt"
 
 
-@pytest.mark.parametrize("case", BY_STEP.items(), ids=["by epoch", "by step"])
+@pytest.mark.parametrize("case", BY_STEP.items(), ids=["step", "one cycle", "poly", "chained"])
 def test_the_usual_file_says_which_number_to_give_and_then_goes_on(file, case):
     torch.save(train_plainly(*case, epochs=3), file)
     with pytest.raises(ballast.Error, match="init_from's `step`") as refusal:
