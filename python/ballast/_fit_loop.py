@@ -38,7 +38,6 @@ class FitLoop:
             _taking_metrics(given.on_step),
             _taking_metrics(given.on_eval),
         )
-        self._warnings: set[str] = set()
 
         seed = session.settings.seed
         training = _data.training_recipe(given.data, given.collate, given.batches, seed, "fit")
@@ -103,11 +102,7 @@ class FitLoop:
         return torch.tensor(self._session.backward(self._loss).loss, dtype=torch.float64)
 
     def _step_optimizers(self, factor: float, *closure: Callable[[], torch.Tensor]) -> float:
-        context = self._session.context
-        for problem in {each.schedule_problem() for each in self._optimizations} - self._warnings:
-            self._warnings.add(problem)
-            if problem and context.is_main:
-                _engine.warn(f"at step {context.step + 1} of {context.total_steps}, {problem}")
+        self._session.warn_of_ended_schedules()
         rates = [each.step(factor, *closure) for each in self._optimizations]
         return rates[0]
 

@@ -307,6 +307,8 @@ class Run:
             self._session.worker.stop()
         info = None if self._session.finished else self._session.next()
         self._step = Step(self._session, info) if info else None
+        if info:
+            self._session.warn_of_ended_schedules()
         return self._step
 
     def _close_if_unfinished(self) -> None:

@@ -43,6 +43,7 @@ class Session:
         self.tracked = Tracked()
         self.finished = False
         self._trace: Trace | None = None
+        self._schedule_problems = {""}
         with contextlib.ExitStack() as stack:
             _torch_setup.enter(stack)
             self.worker = _process.join(self.tracked, training, caller)
@@ -155,6 +156,14 @@ class Session:
         shared = self.worker.from_main(mine)
         self._follow_engine()
         return shared
+
+    def warn_of_ended_schedules(self) -> None:
+        context = self.context
+        problems = {each.schedule_problem() for each in self.tracked.optimizations.values()}
+        for problem in problems - self._schedule_problems:
+            self._schedule_problems.add(problem)
+            if context.is_main:
+                _engine.warn(f"at step {context.step + 1} of {context.total_steps}, {problem}")
 
     def _follow_engine(self) -> None:
         self.context.is_main = self.worker.is_main()
