@@ -63,6 +63,12 @@ absl::Status CheckRecipeCanFollow(JobRecord job, const v1::JobSpec& spec, const 
   return ReplaceSpec(job, spec, scratch);
 }
 
+v1::JobSpec SpecWith(const v1::CheckpointPolicy& policy) {
+  v1::JobSpec spec;
+  *spec.mutable_checkpoint() = policy;
+  return spec;
+}
+
 void FollowNewPolicy(JobRecord& job, const v1::CheckpointPolicy& before, const Draft& draft) {
   if (PolicyOf(job).keep_best().metric() != before.keep_best().metric()) {
     for (v1::Checkpoint& each : *job.mutable_checkpoints()) each.clear_score();
@@ -150,14 +156,18 @@ absl::Status ReplaceSpec(JobRecord& job, const v1::JobSpec& spec, Draft& draft) 
 }
 
 absl::Status TakeProgramPolicy(JobRecord& job, const v1::CheckpointPolicy& program, Draft& draft) {
-  if ((job.has_training() && !job.just_resumed()) ||
-      CanonicalBytes(program) == CanonicalBytes(job.program_checkpoint())) {
+  if (program.ByteSizeLong() == 0 || (job.has_training() && !job.just_resumed())) {
     return absl::OkStatus();
   }
   RETURN_IF_ERROR(ValidatePolicy(program));
   const v1::CheckpointPolicy before = PolicyOf(job);
-  *job.mutable_program_checkpoint() = program;
+  // What the program no longer says stays, or an edited script could cost the best checkpoint.
+  *job.mutable_program_checkpoint() = ResolvePolicy(program, job.program_checkpoint());
   FollowNewPolicy(job, before, draft);
+  if (!job.has_training()) return absl::OkStatus();
+  const v1::CheckpointPolicy after = PolicyOf(job);
+  RETURN_IF_ERROR(RecordChanges(job, SpecWith(before), SpecWith(after), draft));
+  NoteOverridden(job, SpecWith(ResolvePolicy(program, after)), SpecWith(after), draft);
   return absl::OkStatus();
 }
 

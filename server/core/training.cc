@@ -19,9 +19,9 @@ v1::JobSpec SpecWith(v1::Training training) {
   return spec;
 }
 
-std::string Differences(const v1::Training& before, const v1::Training& after) {
+std::string Differences(const v1::JobSpec& before, const v1::JobSpec& after) {
   return absl::StrJoin(
-      ListChanges(SpecWith(before), SpecWith(after)), "; ",
+      ListChanges(before, after), "; ",
       [](std::string* text, const SettingChange& change) { *text += change.description; });
 }
 
@@ -48,15 +48,9 @@ absl::Status FixTraining(JobRecord& job, const v1::JoinRequest& join, Draft& dra
   return absl::OkStatus();
 }
 
-// A job that goes on from a checkpoint has all of that one's settings in its spec, so an edit to
-// the program would otherwise do nothing, and nobody would know why.
 void NoteOverriddenSettings(const JobRecord& job, const v1::Training& program, Draft& draft) {
-  const std::string overridden =
-      Differences(ResolveTraining(program, job.training(), Replicas(job)), job.training());
-  if (overridden.empty()) return;
-  draft.Record(job, v1::EVENT_KIND_NOTE,
-               "the spec's settings win over the program's, so " + overridden +
-                   ". Change them with `ballast resume --set`");
+  NoteOverridden(job, SpecWith(ResolveTraining(program, job.training(), Replicas(job))),
+                 SpecWith(job.training()), draft);
 }
 
 }  // namespace
@@ -68,7 +62,7 @@ absl::Status TakeProgramSettings(JobRecord& job, const v1::JoinRequest& join, Dr
   if (!job.has_training()) return FixTraining(job, join, draft);
   const v1::Training wanted =
       ResolveTraining(job.spec().training(), program, Replicas(job), job.training().numerics());
-  const std::string changes = Differences(job.training(), wanted);
+  const std::string changes = Differences(SpecWith(job.training()), SpecWith(wanted));
   if (changes.empty()) {
     if (resumed) NoteOverriddenSettings(job, program, draft);
     return absl::OkStatus();
@@ -110,6 +104,15 @@ absl::Status RecordChanges(JobRecord& job, const v1::JobSpec& before, const v1::
     }
   }
   return absl::OkStatus();
+}
+
+void NoteOverridden(const JobRecord& job, const v1::JobSpec& program, const v1::JobSpec& applied,
+                    Draft& draft) {
+  const std::string overridden = Differences(program, applied);
+  if (overridden.empty()) return;
+  draft.Record(job, v1::EVENT_KIND_NOTE,
+               "the spec's settings win over the program's, so " + overridden +
+                   ". Change them with `ballast resume --set`");
 }
 
 void ForgetTraining(JobRecord& job) {

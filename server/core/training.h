@@ -13,6 +13,11 @@ absl::Status TakeProgramSettings(JobRecord& job, const v1::JoinRequest& join, Dr
 absl::Status RecordChanges(JobRecord& job, const v1::JobSpec& before, const v1::JobSpec& after,
                            Draft& draft);
 
+// A job that goes on from a checkpoint has all of that one's settings in its spec, so an edit to
+// the program would otherwise do nothing, and nobody would know why.
+void NoteOverridden(const JobRecord& job, const v1::JobSpec& program, const v1::JobSpec& applied,
+                    Draft& draft);
+
 // For a job with no checkpoint, which starts over.
 void ForgetTraining(JobRecord& job);
 
