@@ -87,6 +87,19 @@ void ComparePlatforms(JobRecord& job, const std::vector<int>& members, Draft& dr
   }
 }
 
+// A retry saves just before the step that failed, so that mending the cause loses no work.
+std::optional<int64_t> StepToSaveAt(const JobRecord& job) {
+  const int64_t failed = job.failure().step();
+  if (failed <= SavedStep(job)) return NextStop(job);
+  return std::min(failed, NextStop(job).value_or(failed));
+}
+
+bool HasStaleStop(const JobRecord& job) {
+  const v1::Generation& current = job.generation();
+  return !current.hold() && current.has_pause_at_step() &&
+         StepToSaveAt(job) != current.pause_at_step();
+}
+
 void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft& draft) {
   ComparePlatforms(job, members, draft);
   const std::string suspension = ReasonToSuspend(job, members, draft.now());
@@ -102,7 +115,7 @@ void Form(JobRecord& job, const std::vector<int>& members, bool recovery, Draft&
   *generation.mutable_same_bits_ended_by() = job.same_bits_ended_by();
   generation.set_adopt_from(std::max(job.adopt_from(), job.checkpoint_generation()));
   generation.clear_pause_at_step();
-  if (const auto step = NextStop(job)) generation.set_pause_at_step(*step);
+  if (const auto step = StepToSaveAt(job)) generation.set_pause_at_step(*step);
   if (job.has_parent()) *generation.mutable_parent() = job.parent();
   job.set_saved_and_waiting(false);
   job.clear_suspect_time();
@@ -184,7 +197,7 @@ void Evolve(JobRecord& job, const std::vector<int>& members, Draft& draft) {
   }
   const v1::Generation& current = job.generation();
   if (next != members || current.hold() == ReasonToSuspend(job, next, draft.now()).empty() ||
-      !std::ranges::equal(HandingOver(job, next), current.handing_over()) ||
+      !std::ranges::equal(HandingOver(job, next), current.handing_over()) || HasStaleStop(job) ||
       CanonicalBytes(current.training()) != CanonicalBytes(job.training())) {
     Form(job, next, /*recovery=*/false, draft);
   }

@@ -152,8 +152,9 @@ void AddCheckpoint(JobRecord& job, const v1::CommitCheckpointRequest& request, D
   ApplyRetention(job);
   ForgetMiss(job, checkpoint.step());
   RecordMilestonesPassedOver(job, last_step, checkpoint.step());
-  // What survivors save while they wait to retry an error is no sign that the error is past.
-  const bool retrying = job.has_train_after() || request.generation() != job.generation().number();
+  // What is saved on the way to retrying an error is no sign that the error is past.
+  const bool retrying = job.has_train_after() || job.failure().step() >= checkpoint.step() ||
+                        request.generation() != job.generation().number();
   if (checkpoint.step() > last_step && (!request.parked() || !retrying) &&
       job.target() != v1::JOB_STATE_FAILED) {
     job.clear_failures();
