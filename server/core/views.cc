@@ -181,6 +181,10 @@ absl::StatusOr<v1::PollAssignmentsResponse> ViewAssignments(const Cluster& clust
 v1::JoinResponse ViewSettings(const Cluster& cluster, const JobRecord& job, int worker) {
   v1::JoinResponse response;
   response.set_node(FindWorker(job, worker)->node());
+  const auto oldest = std::ranges::find_if(job.workers(), [](const WorkerRecord& each) {
+    return each.state() == v1::WORKER_STATE_MEMBER || IsStaying(each);
+  });
+  if (oldest != job.workers().end()) response.set_oldest_worker(oldest->id());
   if (job.has_store_probe()) *response.mutable_witness() = job.store_probe();
   *response.mutable_spec() = job.spec();
   response.mutable_spec()->clear_env();

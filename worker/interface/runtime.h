@@ -42,7 +42,7 @@ struct JobInfo {
   double step_seconds = 0;
   // Where peers reach this worker.
   std::string address;
-  // The first to join since the job was last started.
+  // The main worker, until there is a generation.
   int first_worker = 0;
   // All that is known to affect what this worker computes.
   std::string platform;

@@ -134,12 +134,13 @@ class WorkerRuntime final : public Runtime {
     if (!job.ok()) throw PermanentError(std::string(job.status().message()));
     job_ = *std::move(job);
     *job_.mutable_witness() = CheckStoreIsShared(coordinator_, request, job_);
-    return {.settings = ToSettings(job_.spec().training()),
-            .startup_seconds = absl::ToDoubleSeconds(StartupTimeout(job_.spec())),
-            .step_seconds = absl::ToDoubleSeconds(StepTimeout(job_.spec())),
-            .address = GetEnv(kNodeAddressVariable, "127.0.0.1"),
-            .first_worker = job_.witness().worker(),
-            .platform = platform_};
+    return {
+        .settings = ToSettings(job_.spec().training()),
+        .startup_seconds = absl::ToDoubleSeconds(StartupTimeout(job_.spec())),
+        .step_seconds = absl::ToDoubleSeconds(StepTimeout(job_.spec())),
+        .address = GetEnv(kNodeAddressVariable, "127.0.0.1"),
+        .first_worker = job_.has_oldest_worker() ? job_.oldest_worker() : job_.witness().worker(),
+        .platform = platform_};
   }
 
   std::unique_ptr<Checkpoints> Start(TrainingState& state, Peers& peers) override {

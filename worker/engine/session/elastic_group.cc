@@ -48,10 +48,8 @@ Group* ElasticGroup::Acquire() {
 void ElasticGroup::Enter() {
   runtime_.SetActivity("waiting for a generation", kForever);
   generation_ = runtime_.EnterNextGeneration();
-  // The same one for as long as it lives, because it may have opened files.
-  is_main_ = std::ranges::count(generation_.members, job_.first_worker) > 0
-                 ? job_.first_worker == runtime_.worker()
-                 : generation_.rank == 0;
+  // That is the oldest member, so it stays the same one, with the files that it has opened.
+  is_main_ = generation_.rank == 0;
   all_ranks_.resize(generation_.size());
   std::iota(all_ranks_.begin(), all_ranks_.end(), 0);
   all_ = Connect(all_ranks_, "all");

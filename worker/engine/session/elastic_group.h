@@ -38,8 +38,7 @@ class ElasticGroup {
   const Generation& generation() const { return generation_; }
   // Those of the step in hand.
   const Settings& settings() const { return settings_; }
-  bool is_main() const { return first_rank_is_main_ ? generation_.rank == 0 : is_main_; }
-  void MakeFirstRankMain() { first_rank_is_main_ = true; }
+  bool is_main() const { return is_main_; }
 
   // The whole generation's.
   Group& all() const { return *all_; }
@@ -75,7 +74,6 @@ class ElasticGroup {
   Generation generation_;
   Settings settings_;
   bool is_main_;
-  bool first_rank_is_main_ = false;
   std::unique_ptr<Group> all_;
   std::vector<int> all_ranks_;
   bool settled_ = false;

@@ -66,8 +66,6 @@ int64_t Session::total_steps() const { return TotalSteps(settings(), state_.prog
 
 void Session::Start(const LoopOptions& options) {
   options_ = options;
-  // A front end's own loop runs nothing that asks before it, so its first rank will do.
-  if (options.evaluations) group_.MakeFirstRankMain();
   state_.Refresh();
   if (state_.has_average() && state_.ParametersOf(kMainModule).empty()) {
     throw PermanentError("training.ema_decay averages the module that is tracked as `model`");
