@@ -73,7 +73,7 @@ void Agent::Stop() {
   for (auto& [key, child] : children) {
     child.process.reset();
     while (last.logs().ByteSizeLong() < kMostFinalBytes) {
-      std::optional<v1::LogChunk> chunk = child.log.Peek(/*complete=*/true);
+      std::optional<v1::LogChunk> chunk = child.log.Peek(/*complete=*/true, child.rank.has_value());
       if (!chunk) break;
       if (child.rank) chunk->set_rank(*child.rank);
       *last.mutable_logs()->add_chunks() = *chunk;
@@ -266,7 +266,8 @@ absl::Status Agent::SendLogs(v1::ReportNodeRequest& report) {
       log = &child->second.log;
       rank = child->second.rank;
     }
-    std::optional<v1::LogChunk> chunk = log->Peek(process.reaped());
+    // A coordinator of 0.2 gives no rank, and cannot replace a line.
+    std::optional<v1::LogChunk> chunk = log->Peek(process.reaped(), rank.has_value());
     if (!chunk) continue;
     if (rank) chunk->set_rank(*rank);
     v1::AppendLogsRequest request;
@@ -274,7 +275,7 @@ absl::Status Agent::SendLogs(v1::ReportNodeRequest& report) {
     RETURN_IF_ERROR(connection_.Call(*stub_, &Stub::AppendLogs, request).status());
     log->Acknowledge(*chunk);
     if (options_.on_output) options_.on_output(*chunk);
-    if (!log->Peek(process.reaped())) continue;
+    if (!log->Peek(process.reaped(), rank.has_value())) continue;
     process.set_reaped(false);
     const absl::MutexLock lock(mutex_);
     has_news_ = true;

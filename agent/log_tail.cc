@@ -26,7 +26,7 @@ bool Mask(const std::string& secret, std::string& text) {
          absl::StrReplaceAll({{secret, std::string(secret.size(), '*')}}, &text) > 0;
 }
 
-std::optional<v1::LogChunk> LogTail::Peek(bool complete) const {
+std::optional<v1::LogChunk> LogTail::Peek(bool complete, bool redraws) const {
   const absl::StatusOr<Descriptor> file = OpenFile(path_, O_RDWR);
   if (!file.ok()) return std::nullopt;
   std::string data(kChunkLimit, '\0');
@@ -36,9 +36,9 @@ std::optional<v1::LogChunk> LogTail::Peek(bool complete) const {
   if (const size_t last = data.rfind('\n'); last != std::string::npos) {
     data.resize(last + 1);
   } else if (is_full) {
-    unfinished = StartOfLastDrawing(data) > 0;
+    unfinished = redraws && StartOfLastDrawing(data) > 0;
   } else if (!complete) {
-    if (!absl::StrContains(data, '\r') || offset_ + std::ssize(data) == sent_through_) {
+    if (!redraws || !absl::StrContains(data, '\r') || offset_ + std::ssize(data) == sent_through_) {
       return std::nullopt;
     }
     unfinished = true;

@@ -17,10 +17,10 @@ class LogTail {
   LogTail(v1::WorkerKey key, std::filesystem::path path, std::string secret)
       : key_(std::move(key)), path_(std::move(path)), secret_(std::move(secret)) {}
 
-  // The next whole lines, or else news of a line that is being redrawn. A very long line is cut,
-  // and once the file is `complete` its last line needs no ending. The secret is masked, in the
-  // file too.
-  std::optional<v1::LogChunk> Peek(bool complete) const;
+  // The next whole lines, or else, with `redraws`, news of a line that is being redrawn. A very
+  // long line is cut, and once the file is `complete` its last line needs no ending. The secret is
+  // masked, in the file too.
+  std::optional<v1::LogChunk> Peek(bool complete, bool redraws) const;
 
   // The file keeps its length, but gives back the disk under all but its last 64 MiB.
   void Acknowledge(const v1::LogChunk& chunk);

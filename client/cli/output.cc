@@ -127,7 +127,7 @@ std::string AgeText(const google::protobuf::Timestamp& time) {
 }
 
 std::string LogText(const v1::LogLine& line) {
-  return absl::StrCat("[", line.rank(), "] ", line.text());
+  return absl::StrCat("[", line.has_rank() ? line.rank() : line.worker(), "] ", line.text());
 }
 
 std::string StepText(const v1::Job& job) {

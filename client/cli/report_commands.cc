@@ -98,8 +98,8 @@ void PrintWorkers(const v1::Job& job) {
     std::string replicas = worker.replica_count() > 0 ? absl::StrCat(first) : "-";
     if (worker.replica_count() > 1)
       absl::StrAppend(&replicas, "-", first + worker.replica_count() - 1);
-    table.Add({absl::StrCat(worker.rank()), worker.node(), worker.slot(),
-               absl::StrCat(worker.pid()), ShortName(worker.state()), replicas,
+    table.Add({absl::StrCat(worker.has_rank() ? worker.rank() : worker.id()), worker.node(),
+               worker.slot(), absl::StrCat(worker.pid()), ShortName(worker.state()), replicas,
                HumanBytes(worker.memory_bytes()), HumanBytes(worker.peak_memory_bytes()),
                worker.activity()});
   }
@@ -118,8 +118,8 @@ void PrintFailure(const v1::Job& job, const std::string& reference) {
     return;
   }
   if (failure.log_tail().empty()) return;
-  Print(absl::StrFormat("\nlast lines of rank %d (all: ballast logs %s --rank %d):", failure.rank(),
-                        reference, failure.rank()));
+  Print(absl::StrFormat("\nlast lines of rank %1$d (all: ballast logs %2$s --rank %1$d):",
+                        failure.has_rank() ? failure.rank() : failure.worker(), reference));
   for (const std::string& line : failure.log_tail()) Print("  " + line);
 }
 

@@ -30,6 +30,7 @@ std::string SettingAfter02(const JobRecord& job) {
   if (!training.skip_steps().empty()) return "training.skip_steps";
   if (training.audit_every_steps() > 0) return "training.audit_every_steps";
   if (training.has_lr_scale()) return "training.lr_scale";
+  if (training.init_from().has_step()) return "training.init_from.step";
   if (NextStop(job)) return "pause_at_step";
   if (training.numerics() > kFirstNumerics) return "the job's training.numerics";
   return "";
