@@ -106,7 +106,9 @@ bool ShardingKeepsTheBits(const v1::Training& training) {
 v1::Best BestOf(const v1::KeepBest& policy) {
   if (policy.has_best()) return policy.best();
   if (policy.metric().ends_with("loss")) return v1::BEST_LOWEST;
-  return policy.metric().ends_with("accuracy") ? v1::BEST_HIGHEST : v1::BEST_UNSPECIFIED;
+  const bool is_accuracy =
+      policy.metric().ends_with("accuracy") || policy.metric().ends_with("acc");
+  return is_accuracy ? v1::BEST_HIGHEST : v1::BEST_UNSPECIFIED;
 }
 
 v1::Training ResolveTraining(const v1::Training& spec, v1::Training program, int default_replicas,

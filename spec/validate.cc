@@ -190,7 +190,8 @@ void CheckPolicy(const v1::CheckpointPolicy& c, Checker& check) {
   check.Require(!best.metric().empty(), "checkpoint.keep_best.metric", "is required");
   check.Known(best.has_best(), "checkpoint.keep_best.best", best.best());
   check.Require(BestOf(best) != v1::BEST_UNSPECIFIED, "checkpoint.keep_best.best",
-                "is required for this metric: lowest or highest");
+                "is required for this metric: lowest or highest, as in keep_best: {metric: NAME, "
+                "best: highest}");
   check.Range(best.has_count(), "checkpoint.keep_best.count", best.count(), 1, 10000);
 }
 
