@@ -26,9 +26,11 @@ void PauseOnInterrupt(const std::stop_token& stop, const Client& client, const s
 
 }  // namespace
 
-void BlockInterrupts() {
+sigset_t BlockInterrupts() {
   const sigset_t signals = StopSignals();
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  sigset_t before;
+  pthread_sigmask(SIG_BLOCK, &signals, &before);
+  return before;
 }
 
 absl::StatusOr<v1::Job> Follow(const Client& client, const std::string& id, Bookmark after,

@@ -2,12 +2,14 @@
 
 #include <absl/status/statusor.h>
 
+#include <csignal>
+
 #include "client/client.h"
 
 namespace ballast::cli {
 
-// Keeps SIGINT and SIGTERM for Follow. Call it before any thread starts.
-void BlockInterrupts();
+// Keeps SIGINT and SIGTERM for Follow. Call it before any thread starts. Returns the former mask.
+sigset_t BlockInterrupts();
 
 // Where a job's history ended before it was resumed.
 struct Bookmark {

@@ -1,5 +1,6 @@
 #include "client/cli/job_reader.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
@@ -8,6 +9,7 @@
 #include <csignal>
 #include <ranges>
 
+#include "client/cli/follow.h"
 #include "client/local_cluster.h"
 #include "common/contains.h"
 #include "common/get_env.h"
@@ -52,22 +54,33 @@ absl::StatusOr<std::string> UriOfStep(const Client& client, const v1::Job& job, 
                       job.name(), step, absl::StrJoin(steps, ", "), job.id()));
 }
 
-absl::StatusOr<std::string> UriInJob(const std::string& reference) {
-  const size_t at = reference.rfind('@');
-  const std::string suffix = at == std::string::npos ? "" : reference.substr(at + 1);
+struct Reference {
+  std::string job;
+  bool best = false;
+  std::optional<int64_t> step = std::nullopt;
+};
+
+Reference Parse(const std::string& text) {
+  const size_t at = text.rfind('@');
+  const std::string suffix = at == std::string::npos ? "" : text.substr(at + 1);
+  if (suffix == "best") return {.job = text.substr(0, at), .best = true};
   int64_t step = 0;
-  const bool has_step = absl::SimpleAtoi(suffix, &step);
-  const bool is_best = suffix == "best";
+  if (absl::SimpleAtoi(suffix, &step)) return {.job = text.substr(0, at), .step = step};
+  return {.job = text};
+}
+
+absl::StatusOr<std::string> UriInJob(const Reference& reference) {
+  // gRPC's threads outlive the call, and must not take the Ctrl-C that pauses a followed job.
+  const sigset_t before = BlockInterrupts();
+  const absl::Cleanup restore = [&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); };
   ASSIGN_OR_RETURN(const auto cluster, ClusterReader::Open());
   const Client& client = cluster->client();
-  ASSIGN_OR_RETURN(
-      const v1::Job job,
-      client.Get(ValidUtf8(has_step || is_best ? reference.substr(0, at) : reference)));
+  ASSIGN_OR_RETURN(const v1::Job job, client.Get(ValidUtf8(reference.job)));
   if (!job.has_latest_checkpoint()) {
     return absl::FailedPreconditionError(absl::StrFormat("job %s has no checkpoint", job.name()));
   }
-  if (has_step) return UriOfStep(client, job, step);
-  return is_best ? BestUri(job) : job.latest_checkpoint().uri();
+  if (reference.step) return UriOfStep(client, job, *reference.step);
+  return reference.best ? BestUri(job) : job.latest_checkpoint().uri();
 }
 
 }  // namespace
@@ -144,13 +157,15 @@ absl::StatusOr<std::vector<std::string>> FindJobs(const Client& client,
   return ids;
 }
 
+bool HasCheckpointSuffix(const std::string& reference) { return Parse(reference).job != reference; }
+
 absl::StatusOr<std::string> ResolveCheckpoint(const std::string& reference) {
   std::error_code ignored;
   if (reference.empty() || absl::StrContains(reference, '/') ||
       std::filesystem::exists(reference, ignored)) {
     return reference;
   }
-  absl::StatusOr<std::string> uri = UriInJob(reference);
+  absl::StatusOr<std::string> uri = UriInJob(Parse(reference));
   if (uri.ok() || absl::IsFailedPrecondition(uri.status())) return uri;
   return absl::NotFoundError(absl::StrFormat("%s: no such file or folder. As a job: %s", reference,
                                              uri.status().message()));

@@ -50,6 +50,9 @@ class JobReader {
 absl::StatusOr<std::vector<std::string>> FindJobs(const Client& client,
                                                   const std::vector<std::string>& words);
 
+// Whether it ends in @best or @STEP.
+bool HasCheckpointSuffix(const std::string& reference);
+
 // The URI that JOB, JOB@best or JOB@STEP stands for. A URI or a path that exists stands for itself.
 absl::StatusOr<std::string> ResolveCheckpoint(const std::string& reference);
 

@@ -62,16 +62,18 @@ absl::Status ApplyOverrides(JobFile& file, const Arguments& arguments) {
   return absl::OkStatus();
 }
 
-// What is no job's checkpoint may be a file that only the nodes have.
-absl::Status ResolveInitFrom(v1::JobSpec& spec) {
+// A plain name that is no job's may be a file that only the nodes have. A launch, whose nodes may
+// share a home, takes it for one without asking the local cluster.
+absl::Status ResolveInitFrom(v1::JobSpec& spec, bool is_launch) {
   const std::string& path = spec.training().init_from().path();
+  const bool is_plain = !HasCheckpointSuffix(path);
   std::error_code ignored;
-  if (path.empty() ||
+  if (path.empty() || (is_plain && is_launch) ||
       (!spec.workdir().empty() && fs::exists(fs::path(spec.workdir()) / path, ignored))) {
     return absl::OkStatus();
   }
   const absl::StatusOr<std::string> uri = ResolveCheckpoint(path);
-  if (absl::IsNotFound(uri.status())) return absl::OkStatus();
+  if (is_plain && absl::IsNotFound(uri.status())) return absl::OkStatus();
   RETURN_IF_ERROR(Annotate(uri.status(), "training.init_from"));
   spec.mutable_training()->mutable_init_from()->set_path(*uri);
   return absl::OkStatus();
@@ -106,7 +108,7 @@ absl::StatusOr<v1::SubmitJobRequest> NewJob(const Arguments& arguments, const Gr
   RETURN_IF_ERROR(ApplyOverrides(file, arguments));
   v1::SubmitJobRequest request;
   ASSIGN_OR_RETURN(*request.mutable_spec(), SpecAt(point, file));
-  RETURN_IF_ERROR(ResolveInitFrom(*request.mutable_spec()));
+  RETURN_IF_ERROR(ResolveInitFrom(*request.mutable_spec(), !arguments.directory.empty()));
   std::error_code error;
   request.set_directory(fs::current_path(error));
   if (error) return absl::ErrnoToStatus(error.value(), "cannot find the current folder");

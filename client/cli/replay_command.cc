@@ -110,13 +110,15 @@ Environment EnvironmentFor(const v1::Origin& origin, const Arguments& arguments,
   return environment;
 }
 
-absl::StatusOr<v1::ReplayReport> RunWorker(const Client& client, const v1::Job& job,
-                                           const v1::Origin& origin, const Arguments& arguments,
-                                           const fs::path& scratch) {
+absl::StatusOr<v1::ReplayReport> RunWorker(std::unique_ptr<ClusterReader> cluster,
+                                           const v1::Job& job, const v1::Origin& origin,
+                                           const Arguments& arguments, const fs::path& scratch) {
+  const Client& client = cluster->client();
   ASSIGN_OR_RETURN(const v1::Replay replay, PlanReplay(client, job, origin, arguments, scratch));
   Environment environment = EnvironmentFor(origin, arguments, scratch);
   RETURN_IF_ERROR(WriteFileAtomically(environment[kReplayVariable], replay.SerializeAsString()));
   ASSIGN_OR_RETURN(const fs::path folder, PrepareCode(client, job, origin, scratch, environment));
+  cluster.reset();  // A replay may take hours.
   std::vector<std::string> command = arguments.command;
   if (command.empty())
     command.assign(origin.spec().command().begin(), origin.spec().command().end());
@@ -132,13 +134,15 @@ absl::StatusOr<v1::ReplayReport> RunWorker(const Client& client, const v1::Job& 
   return report;
 }
 
-absl::Status ReplayIn(const Client& client, const Arguments& arguments, const fs::path& scratch) {
+absl::Status ReplayIn(const Arguments& arguments, const fs::path& scratch) {
+  ASSIGN_OR_RETURN(auto cluster, ClusterReader::Open());
+  const Client& client = cluster->client();
   ASSIGN_OR_RETURN(const v1::Job job, client.Get(arguments.job));
   ASSIGN_OR_RETURN(v1::Origin origin,
                    OriginOfStep(client, job, arguments.step, arguments.step - 1));
   DropHiddenValues(origin);
   ASSIGN_OR_RETURN(const v1::ReplayReport report,
-                   RunWorker(client, job, origin, arguments, scratch));
+                   RunWorker(std::move(cluster), job, origin, arguments, scratch));
   if (arguments.json) {
     RETURN_IF_ERROR(PrintJson(report));
   } else {
@@ -160,8 +164,7 @@ absl::Status Replay(const Arguments& arguments) {
   const fs::path scratch = fs::temp_directory_path(error) / ("ballast-replay-" + RandomHex(8));
   RETURN_IF_ERROR(MakeFolders(scratch, 0700));
   const absl::Cleanup remove = [&] { fs::remove_all(scratch, error); };
-  ASSIGN_OR_RETURN(const auto cluster, ClusterReader::Open());
-  return ReplayIn(cluster->client(), arguments, scratch);
+  return ReplayIn(arguments, scratch);
 }
 
 }  // namespace ballast::cli

@@ -1,6 +1,7 @@
 """A job's checkpoints by name, and the program's own checkpoint policy."""
 
 import re
+import signal
 import subprocess
 
 import pytest
@@ -56,6 +57,21 @@ def test_a_job_stands_for_its_checkpoints_after_a_plain_run(new_cluster, tmp_pat
     assert user.json("checkpoint", "verify", "a@b")["uri"] == "a@b"
 
 
+def test_an_edited_program_keeps_its_best_checkpoint_and_its_changes_are_recorded(
+    cluster, tmp_path
+):
+    spec = valley(tmp_path, {"keep_best": "eval_loss", "keep": 1, "every_steps": 3})
+    job = cluster.train(spec | {"checkpoint": {"every_steps": 2}})["id"]
+    edited = valley(tmp_path, {"keep": 2, "every_steps": 3})["command"]
+    cluster.cli("resume", job, "--set", "training.steps=9", "--", *edited)
+    assert cluster.wait(job)["best_checkpoint"]["step"] == 2
+    kept = cluster.json("checkpoint", "list", job)["checkpoints"]
+    assert [each["step"] for each in kept] == [2, 8, 9]
+    events = "\n".join(cluster.events(job))
+    assert "checkpoint.keep changed from 1 to 2" in events
+    assert "win over the program's, so checkpoint.every_steps changed from 3 to 2" in events
+
+
 def test_new_jobs_start_from_a_named_checkpoint(cluster):
     first = cluster.train(probe(checkpoint={"keep_every_steps": 4}, spec={"name": "first"}))
     again = cluster.json("resume", "--from", "first@4", "--set", "name=again", "--follow")
@@ -66,6 +82,19 @@ def test_new_jobs_start_from_a_named_checkpoint(cluster):
     assert tuned["training"]["init_from"]["path"] == path
     said = cluster.cli("submit", cluster.write(probe(init_from="first@best")), status=1).stderr
     assert "has no checkpoint.keep_best" in said
+    said = cluster.cli("submit", cluster.write(probe(init_from="frist@8")), status=1).stderr
+    assert 'no job has the id or name "frist"' in said
+
+
+def test_ctrl_c_pauses_a_job_that_starts_from_a_named_checkpoint(cluster):
+    cluster.train(probe(spec={"name": "source"}))
+    words = ["--from", "source", "--set", "name=endless", "--set", "training.steps=1000000000"]
+    command = ["ballast", "resume", *words, "--follow"]
+    with subprocess.Popen(command, env=cluster.env, stderr=subprocess.PIPE, text=True) as follower:
+        assert "has the id" in follower.stderr.readline()
+        cluster.await_training("endless", 1)
+        follower.send_signal(signal.SIGINT)
+        assert "job endless paused" in follower.stderr.read()
 
 
 def test_reading_a_cluster_that_is_down_runs_no_job(new_cluster):
