@@ -67,6 +67,10 @@ void Display::PrintLine(std::string_view text, bool to_stdout) {
 
 void Display::Update(const v1::Job& job) {
   const absl::MutexLock lock(mutex_);
+  // A lost worker never ends its line.
+  std::erase_if(bars_, [&](const auto& bar) {
+    return std::ranges::count(job.workers(), bar.first, &v1::Worker::id) == 0;
+  });
   const bool training = job.samples_per_second() > 0;
   const std::string status = training ? Progress(job) : job.message();
   const bool due = training ? absl::Now() > next_plain_line_ : status != status_;

@@ -13,27 +13,37 @@ bool JoinsTracebacks(std::string_view text) {
 
 }  // namespace
 
+bool TracebackFilter::IsFromAnother(const std::string& text, int worker) const {
+  const auto first = seen_.find(text);
+  return first != seen_.end() && first->second != worker;
+}
+
 std::vector<v1::LogLine> TracebackFilter::Add(const v1::LogLine& line) {
   const std::string& text = line.text();
+  WorkerOutput& output = workers_[line.worker()];
+  const std::string previous = std::exchange(output.last_line, text);
   const bool begins = text == "Traceback (most recent call last):";
-  if (!begins && !open_.contains(line.worker())) {
-    // A worker that gives up says this before its traceback.
-    const bool belongs = text.starts_with("error: ") || JoinsTracebacks(text);
-    return belongs && !seen_.insert(text).second ? std::vector<v1::LogLine>() : std::vector{line};
+  if (!begins && output.open.empty()) {
+    output.after_repeat = output.after_repeat && (text.empty() || JoinsTracebacks(text));
+    if (output.after_repeat || IsFromAnother(text, line.worker())) return {};
+    return {line};
   }
-  std::vector<v1::LogLine>& lines = open_[line.worker()];
-  lines.push_back(line);
-  if ((begins || text.starts_with(' ')) && lines.size() < kMostLines) return {};
-  std::vector<v1::LogLine> whole = std::move(open_.extract(line.worker()).mapped());
+  // A worker that gives up says this before its traceback.
+  if (begins && previous.starts_with("error: ")) seen_.emplace(previous, line.worker());
+  output.open.push_back(line);
+  if ((begins || text.starts_with(' ')) && output.open.size() < kMostLines) return {};
+  std::vector<v1::LogLine> whole = std::exchange(output.open, {});
   std::string key;
   for (const v1::LogLine& each : whole) key += each.text() + "\n";
-  return seen_.insert(key).second ? whole : std::vector<v1::LogLine>();
+  seen_.emplace(key, line.worker());
+  output.after_repeat = IsFromAnother(key, line.worker());
+  return output.after_repeat ? std::vector<v1::LogLine>() : whole;
 }
 
 std::vector<v1::LogLine> TracebackFilter::Flush() {
   std::vector<v1::LogLine> all;
-  for (const auto& [worker, lines] : std::exchange(open_, {})) {
-    all.insert(all.end(), lines.begin(), lines.end());
+  for (const auto& [worker, output] : std::exchange(workers_, {})) {
+    all.insert(all.end(), output.open.begin(), output.open.end());
   }
   return all;
 }

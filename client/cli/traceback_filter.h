@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -9,7 +8,7 @@
 
 namespace ballast::cli {
 
-// Passes on workers' lines, but each traceback only once, however many ranks and retries print it.
+// Passes on workers' lines, but no traceback that another rank or an earlier try has printed.
 class TracebackFilter {
  public:
   // Returns the lines to show now. Those of a traceback wait until it is whole.
@@ -19,9 +18,18 @@ class TracebackFilter {
   std::vector<v1::LogLine> Flush();
 
  private:
-  // By worker.
-  std::map<int, std::vector<v1::LogLine>> open_;
-  std::set<std::string> seen_;
+  struct WorkerOutput {
+    // The traceback so far.
+    std::vector<v1::LogLine> open;
+    std::string last_line;
+    bool after_repeat = false;
+  };
+
+  bool IsFromAnother(const std::string& text, int worker) const;
+
+  std::map<int, WorkerOutput> workers_;
+  // Tracebacks and their headlines, each with the worker that printed it first.
+  std::map<std::string, int> seen_;
 };
 
 }  // namespace ballast::cli

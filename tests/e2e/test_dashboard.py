@@ -56,11 +56,10 @@ def traces(page):
 
 
 def test_a_job_that_is_killed_and_resized(cluster, faults, visit):
-    spec = {"name": "watched", "env": {"KEY": "hunter"}}
+    command = ["sh", "-c", 'echo hello; exec "$0" "$@"', *elastic(faults.option)["command"]]
+    spec = {"name": "watched", "env": {"KEY": "hunter"}, "command": command}
     policy = {"every_steps": 25, "keep": 50}
-    job = cluster.submit(
-        elastic(faults.option, workers="1:3", eval_every_steps=20, checkpoint=policy, spec=spec)
-    )
+    job = cluster.submit(elastic(workers="1:3", eval_every_steps=20, checkpoint=policy, spec=spec))
     cluster.submit(probe(workers=7, replicas=8, spec={"name": "too-big"}))
     page = visit(cluster)
     assert "token" not in page.url
@@ -103,7 +102,7 @@ def test_a_job_that_is_killed_and_resized(cluster, faults, visit):
     # The fault makes each forward pass slow.
     phases = region(page, "Where a step's time goes")
     expect(phases).to_contain_text(re.compile(r"Compute[\d.]+ ms([5-9]\d|100)%"))
-    expect(region(page, "Logs")).to_contain_text("[0] ")
+    expect(region(page, "Logs")).to_contain_text("[0] hello")
     assert "hunter" not in page.content()
 
     chart = page.locator(".nsewdrag").last.bounding_box()
@@ -255,7 +254,7 @@ def test_chosen_jobs_are_compared(cluster, visit):
     expect(best.locator(".winner")).to_have_text(f"{min(lowest)[0]:.4g}")
     photograph(page, "compare")
 
-    page.get_by_label("Metric", exact=True).select_option("eval_loss")
+    page.get_by_role("combobox", name="Metric").select_option("eval_loss")
     expected = curves("eval_loss")
     until(lambda: traces(page) == expected, "the other metric")
     page.goto(page.url.replace(jobs[0]["id"], hostile["id"]))

@@ -4,8 +4,8 @@ import re
 
 import pytest
 import torch
-from support.cluster import probe
-from support.scripts import tiny_script
+from support.cluster import digest, probe
+from support.scripts import script, tiny_script
 from torch import nn
 
 import ballast
@@ -146,3 +146,54 @@ def test_a_cpp_datasets_error_names_its_step_and_samples(cluster):
     assert (
         "no such sample (in step 2, while loading dataset indices 20, 21, 22, 23)" in job["message"]
     )
+    job = cluster.fail(probe("bad-sample=1000003"))
+    assert re.search(r"\(in an evaluation, while loading dataset indices .*3\b", job["message"])
+
+
+def test_a_programs_own_repeated_lines_are_all_shown(cluster):
+    code = (
+        "import traceback\n"
+        "for _ in range(3):\n"
+        "    print('error: 0.0')\n"
+        "    try: 1 / 0\n"
+        "    except Exception: traceback.print_exc()"
+    )
+    spec = {"command": ["python", "-c", code], "launch": "torchrun"}
+    said = cluster.cli("run", cluster.write(spec)).stdout
+    assert said.count("error: 0.0") == said.count("ZeroDivisionError") == 3
+
+
+OWN_LOOP = """
+    run = ballast.init(global_batch=2, replicas=2, steps=4, shuffle=False, loader_workers=0)
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.25)
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 3)
+    run.track(model=model, optimizer=optimizer, scheduler=scheduler)
+    was_main = run.is_main
+    for step in run.steps(Data()):
+        step.backward(lambda batch: model(batch).mean())
+        optimizer.step()
+        scheduler.step()
+    print("main:", was_main, run.is_main)
+"""
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_loop_with_a_bad_sample_saves_the_step_before_it(cluster, tmp_path, workers):
+    spec = script(tmp_path, BROKEN + OWN_LOOP) | {"workers": workers}
+    job = cluster.fail(spec)
+    assert "in step 3, " in job["message"]
+    assert job["latest_checkpoint"]["step"] == job["step"] == 2
+    assert len(cluster.events(job["id"], "FAILURE")) == 2
+
+    program = tmp_path / "train.py"
+    program.write_text(program.read_text().replace("raise ", ""))
+    cluster.cli("resume", job["id"])
+    mended = cluster.wait(job["id"])
+    assert digest(mended) == digest(cluster.train(spec))
+    assert (
+        "at step 4 of 4, the scheduler has reached its T_max of 3"
+        in mended["warnings"][-1]["message"]
+    )
+    said = re.findall(r"\[(\d)\] main: (.*)", cluster.logs(job["id"]))
+    assert sorted(said) == [("0", "True True"), ("1", "False False")][:workers]

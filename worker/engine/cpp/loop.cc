@@ -148,13 +148,14 @@ std::vector<at::Tensor> Run::Predict(const Dataset& data,
                                      const std::function<at::Tensor(const Batch&)>& predict) {
   const ModuleState::EvaluationMode evaluating(parts_.modules);
   const std::vector<std::string> results = parts_.Call([&](Session& session) {
-    return session.Predict(DatasetSource(data), [&](const Inputs& inputs) {
-      const at::Tensor result = predict(inputs.tensors).cpu().contiguous();
-      return Encode(
-          PackedTensor{result.scalar_type(),
-                       result.sizes().vec(),
-                       {static_cast<const char*>(result.const_data_ptr()), result.nbytes()}});
-    });
+    return session.Predict(
+        DatasetSource(data, DatasetSource::Use::kEvaluation), [&](const Inputs& inputs) {
+          const at::Tensor result = predict(inputs.tensors).cpu().contiguous();
+          return Encode(
+              PackedTensor{result.scalar_type(),
+                           result.sizes().vec(),
+                           {static_cast<const char*>(result.const_data_ptr()), result.nbytes()}});
+        });
   });
   std::vector<at::Tensor> tensors;
   for (const PackedTensor& each : DecodeEach<PackedTensor>(results)) {

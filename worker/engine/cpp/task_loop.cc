@@ -48,7 +48,10 @@ void Train(const Task& task, const Source& data, TaskModules& modules, Worker& w
     session.Attempt([&] {
       if (step->is_evaluation) {
         const Dataset* held_out = task.evaluation_data();
-        if (held_out != nullptr) Evaluate(task, DatasetSource(*held_out), modules, session);
+        if (held_out != nullptr) {
+          Evaluate(task, DatasetSource(*held_out, DatasetSource::Use::kEvaluation), modules,
+                   session);
+        }
         return;
       }
       session.Backward(loss);

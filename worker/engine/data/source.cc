@@ -9,9 +9,11 @@ namespace ballast {
 
 Inputs DatasetSource::Load(const MicroBatch& batch, std::span<const Sample> samples) const {
   const auto located = [&](std::string text) {
+    const std::string when =
+        use_ == Use::kTraining ? std::format("step {}", batch.step + 1) : "an evaluation";
     return text.insert(std::min(text.find('\n'), text.size()),
-                       std::format(" (in step {}, while loading dataset indices {})",
-                                   batch.step + 1, c10::Join(", ", Indices(batch, samples))));
+                       std::format(" (in {}, while loading dataset indices {})", when,
+                                   c10::Join(", ", Indices(batch, samples))));
   };
   try {
     return {dataset_.Load(samples), std::ssize(samples)};

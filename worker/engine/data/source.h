@@ -92,7 +92,10 @@ class Source {
 
 class DatasetSource final : public Source {
  public:
-  explicit DatasetSource(const Dataset& dataset) : dataset_(dataset) {}
+  enum class Use : uint8_t { kTraining, kEvaluation };
+
+  explicit DatasetSource(const Dataset& dataset, Use use = Use::kTraining)
+      : dataset_(dataset), use_(use) {}
 
   int64_t size() const override { return dataset_.size(); }
 
@@ -101,6 +104,7 @@ class DatasetSource final : public Source {
 
  private:
   const Dataset& dataset_;
+  const Use use_;
 };
 
 }  // namespace ballast
