@@ -27,6 +27,7 @@ ALLOWED = {
         READERS | {"worker"},
     ),
     "ListJobs": READERS,
+    "CompareJobs": READERS,
     "ListNodes": READERS,
     "CreateDashboardLink": READERS - {"link"},
     "GetCaller": READERS | {"agent", "worker", "other worker"},

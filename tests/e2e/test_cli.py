@@ -30,7 +30,8 @@ def test_run_starts_a_cluster_for_the_duration(new_cluster):
     result = cluster.cli("run", cluster.write(probe(workers=3)))
     assert "succeeded at step 12/12" in result.stdout
     assert "\x1b" not in result.stderr
-    assert "ballast up" in one_line(cluster.cli("list", status=1))
+    assert "succeeded" in cluster.cli("list").stdout
+    assert "ballast up" in one_line(cluster.cli("nodes", status=1))
 
 
 @pytest.mark.parametrize("terminal", [False, True])

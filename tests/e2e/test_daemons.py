@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 from support.cluster import is_alive, members, until
-from support.elastic import assert_undisturbed, elastic, pids
+from support.elastic import assert_undisturbed, elastic, pids, with_output
 from support.kept import saved_steps
 
 
@@ -56,11 +56,11 @@ def test_a_node_leaves_at_a_step_boundary(pair, faults, how):
 
 def test_training_and_saving_go_on_without_the_coordinator(pair, faults):
     cluster, _ = pair
-    job = cluster.submit(elastic(faults.option, checkpoint={"every_steps": 10}))
+    job = cluster.submit(with_output(elastic(faults.option, checkpoint={"every_steps": 10})))
     waiter = cluster.popen("wait", job)  # It does not show when it has connected.
     before = cluster.await_training(job, 4)
     logs = cluster.popen("logs", "-f", job)
-    assert logs.stdout.readline()
+    assert "hello" in logs.stdout.readline()
     cluster.await_training(job, 4)
     kill(cluster.info["server_pid"])
     until(lambda: max(saved_steps(cluster, job), default=0) > before["step"] + 50, "later saves")

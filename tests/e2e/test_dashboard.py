@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 from support.browser import chromium, photograph
 from support.cluster import digest, members, probe, until
-from support.elastic import elastic
+from support.elastic import elastic, with_output
 from support.gpus import Machine
 from support.hostile import ESCAPE, FORMULA, HTML, hostile_job
 from support.scripts import tiny_script
@@ -56,10 +56,13 @@ def traces(page):
 
 
 def test_a_job_that_is_killed_and_resized(cluster, faults, visit):
-    command = ["sh", "-c", 'echo hello; exec "$0" "$@"', *elastic(faults.option)["command"]]
-    spec = {"name": "watched", "env": {"KEY": "hunter"}, "command": command}
+    spec = {"name": "watched", "env": {"KEY": "hunter"}}
     policy = {"every_steps": 25, "keep": 50}
-    job = cluster.submit(elastic(workers="1:3", eval_every_steps=20, checkpoint=policy, spec=spec))
+    job = cluster.submit(
+        with_output(
+            elastic(faults.option, workers="1:3", eval_every_steps=20, checkpoint=policy, spec=spec)
+        )
+    )
     cluster.submit(probe(workers=7, replicas=8, spec={"name": "too-big"}))
     page = visit(cluster)
     assert "token" not in page.url
@@ -257,10 +260,10 @@ def test_chosen_jobs_are_compared(cluster, visit):
     page.get_by_role("combobox", name="Metric").select_option("eval_loss")
     expected = curves("eval_loss")
     until(lambda: traces(page) == expected, "the other metric")
-    page.goto(page.url.replace(jobs[0]["id"], hostile["id"]))
+    page.goto(page.url.replace(jobs[0]["id"], hostile["id"]).replace("eval_loss", "loss"))
     expect(settings).to_contain_text(HTML)
     expect(region(page, "Metrics")).to_contain_text(FORMULA)
-    expect(page.locator(".legendtext").first).to_have_text(HTML)
+    expect(page.locator(".legendtext", has_text="img")).to_have_text(HTML)
     expect(page.locator("main img, main b, main a:not([href^='#/'])")).to_have_count(0)
     assert "hunter" not in page.content()
 

@@ -80,7 +80,7 @@ def test_what_the_main_worker_does_on_purpose_is_not_repaired_away(cluster, tmp_
         steps=4,
     )
     job = cluster.fail(spec | {"workers": 3})
-    assert "model/weight on worker" in job["message"]
+    assert "model/weight on rank" in job["message"]
     assert "That came back" in job["message"]
     assert "is_main" in job["message"]
     assert len(cluster.events(job["id"], "ROLLBACK")) == 1

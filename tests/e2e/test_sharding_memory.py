@@ -132,7 +132,7 @@ def test_with_no_room_for_a_second_gradient_a_death_costs_one_step(gpus, faults,
     gpus.await_event(job, "killed by signal 9")
     gpus.await_training(job, 4)
     paused = gpus.json("pause", job)
-    assert "offloading" in gpus.events(job, "WARNING")[0]
+    assert "offloads its replicas' activations" in gpus.events(job, "WARNING")[0]
     assert gpus.events(job, "RESTORE") == []
     assert not [each for each in gpus.events(job) if "afresh" in each]
     alone = deep(tmp_path / "alone", workers=1, steps=paused["step"], **size)

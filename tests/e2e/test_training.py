@@ -149,8 +149,11 @@ def test_an_overflow_on_one_replica_is_skipped_by_all(cluster):
     job = cluster.train(spec(4, 6))
     assert digest(job) == digest(cluster.train(spec(1, 6)))
     assert math.isfinite(job["metrics"]["eval_loss"])
-    assert cluster.events(job["id"], "WARNING") == [
-        "skipped step 3: the loss or a gradient is not finite"
+    samples = ", ".join(map(str, range(32, 48)))
+    assert sorted(cluster.events(job["id"], "WARNING")) == [
+        "in step 3, the batch has a NaN or an infinity from dataset index 45",
+        "skipped step 3: the loss or a gradient is not finite. "
+        f"The loss came from dataset indices {samples}",
     ]
 
 

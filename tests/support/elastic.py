@@ -8,6 +8,11 @@ def elastic(*options, **fields):
     return probe("dropout=0.2", *options, **{"workers": "1:4", "steps": 10**9} | fields)
 
 
+def with_output(spec):
+    """Each of its workers prints a line as it starts."""
+    return spec | {"command": ["sh", "-c", 'echo hello; exec "$0" "$@"', *spec["command"]]}
+
+
 def pids(status):
     return {worker["id"]: worker["pid"] for worker in members(status)}
 
