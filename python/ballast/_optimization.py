@@ -277,8 +277,9 @@ class Optimization:
                 if repr(saved[key]) != original[key] and not replay:
                     raise PermanentError(
                         f"{change} in the program, but the run has moved it to {saved[key]!r}. "
-                        "Change it back. `ballast resume JOB --lr-scale FACTOR` scales the learning "
-                        "rate; for anything else, submit a new job with this checkpoint as init_from"
+                        "Change it back. `ballast resume JOB --lr-scale FACTOR` scales the "
+                        "learning rate; for anything else, submit a new job with this checkpoint "
+                        "as init_from"
                     )
                 saved[key], original[key] = copy.deepcopy(own[key]), repr(own[key])
                 changes.append(change)

@@ -1,5 +1,6 @@
 """A new learning rate or command for a job, and going on from a plain script's file."""
 
+import itertools
 import re
 
 import pytest
@@ -42,9 +43,7 @@ def test_a_scaled_rate_under_a_scheduler_is_plain_pytorchs(cluster, tmp_path, ki
         scheduler.step(*[-1.0 - step] * (interval == "eval"))
     # The loss is the weight, and its gradient is 1.
     losses = [values["loss"] for _, values in cluster.values(job)]
-    assert [a - b for a, b in zip(losses, losses[1:], strict=False)] == pytest.approx(
-        rates[:5], abs=1e-6
-    )
+    assert [a - b for a, b in itertools.pairwise(losses)] == pytest.approx(rates[:5], abs=1e-6)
     assert [values["lr"] for _, values in cluster.values(job)] == pytest.approx(rates)
 
 

@@ -72,7 +72,8 @@ def test_an_error_says_where_it_came_from_and_keeps_its_type(fit):
         (
             {"data": torch.utils.data.Subset(twelve, [0, 1, 9, 3])},
             KeyError,
-            "in step 1, while reading dataset index 2 of the Subset, which is 9 of the whole dataset",
+            "in step 1, while reading dataset index 2 of the Subset, "
+            "which is 9 of the whole dataset",
         ),
         (
             {"data": torch.ones(4, 1), "eval_data": torch.utils.data.Subset(twelve, [9])},
