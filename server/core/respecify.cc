@@ -167,7 +167,8 @@ absl::Status TakeProgramPolicy(JobRecord& job, const v1::CheckpointPolicy& progr
   if (!job.has_training()) return absl::OkStatus();
   const v1::CheckpointPolicy after = PolicyOf(job);
   RETURN_IF_ERROR(RecordChanges(job, SpecWith(before), SpecWith(after), draft));
-  NoteOverridden(job, SpecWith(ResolvePolicy(program, after)), SpecWith(after), draft);
+  const v1::CheckpointPolicy wanted = ResolvePolicy(job.program_checkpoint(), after);
+  NoteOverridden(job, SpecWith(wanted), SpecWith(after), draft);
   return absl::OkStatus();
 }
 

@@ -66,12 +66,13 @@ void Reporter::EndStep(Progress& progress, int64_t total_steps, double stall) {
                      straggler->rank, straggler->factor));
   }
   if (!not_finite_) return;
+  const auto& [origin, inputs] = *not_finite_;
   Warn(std::format("skipped step {}: the loss or a gradient is not finite. {}", progress.step,
-                   not_finite_->origin));
-  if (not_finite_->inputs.empty()) return;
-  runtime_.Notify(EventKind::kWarning,
-                  std::format("in step {}, the batch has a NaN or an infinity from {}",
-                              progress.step, not_finite_->inputs));
+                   origin));
+  if (inputs.empty()) return;
+  runtime_.Notify(
+      EventKind::kWarning,
+      std::format("in step {}, the batch has a NaN or an infinity from {}", progress.step, inputs));
 }
 
 void Reporter::EndEvaluation(Progress& progress, int64_t total_steps) {
